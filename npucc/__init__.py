@@ -1,0 +1,38 @@
+"""npucc compiles PyTorch models to NPU and CPU kernels.
+
+Names are imported on first use, so that `import npucc` brings in neither torch nor MLIR.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from npucc.runtime import errors
+from npucc.runtime.errors import NpuccError
+
+if TYPE_CHECKING:
+    from npucc import ops
+    from npucc.accuracy import check
+    from npucc.aot import compile
+    from npucc.runtime.program import Program, load
+
+__version__ = "0.1.0"
+__all__ = ["NpuccError", "Program", "check", "compile", "errors", "load", "ops"]
+
+_HOMES = {
+    "Program": "npucc.runtime.program",
+    "check": "npucc.accuracy",
+    "compile": "npucc.aot",
+    "load": "npucc.runtime.program",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("npucc.ops")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'npucc' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

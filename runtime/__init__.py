@@ -1,0 +1,1 @@
+"""Runs compiled programs and reads and writes their artifacts, without torch."""
