@@ -13,16 +13,16 @@ if TYPE_CHECKING:
     from npucc import ops
     from npucc.accuracy import check
     from npucc.aot import compile
-    from npucc.runtime.program import Program, load
+    from npucc.program import Program, load
 
 __version__ = "0.1.0"
 __all__ = ["NpuccError", "Program", "check", "compile", "errors", "load", "ops"]
 
 _HOMES = {
-    "Program": "npucc.runtime.program",
+    "Program": "npucc.program",
     "check": "npucc.accuracy",
     "compile": "npucc.aot",
-    "load": "npucc.runtime.program",
+    "load": "npucc.program",
 }
 
 

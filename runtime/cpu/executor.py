@@ -1,0 +1,155 @@
+"""Runs a plan's native kernels on this machine."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from npucc.runtime.cpu import teams
+from npucc.runtime.cpu.driver import CLOCK_WORDS, Base, Header, driver
+from npucc.runtime.cpu.jit import Linker
+from npucc.runtime.errors import KernelError
+from npucc.runtime.executor import Event, Executor, Measurement
+from npucc.runtime.expressions import Evaluator
+from npucc.runtime.memory import ArrayBlock, borrow
+from npucc.runtime.plan import Layout, Plan, aligned
+
+OBJECT_FILE = "kernel.o"
+
+_CYCLES_PER_THREAD = 12_000  # less work than this does not repay waking a thread
+_CYCLES_PER_BITE = 6_000
+_STACK_BYTES = 64 << 10
+
+Place = tuple[int, int]
+"""Where a buffer starts: one of the driver's bases, and an offset in bytes."""
+
+
+class CpuExecutor(Executor):
+    """Each kernel has an object file, and the properties tiles, work, scratch_bytes, messages."""
+
+    def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
+        super().__init__(plan, constants)
+        self._linker = Linker()
+        self.entries = [
+            self._linker.link(kernel.files[OBJECT_FILE], "npucc_kernel")[0]
+            for kernel in plan.kernels
+        ]
+        arguments = enumerate(plan.inputs + plan.outputs, start=len(Base))
+        self._fixed_places: dict[int, Place] = {buffer: (base, 0) for base, buffer in arguments}
+        for buffer, data in constants.items():
+            self._fixed_places[buffer] = Base.ABSOLUTE, data.ctypes.data
+
+    def bind(self, layout: Layout, address_of: Callable[[Any], int]) -> Callable[..., object]:
+        places = {buffer: (int(Base.ARENA), offset) for buffer, offset in layout.offsets.items()}
+        places.update(self._fixed_places)
+        launches = [
+            (launch.kernel, [places[buffer] for buffer in launch.buffers])
+            for launch in self.plan.launches
+        ]
+        return _Table(self, launches, layout.sizes, layout.arena_bytes).bind(address_of)
+
+    def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
+        self._single(kernel, buffers, sizes).bind(driver().array_address)()
+
+    def measure(
+        self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]
+    ) -> Measurement:
+        table = self._single(kernel, buffers, sizes)
+        clocks = np.zeros((teams.current(driver().worker).size, CLOCK_WORDS), np.int64)
+        table.words[Header.CLOCKS] = clocks.ctypes.data
+        table.bind(driver().array_address)()
+        spans = clocks[:, ::2] * 10**9 + clocks[:, 1::2]
+        threads = np.flatnonzero(spans[:, 0])
+        spans = (spans - spans[threads, 0].min()) / 1e3
+        name = self.plan.kernels[kernel].name
+        events = [
+            Event(f"thread {thread}", "cpu", name, float(start), float(end - start))
+            for thread, (start, end) in zip(threads, spans[threads])
+        ]
+        microseconds = float(spans[threads, 1].max())
+        results = next(len(each.results) for each in self.plan.launches if each.kernel == kernel)
+        written = sum(buffer.nbytes for buffer in buffers[-results:])
+        read = sum(buffer.nbytes for buffer in buffers[:-results])
+        streaming = (read + written) / _bytes_per_microsecond()
+        limit = "memory" if microseconds < 2 * streaming else "compute"
+        return Measurement(microseconds, read, written, limit, False, events)
+
+    def _single(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> "_Table":
+        places = [(int(Base.ABSOLUTE), buffer.ctypes.data) for buffer in buffers]
+        return _Table(self, [(kernel, places)], sizes, arena_bytes=0)
+
+
+@functools.cache
+def _bytes_per_microsecond() -> float:
+    """The speed of one thread's copy, counting what it reads and what it writes."""
+    source, destination = np.ones((2, 32 << 20), np.uint8)
+    start = time.perf_counter()
+    np.copyto(destination, source)
+    return 2 * source.nbytes / (time.perf_counter() - start) / 1e6
+
+
+class _Table:
+    """Launches at concrete sizes, in the form that the driver walks."""
+
+    def __init__(
+        self,
+        executor: CpuExecutor,
+        launches: Sequence[tuple[int, Sequence[Place]]],
+        sizes: Sequence[int],
+        arena_bytes: int,
+    ) -> None:
+        self._executor = executor  # keeps the code and the constants alive
+        self._kernels = [executor.plan.kernels[kernel] for kernel, _ in launches]
+        self._sizes = np.array(sizes, np.int64)
+        values = Evaluator(sizes)
+
+        def each(name: str) -> list[int]:
+            return [values[kernel.properties[name]] for kernel in self._kernels]
+
+        self._cycles = sum(each("work"))
+        self._arena_bytes = arena_bytes
+        self._scratch_bytes = aligned(max(each("scratch_bytes"), default=0))
+        most_buffers = max((len(places) for _, places in launches), default=0)
+        words = [len(launches), most_buffers, self._sizes.ctypes.data]
+        words += [arena_bytes, self._scratch_bytes, 0]
+        for (kernel, places), tiles, cycles in zip(launches, each("tiles"), each("work")):
+            threads = max(1, min(tiles, cycles // _CYCLES_PER_THREAD))
+            grain = max(1, tiles * _CYCLES_PER_BITE // max(1, cycles))
+            words += [executor.entries[kernel], tiles, threads, grain, len(places)]
+            for place in places:
+                words += place
+        self.words = np.array(words, np.int64)
+
+    def bind(self, address_of: Callable[[Any], int]) -> Callable[..., object]:
+        native = driver()
+        run = functools.partial(native.run, self.words.ctypes.data, address_of, self._fail)
+        is_brief = self._cycles < 2 * _CYCLES_PER_THREAD
+        if is_brief and self._arena_bytes + self._scratch_bytes <= _STACK_BYTES:
+            return functools.partial(run, 0, 1, 0)
+
+        def run_on_team(*arguments: Any) -> None:
+            team, threads = teams.current(native.worker)
+            nbytes = self._arena_bytes + threads * self._scratch_bytes
+            if nbytes <= _STACK_BYTES:
+                run(team, threads, 0, *arguments)
+            else:
+                _owner, workspace = borrow(ArrayBlock, _size_class(nbytes), _held_address)
+                run(team, threads, workspace, *arguments)
+
+        return run_on_team
+
+    def _fail(self, launch: int, check: int) -> NoReturn:
+        messages = self._kernels[launch].properties["messages"]
+        raise KernelError(messages[check - 1])
+
+
+def _size_class(nbytes: int) -> int:
+    """Round up by at most a quarter, so that programs and shapes share workspaces."""
+    step = 1 << (nbytes.bit_length() - 3)
+    return -(-nbytes // step) * step
+
+
+def _held_address(block: ArrayBlock) -> tuple[np.ndarray, int]:
+    return block.owner, block.address

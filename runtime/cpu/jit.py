@@ -1,0 +1,34 @@
+"""Links object code into this process."""
+
+import ctypes
+
+import llvmlite.binding as llvm
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # kernels may call it
+
+
+class Linker:
+    """Owns the code that it links, which is unloaded when the linker dies."""
+
+    def __init__(self) -> None:
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
+        self._libraries: list[llvm.ResourceTracker] = []
+
+    def link(self, code: bytes, *symbols: str) -> list[int]:
+        """Load an object file and return the addresses of `symbols`."""
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        library = builder.link(self._jit, f"library{len(self._libraries)}")
+        self._libraries.append(library)
+        return [library[symbol] for symbol in symbols]
+
+    def keep_forever(self) -> None:
+        for handle in (*self._libraries, self._jit):
+            handle.detach()
+
+    def __del__(self) -> None:
+        for library in self._libraries:  # they must go before their JIT does
+            library.close()

@@ -1,0 +1,132 @@
+"""The execution plan: what a compiled graph needs in order to run, on any target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npucc.runtime.errors import InputError
+from npucc.runtime.expressions import Evaluator, Expression
+
+ALIGNMENT = 64
+"""Every buffer that npucc allocates starts on a multiple of this many bytes."""
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Size:
+    """A dynamic size. The caller gives a free one; the others follow from `expression`."""
+
+    name: str
+    lower: int = 0
+    upper: int | None = None
+    expression: str | None = None
+
+    @property
+    def range(self) -> str:
+        return f"{self.lower}..{'' if self.upper is None else self.upper}"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor in global memory. Strides count elements; `nbytes` spans first to last element."""
+
+    name: str
+    dtype: str
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+    nbytes: Expression
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A place in the arena: the lowest that lies above the buffers in `above`.
+
+    An order, unlike an offset, stays valid whatever the dynamic sizes are.
+    """
+
+    buffer: int
+    above: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A target's code: its files, and JSON facts about them such as the tile sizes."""
+
+    name: str
+    files: Mapping[str, bytes] = field(repr=False)
+    properties: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A torch op that a launch computes, and where the model calls it."""
+
+    op: str
+    module: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of a kernel. All numbers are positions in the plan's kernels and buffers."""
+
+    kernel: int
+    operands: tuple[int, ...]
+    results: tuple[int, ...]
+    origins: tuple[Origin, ...] = ()
+
+    @property
+    def buffers(self) -> tuple[int, ...]:
+        return self.operands + self.results
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A plan's memory for one choice of its sizes."""
+
+    sizes: tuple[int, ...]
+    values: Evaluator
+    nbytes: tuple[int, ...]
+    offsets: Mapping[int, int]
+    """For each buffer in the arena, its distance in bytes from the arena's start."""
+    arena_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches in order. Each buffer is an input, an output, a constant or in the arena."""
+
+    target: str
+    sizes: tuple[Size, ...]
+    buffers: tuple[Buffer, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    constants: tuple[int, ...]
+    arena: tuple[Slot, ...]
+    kernels: tuple[Kernel, ...]
+    launches: tuple[Launch, ...]
+
+    @property
+    def free_sizes(self) -> tuple[Size, ...]:
+        return tuple(size for size in self.sizes if size.expression is None)
+
+    def layout(self, free_sizes: Sequence[int] = ()) -> Layout:
+        """Place every buffer. Raises InputError for a size outside its range."""
+        for size, value in zip(self.free_sizes, free_sizes, strict=True):
+            if value < size.lower or (size.upper is not None and value > size.upper):
+                raise InputError(f"{size.name} is {value}, outside its range {size.range}")
+        sizes = list(free_sizes)
+        for size in self.sizes:
+            if size.expression is not None:
+                sizes.append(int(Evaluator(sizes)[size.expression]))
+        values = Evaluator(sizes)
+        nbytes = tuple(max(0, values[buffer.nbytes]) for buffer in self.buffers)
+        offsets: dict[int, int] = {}
+        ends: dict[int, int] = {}
+        for slot in self.arena:
+            offsets[slot.buffer] = max([ends[below] for below in slot.above], default=0)
+            ends[slot.buffer] = offsets[slot.buffer] + aligned(nbytes[slot.buffer])
+        return Layout(tuple(sizes), values, nbytes, offsets, max(ends.values(), default=0))
