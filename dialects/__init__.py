@@ -1,0 +1,1 @@
+"""The `npu` and `npu_tile` MLIR dialects, their Python mirrors, and the target descriptions."""

@@ -1,0 +1,95 @@
+"""The Python mirror of functions in the `npu` dialect, before and after fusion."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from npucc.dialects.index import Size
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Origin, Stage
+from npucc.dialects.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Stages in an order in which they can run.
+
+    Inputs and outputs have strides. Each output is the result of a stage, listed once. A pass may
+    reshape them, but keeps their order and where each element lies in memory.
+
+    A kernel is a graph whose stages all have the same first `shared` axes, and read each other's
+    results only at their own position on those. So each tile of them can run by itself.
+    """
+
+    inputs: tuple[Tensor, ...]
+    stages: tuple[Stage, ...]
+    outputs: tuple[Tensor, ...]
+    sizes: tuple[Size, ...] = ()
+    name: str = "main"
+    shared: int | None = None
+
+    @cached_property
+    def producers(self) -> dict[Tensor, Stage]:
+        return {stage.result: stage for stage in self.stages}
+
+    @cached_property
+    def consumers(self) -> dict[Tensor, list[Stage]]:
+        users = defaultdict(list)
+        for stage in self.stages:
+            for tensor in stage.operands:
+                users[tensor].append(stage)
+        return users
+
+    def with_stages(self, stages: Iterable[Stage]) -> Graph:
+        """This graph with other stages, less those that no output needs."""
+        needed, kept = set(self.outputs), []
+        for stage in reversed(list(stages)):
+            if stage.result in needed:
+                needed.update(stage.operands)
+                kept.append(stage)
+        return replace(self, stages=tuple(reversed(kept)))
+
+    @cached_property
+    def fingerprint(self) -> Hashable:
+        """Equal for graphs that compute the same thing, whatever they and their tensors are called."""
+        tensors = {t: n for n, t in enumerate((*self.inputs, *self.producers))}
+        nodes: dict[Scalar, int] = {}
+        body: list[Hashable] = [(t.shape, t.dtype, t.strides) for t in tensors]
+        for stage in self.stages:
+            for node in stage.nodes:
+                detail = repr(node.detail) if node.op == "const" else node.detail
+                if node.op == "read":
+                    detail = tensors[detail.tensor], detail.indices, detail.guards, detail.lookups
+                body.append((node.op, node.dtype, tuple(nodes[arg] for arg in node.args), detail))
+                nodes[node] = len(body)
+            form = stage.kind, stage.reduced, stage.combiner, stage.where, stage.along, stage.tiles
+            body.append((form, tuple(nodes[value] for value in stage.values)))
+        return self.shared, tuple(tensors[output] for output in self.outputs), tuple(body)
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One run of a kernel, whose inputs and outputs are views of `operands` and `results`."""
+
+    kernel: Graph
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    origins: tuple[Origin, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class FusedGraph:
+    """A graph after fusion. Launches of identical kernels share one `Graph` object."""
+
+    inputs: tuple[Tensor, ...]
+    launches: tuple[Launch, ...]
+    outputs: tuple[Tensor, ...]
+    sizes: tuple[Size, ...] = ()
+    name: str = "main"
+
+    @property
+    def kernels(self) -> tuple[Graph, ...]:
+        return tuple(dict.fromkeys(launch.kernel for launch in self.launches))

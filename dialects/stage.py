@@ -1,0 +1,129 @@
+"""The Python mirror of the `npu` primitives. A stage defines one tensor, element by element."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from enum import Enum
+from functools import cached_property
+from typing import Self
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import Index, axes_of, conditions
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.tensor import Access, Shape, Tensor
+
+
+class Kind(Enum):
+    """What a stage does with its `values`. Its axes are the result's dims, then `reduced`."""
+
+    MAP = "map"
+    """`(value,)`: each element is `value`."""
+    REDUCE = "reduce"
+    """`(value,)`: each element combines `value` over the reduced axes."""
+    CONTRACT = "contract"
+    """`(left, right)`: a sum of products, for the matrix unit or a register-blocked loop."""
+    SCAN = "scan"
+    """`(value,)`: each element combines `value` up to itself, on the one dim in `along`."""
+    SCATTER = "scatter"
+    """`(initial, update, *positions)`: each element starts as `initial`. Then each point of the
+    reduced axes, in order, combines `update` into the element at `positions` on the dims in
+    `along`. Positions are in range, and only `initial` may use the axes in `along`."""
+
+
+class Combiner(Enum):
+    SUM = "sum"
+    PROD = "prod"
+    MAX = "max"
+    MIN = "min"
+    SPREAD = "spread"
+    """The sum of squared deviations from the mean; `split-reductions` turns it into sums."""
+    SET = "set"
+    """The later value; for scatter only."""
+
+    def identity(self, dtype: DType) -> Scalar:
+        dtype = dtype.compute
+        values = {Combiner.PROD: 1, Combiner.MAX: dtype.lowest, Combiner.MIN: dtype.highest}
+        return scalar.const(values.get(self, 0), dtype)
+
+    def combine(self, state: Scalar, value: Scalar) -> Scalar:
+        if self is Combiner.SET:
+            return value
+        return scalar.apply({"sum": "add", "prod": "mul"}.get(self.value, self.value), state, value)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The torch op that a stage came from, and where the user called it."""
+
+    op: str
+    module: str = ""
+    file: str = ""
+    line: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Computation:
+    """What a stage on whole tensors and one on a tile have in common.
+
+    Points where one of `where` is negative take no part: nothing is read there. Values have the
+    result's compute type, and are narrowed as they are stored. Only a map may narrow.
+    """
+
+    kind: Kind
+    result: Tensor
+    values: tuple[Scalar, ...]
+    reduced: Shape = ()
+    combiner: Combiner = Combiner.SUM
+    where: tuple[Index, ...] = ()
+    along: tuple[int, ...] = ()
+    origins: tuple[Origin, ...] = ()
+
+    @cached_property
+    def nodes(self) -> list[Scalar]:
+        return scalar.walk(*self.values)
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return [node.detail for node in self.nodes if node.op == "read"]
+
+    @cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(access.tensor for access in self.reads))
+
+    @property
+    def term(self) -> Scalar:
+        """What one point contributes to a map, reduce, contract or scan."""
+        return self.values[0] * self.values[1] if self.kind is Kind.CONTRACT else self.values[0]
+
+    def map_values(self, change: Callable[[Scalar], Scalar]) -> Self:
+        return replace(self, values=tuple(map(change, self.values)))
+
+    def map_accesses(self, change: Callable[[Access], Access]) -> Self:
+        return self.map_values(lambda value: scalar.map_accesses(value, change))
+
+    def substitute(self, axes: Mapping[int, Index]) -> Self:
+        """Replace axes in the body and the conditions; the caller changes the extents to suit."""
+        values = tuple(scalar.substitute(value, axes) for value in self.values)
+        where = conditions(condition.substitute(axes) for condition in self.where)
+        return replace(self, values=values, where=where)
+
+
+@dataclass(frozen=True, eq=False)
+class Stage(Computation):
+    """`tiles` is the schedule: for each axis its tile size, or zero to take it whole."""
+
+    tiles: tuple[int, ...] = ()
+
+    @cached_property
+    def extents(self) -> Shape:
+        return (*self.result.shape, *self.reduced)
+
+    @cached_property
+    def axes(self) -> tuple[Index, ...]:
+        return axes_of(self.extents)
+
+    @cached_property
+    def write(self) -> Access:
+        return Access(self.result, self.axes[: self.result.rank])

@@ -1,0 +1,120 @@
+"""Hardware as data. Passes read these fields, and never a chip's name."""
+
+from __future__ import annotations
+
+import os
+import platform
+from dataclasses import dataclass, replace
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from npucc.dialects.dtypes import DType
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    cores: int
+    scratchpad_bytes: int
+    """What one core can keep near it: a level-2 cache, or the unified buffer."""
+    alignment: int
+    vector_bytes: int
+    burst_bytes: int
+    """The length of a contiguous run at which memory reaches half of its bandwidth."""
+    bytes_per_cycle: float
+    """One core's share of the memory bandwidth."""
+    launch_cycles: int
+    megahertz: int
+    needs_dma: bool = False
+    """Whether compute reaches only the scratchpad, whose size is then a hard limit."""
+    native_math: frozenset[str] = frozenset({"sqrt", "floor", "ceil", "round", "trunc", "copysign"})
+    refused_dtypes: frozenset[DType] = frozenset()
+    registers: int = 0
+    cpu: str = ""
+    """The processor that LLVM generates code for; empty for an NPU."""
+    chip: str = ""
+    """The name that the vendor's compiler knows an NPU by."""
+    cube_cores: int = 0
+    l1_bytes: int = 0
+    l0_operand_bytes: int = 0
+    l0_result_bytes: int = 0
+
+    @staticmethod
+    def parse(text: str) -> Target:
+        """A target's name, then any integer fields to change: `cpu,scratchpad_bytes=4096`."""
+        name, *settings = text.split(",")
+        if name != "cpu" and name not in TARGETS:
+            raise ValueError(f"unknown target {name!r}: choose from cpu, {', '.join(TARGETS)}")
+        target = host() if name == "cpu" else TARGETS[name]
+        for field, _, value in (setting.partition("=") for setting in settings):
+            if type(getattr(target, field, None)) is not int or not value.isdigit() or not int(value):
+                raise ValueError(f"{field}={value} does not set a target's field to a positive int")
+            target = replace(target, **{field: int(value)})  # type: ignore[arg-type]
+        return target
+
+
+def _cpu(cpu: str, vector_bytes: int, registers: int) -> Target:
+    return Target(
+        name="cpu",
+        cores=4,
+        scratchpad_bytes=512 * KIB,
+        alignment=64,
+        vector_bytes=vector_bytes,
+        burst_bytes=256,
+        bytes_per_cycle=12,
+        launch_cycles=3000,
+        megahertz=3000,
+        registers=registers,
+        cpu=cpu,
+    )
+
+
+def _ascend(chip: str, cube_cores: int, megahertz: int) -> Target:
+    cores = 2 * cube_cores
+    return Target(
+        name="ascend910b",
+        cores=cores,
+        scratchpad_bytes=192 * KIB,
+        alignment=32,
+        vector_bytes=256,
+        burst_bytes=128,
+        bytes_per_cycle=1.6e12 / (megahertz * 1e6) / cores,
+        launch_cycles=4000,
+        megahertz=megahertz,
+        needs_dma=True,
+        native_math=frozenset({"sqrt", "exp", "log", "floor", "ceil", "round", "trunc"}),
+        refused_dtypes=frozenset({DType.F64}),
+        chip=chip,
+        cube_cores=cube_cores,
+        l1_bytes=512 * KIB,
+        l0_operand_bytes=64 * KIB,
+        l0_result_bytes=128 * KIB,
+    )
+
+
+TARGETS = {
+    "x86-64-v2": _cpu("x86-64-v2", vector_bytes=16, registers=16),
+    "x86-64-v3": _cpu("x86-64-v3", vector_bytes=32, registers=16),
+    "x86-64-v4": _cpu("x86-64-v4", vector_bytes=64, registers=32),
+    "armv8-a": _cpu("generic", vector_bytes=16, registers=32),
+    "ascend910b": _ascend("Ascend910B2", cube_cores=24, megahertz=1800),
+    "ascend910b2": _ascend("Ascend910B2", cube_cores=24, megahertz=1800),
+    "ascend910b3": _ascend("Ascend910B3", cube_cores=20, megahertz=1800),
+    "ascend910b4": _ascend("Ascend910B4", cube_cores=20, megahertz=1500),
+}
+
+
+@cache
+def host() -> Target:
+    """This machine. Like torch, it keeps to AVX2 under `ATEN_CPU_CAPABILITY=avx2`."""
+    features = llvm.get_host_cpu_features()
+    if platform.machine() == "aarch64":
+        level = "armv8-a"
+    elif features["avx512vl"] and os.environ.get("ATEN_CPU_CAPABILITY") != "avx2":
+        level = "x86-64-v4"
+    else:
+        level = "x86-64-v3" if features["avx2"] else "x86-64-v2"
+    return replace(TARGETS[level], cores=len(os.sched_getaffinity(0)))
