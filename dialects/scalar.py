@@ -154,7 +154,9 @@ def const(value: float, dtype: DType) -> Scalar:
 def index_value(index: Index, dtype: DType | None = None) -> Scalar:
     """`index` as an i32 or i64: by default the first that is sure to hold it."""
     if dtype is None:
-        fits = all(limit is not None and limit < 2**31 - 1 for limit in (index.limit, (-index).limit))
+        fits = all(
+            limit is not None and limit < 2**31 - 1 for limit in (index.limit, (-index).limit)
+        )
         dtype = DType.I32 if fits else DType.I64
     if index.constant is not None:
         return const(index.constant, dtype)
@@ -221,9 +223,13 @@ def apply(op: str, *operands: Operand) -> Scalar:
     """The arithmetic op, comparison or float function called `op`."""
     args = _typed(*operands)
     if op in COMPARISONS:
+        if args[0].dtype is DType.BOOL and op in ("lt", "le"):
+            return ~args[0] & args[1] if op == "lt" else ~args[0] | args[1]
         if all(map(_is_widened, args)) and args[0].args[0].dtype is args[1].args[0].dtype:
             args = args[0].args[0], args[1].args[0]
         return Scalar(op, DType.BOOL, args)
+    if op in ("neg", "fma") and not args[0].dtype.is_float:
+        return 0 - args[0] if op == "neg" else args[0] * args[1] + args[2]
     if args[0].dtype is DType.BOOL:
         op = {"max": "or", "min": "and", "add": "or", "mul": "and"}.get(op, op)
     if len(args) == 2:

@@ -37,10 +37,18 @@ class Target:
     """The processor that LLVM generates code for; empty for an NPU."""
     chip: str = ""
     """The name that the vendor's compiler knows an NPU by."""
-    cube_cores: int = 0
-    l1_bytes: int = 0
-    l0_operand_bytes: int = 0
-    l0_result_bytes: int = 0
+    fuses_contracts: bool = True
+    """False where a separate matrix core, with no vector unit, runs them."""
+
+    def __str__(self) -> str:
+        """The text that `parse` turns back into this target."""
+        name, base = next(
+            (name, base)
+            for name, base in TARGETS.items()
+            if (base.cpu, base.chip) == (self.cpu, self.chip)
+        )
+        changes = vars(self).items() - vars(base).items()
+        return ",".join([name, *sorted(f"{field}={value}" for field, value in changes)])
 
     @staticmethod
     def parse(text: str) -> Target:
@@ -50,7 +58,11 @@ class Target:
             raise ValueError(f"unknown target {name!r}: choose from cpu, {', '.join(TARGETS)}")
         target = host() if name == "cpu" else TARGETS[name]
         for field, _, value in (setting.partition("=") for setting in settings):
-            if type(getattr(target, field, None)) is not int or not value.isdigit() or not int(value):
+            if (
+                type(getattr(target, field, None)) is not int
+                or not value.isdigit()
+                or not int(value)
+            ):
                 raise ValueError(f"{field}={value} does not set a target's field to a positive int")
             target = replace(target, **{field: int(value)})  # type: ignore[arg-type]
         return target
@@ -72,8 +84,7 @@ def _cpu(cpu: str, vector_bytes: int, registers: int) -> Target:
     )
 
 
-def _ascend(chip: str, cube_cores: int, megahertz: int) -> Target:
-    cores = 2 * cube_cores
+def _ascend(chip: str, cores: int, megahertz: int) -> Target:
     return Target(
         name="ascend910b",
         cores=cores,
@@ -88,10 +99,7 @@ def _ascend(chip: str, cube_cores: int, megahertz: int) -> Target:
         native_math=frozenset({"sqrt", "exp", "log", "floor", "ceil", "round", "trunc"}),
         refused_dtypes=frozenset({DType.F64}),
         chip=chip,
-        cube_cores=cube_cores,
-        l1_bytes=512 * KIB,
-        l0_operand_bytes=64 * KIB,
-        l0_result_bytes=128 * KIB,
+        fuses_contracts=False,
     )
 
 
@@ -100,10 +108,10 @@ TARGETS = {
     "x86-64-v3": _cpu("x86-64-v3", vector_bytes=32, registers=16),
     "x86-64-v4": _cpu("x86-64-v4", vector_bytes=64, registers=32),
     "armv8-a": _cpu("generic", vector_bytes=16, registers=32),
-    "ascend910b": _ascend("Ascend910B2", cube_cores=24, megahertz=1800),
-    "ascend910b2": _ascend("Ascend910B2", cube_cores=24, megahertz=1800),
-    "ascend910b3": _ascend("Ascend910B3", cube_cores=20, megahertz=1800),
-    "ascend910b4": _ascend("Ascend910B4", cube_cores=20, megahertz=1500),
+    "ascend910b": _ascend("Ascend910B2", cores=48, megahertz=1800),
+    "ascend910b2": _ascend("Ascend910B2", cores=48, megahertz=1800),
+    "ascend910b3": _ascend("Ascend910B3", cores=40, megahertz=1800),
+    "ascend910b4": _ascend("Ascend910B4", cores=40, megahertz=1500),
 }
 
 

@@ -1,0 +1,173 @@
+"""How indices, tensors and origins are spelled as MLIR attributes, types and locations.
+
+An index is a result of an affine map: `d0, d1...` are the axes in scope and `s0, s1...` are the
+module's dynamic sizes. A tensor's strides and symbolic shape are its type's encoding.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache, reduce
+from typing import Any
+
+from torch_mlir import ir
+
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import Atom, Axis, Index, Size, axis
+from npucc.dialects.stage import Origin
+from npucc.dialects.tensor import Shape, Space, Tensor
+
+SIZES = "npu.sizes"
+BUFFER = "npu_tile.buffer"
+_BINARY = {
+    ir.AffineAddExpr: operator.add,
+    ir.AffineMulExpr: operator.mul,
+    ir.AffineModExpr: operator.mod,
+    ir.AffineFloorDivExpr: operator.floordiv,
+    ir.AffineCeilDivExpr: Index.ceil_div,
+}
+
+
+def element_type(dtype: DType) -> ir.Type:
+    floats = {DType.F16: ir.F16Type, DType.BF16: ir.BF16Type, DType.F32: ir.F32Type}
+    if dtype.is_float:
+        return floats.get(dtype, ir.F64Type).get()
+    if dtype.is_unsigned:
+        return ir.IntegerType.get_unsigned(dtype.bits)
+    return ir.IntegerType.get_signless(1 if dtype is DType.BOOL else dtype.bits)
+
+
+def integer(value: int, bits: int = 64) -> ir.Attribute:
+    return ir.IntegerAttr.get(ir.IntegerType.get_signless(bits), value)
+
+
+def read_sizes(module: ir.Operation) -> tuple[Size, ...]:
+    """The module's dynamic sizes, each stored as `array<i64: hint>` or `array<i64: hint, limit>`."""
+    stored = module.attributes[SIZES] if SIZES in module.attributes else ()
+    return tuple(Size(number, *values) for number, values in enumerate(stored))
+
+
+def write_sizes(module: ir.Operation, sizes: Sequence[Size]) -> None:
+    if sizes:
+        rows = [[s.hint] if s.limit is None else [s.hint, s.limit] for s in sizes]
+        module.attributes[SIZES] = ir.ArrayAttr.get([ir.DenseI64ArrayAttr.get(r) for r in rows])
+
+
+def write_origins(origins: Iterable[Origin], name: str | None = None) -> ir.Location:
+    """Each origin is `"op"("module"(file:line))`; the name of a value is fused in as metadata."""
+    places = [
+        ir.Location.name(o.op, ir.Location.name(o.module, ir.Location.file(o.file, o.line, 0)))
+        for o in origins
+    ]
+    return ir.Location.fused(places, None if name is None else ir.StringAttr.get(name))
+
+
+def read_origins(location: ir.Location) -> tuple[tuple[Origin, ...], str | None]:
+    places, name = [location], None
+    if isinstance(location, ir.FusedLoc):
+        places = list(location.locations)
+        name = location.metadata.value if isinstance(location.metadata, ir.StringAttr) else None
+    origins = []
+    for place in places:
+        if isinstance(place, ir.NameLoc) and isinstance(module := place.child_loc, ir.NameLoc):
+            line = module.child_loc
+            origins.append(Origin(place.name_str, module.name_str, line.filename, line.start_line))
+    return tuple(origins), name
+
+
+class Spelling:
+    """Converts both ways for one module, remembering what it has converted."""
+
+    def __init__(self, sizes: Sequence[Size]) -> None:
+        self.sizes = tuple(sizes)
+        self.element = cache(element_type)
+        self._dtypes = {self.element(dtype): dtype for dtype in DType}
+        self._memo: dict[Any, Any] = {}
+
+    def dtype(self, type_: ir.Type) -> DType:
+        if type_ not in self._dtypes:
+            raise ValueError(f"{type_} is not an element type")
+        return self._dtypes[type_]
+
+    def write_indices(self, indices: tuple[Index, ...]) -> ir.Attribute:
+        if indices not in self._memo:
+            dims = max((max(index.axes) + 1 for index in indices if index.axes), default=0)
+            results = [_write_index(index) for index in indices]
+            affine_map = ir.AffineMap.get(dims, len(self.sizes), results)
+            self._memo[indices] = ir.AffineMapAttr.get(affine_map)
+        return self._memo[indices]
+
+    def read_indices(self, attribute: ir.Attribute, extents: Shape = ()) -> tuple[Index, ...]:
+        """`extents` are those of the axes in scope."""
+        if (key := (attribute, extents)) not in self._memo:
+            self._memo[key] = tuple(self._read_index(e, extents) for e in attribute.value.results)
+        return self._memo[key]
+
+    def write_type(self, tensor: Tensor) -> ir.Type:
+        if (key := (tensor.dtype, tensor.shape, tensor.strides, tensor.space)) not in self._memo:
+            dynamic = ir.ShapedType.get_dynamic_size()
+            shape = [dynamic if size.constant is None else size.constant for size in tensor.shape]
+            fields = {
+                "shape": tensor.shape if dynamic in shape else None,
+                "strides": tensor.strides,
+            }
+            maps = {name: self.write_indices(x) for name, x in fields.items() if x is not None}
+            encoding = ir.DictAttr.get(maps) if maps else None
+            type_ = ir.RankedTensorType.get(shape, self.element(tensor.dtype), encoding)
+            if tensor.space is not None:
+                parameters = [ir.StringAttr.get(tensor.space.value), ir.TypeAttr.get(type_)]
+                type_ = ir.DynamicType.get(BUFFER, parameters)
+            self._memo[key] = type_
+        return self._memo[key]
+
+    def read_type(self, type_: ir.Type, name: str | None = None) -> Tensor:
+        """A new tensor of this type."""
+        if type_ not in self._memo:
+            self._memo[type_] = self._read_type(type_)
+        return replace(self._memo[type_], name=name)
+
+    def _read_type(self, type_: ir.Type) -> Tensor:
+        if isinstance(type_, ir.DynamicType):
+            space, tensor = type_.params
+            return replace(self._read_type(tensor.value), space=Space(space.value))
+        if not isinstance(type_, ir.RankedTensorType):
+            raise ValueError(f"{type_} is not a ranked tensor")
+        fields = {field.name: self.read_indices(field.attr) for field in type_.encoding or ()}
+        if not type_.has_static_shape and "shape" not in fields:
+            raise ValueError("a dynamic tensor needs a shape in its encoding")
+        if any(len(values) != type_.rank for values in fields.values()):
+            raise ValueError("a tensor's shape and strides need one entry for each dim")
+        shape = fields.get("shape") or tuple(map(Index.of, type_.shape))
+        return Tensor(shape, self.dtype(type_.element_type), fields.get("strides"))
+
+    def _read_index(self, expression: ir.AffineExpr, extents: Shape) -> Index:
+        if isinstance(expression, ir.AffineConstantExpr):
+            return Index.of(expression.value)
+        if isinstance(expression, ir.AffineDimExpr):
+            if expression.position >= len(extents):
+                raise ValueError(f"axis {expression} is not in scope")
+            return axis(expression.position, extents[expression.position])
+        if isinstance(expression, ir.AffineSymbolExpr):
+            if expression.position >= len(self.sizes):
+                raise ValueError(f"size {expression} is not in the module's {SIZES}")
+            return Index.of(self.sizes[expression.position])
+        left, right = (self._read_index(side, extents) for side in (expression.lhs, expression.rhs))
+        return _BINARY[type(expression)](left, right)  # type: ignore[operator]
+
+
+def _write_index(index: Index) -> ir.AffineExpr:
+    terms = [
+        reduce(operator.mul, map(_write_atom, atoms), ir.AffineConstantExpr.get(scale))
+        for atoms, scale in index.terms
+    ]
+    return reduce(operator.add, terms, ir.AffineConstantExpr.get(0))
+
+
+def _write_atom(atom: Atom) -> ir.AffineExpr:
+    if isinstance(atom, Axis):
+        return ir.AffineDimExpr.get(atom.position)
+    if isinstance(atom, Size):
+        return ir.AffineSymbolExpr.get(atom.number)
+    return ir.AffineFloorDivExpr.get(_write_index(atom.dividend), _write_index(atom.divisor))

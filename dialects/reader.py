@@ -1,0 +1,171 @@
+"""Reads MLIR into the Python mirrors. What makes no sense raises ValueError."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch_mlir import ir
+
+from npucc.dialects import arithmetic, scalar
+from npucc.dialects.attributes import Spelling, read_origins, read_sizes
+from npucc.dialects.graph import FusedGraph, Graph, Launch
+from npucc.dialects.index import Index, conditions
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Combiner, Kind, Stage
+from npucc.dialects.tensor import Access, Shape, Tensor
+from npucc.dialects.tile import Loop, TileKernel, TileOp
+
+Unit = Graph | FusedGraph | TileKernel
+
+
+def read_module(module: ir.Module) -> list[Unit]:
+    """The module's functions and tile kernels. Launched kernels are inside their fused graph."""
+    reader = Reader(module.operation)
+    units = [reader.unit(op.operation) for op in module.body]
+    launched = {kernel for u in units if isinstance(u, FusedGraph) for kernel in u.kernels}
+    return [unit for unit in units if unit not in launched]
+
+
+class Reader:
+    def __init__(self, module: ir.Operation) -> None:
+        self.module = module
+        self.spelling = Spelling(read_sizes(module))
+        self.tensors: dict[ir.Value, Tensor] = {}
+        self.units: dict[str, Unit] = {}
+
+    def unit(self, op: ir.Operation) -> Unit:
+        name = op.attributes["sym_name"].value
+        if name not in self.units:
+            read = self._tile_kernel if op.name == "npu_tile.kernel" else self._function
+            self.units[name] = read(op, name)
+        return self.units[name]
+
+    def stage(self, op: ir.Operation) -> Stage:
+        origins, name = read_origins(op.location)
+        result = self.tensor(op.result, name)
+        fields = self._computation(op, result.shape)
+        return Stage(result=result, origins=origins, tiles=_integers(op, "tiles"), **fields)
+
+    def tile_op(self, op: ir.Operation, outer: Shape) -> TileOp:
+        parallel = self.indices(op, "parallel")
+        return TileOp(
+            result=self.tensor(op.operands[0]),
+            origins=read_origins(op.location)[0],
+            parallel=parallel,
+            at=self.indices(op, "at", (*outer, *parallel)),
+            depth=len(outer),
+            resume="resume" in op.attributes,
+            **self._computation(op, (*outer, *parallel)),
+        )
+
+    def launch(self, op: ir.Operation) -> Launch:
+        symbols, name = ir.SymbolTable(self.module), op.attributes["kernel"].value
+        kernel = self.units.get(name) or (name in symbols and self.unit(symbols[name].operation))
+        if not isinstance(kernel, Graph) or kernel.shared is None:
+            raise ValueError(f"@{name} is not a kernel")
+        names = (
+            [a.value or None for a in op.attributes["names"]] if "names" in op.attributes else []
+        )
+        results = tuple(map(self.tensor, op.results, names or [None] * len(op.results)))
+        operands = tuple(map(self.tensor, op.operands))
+        return Launch(kernel, operands, results, read_origins(op.location)[0])
+
+    def tensor(self, value: ir.Value, name: str | None = None) -> Tensor:
+        if (tensor := self.tensors.get(value)) is None:
+            tensor = self.tensors[value] = self.spelling.read_type(value.type, name)
+        return tensor
+
+    def indices(self, op: ir.Operation, name: str, extents: Shape = ()) -> tuple[Index, ...]:
+        attributes = op.attributes
+        return self.spelling.read_indices(attributes[name], extents) if name in attributes else ()
+
+    def _function(self, function: ir.Operation, name: str) -> Graph | FusedGraph:
+        block, sizes = function.regions[0].blocks[0], self.spelling.sizes
+        inputs = tuple(map(self.tensor, block.arguments))
+        *ops, terminator = (op.operation for op in block)
+        if unknown := [op.name for op in ops if not op.name.startswith("npu.")]:
+            raise ValueError(f"@{name} holds '{unknown[0]}', which is not in the npu dialect")
+        if ops and ops[0].name == "npu.launch":
+            launches = tuple(map(self.launch, ops))
+            outputs = tuple(map(self.tensor, terminator.operands))
+            return FusedGraph(inputs, launches, outputs, sizes, name)
+        stages = tuple(map(self.stage, ops))
+        attributes = function.attributes
+        shared = attributes["npu.shared"].value if "npu.shared" in attributes else None
+        outputs = tuple(map(self.tensor, terminator.operands))
+        return Graph(inputs, stages, outputs, sizes, name, shared)
+
+    def _tile_kernel(self, kernel: ir.Operation, name: str) -> TileKernel:
+        block = kernel.regions[0].blocks[0]
+        grid = block.operations[0].operation
+        extents, inside = self.indices(grid, "extents"), grid.regions[0].blocks[0]
+        scratch = tuple(self.tensor(op.result) for op in inside if op.name == "npu_tile.alloc")
+        arguments = tuple(map(self.tensor, block.arguments))
+        body = self._steps(grid, extents)
+        return TileKernel(name, arguments, extents, scratch, body, self.spelling.sizes)
+
+    def _steps(self, parent: ir.Operation, outer: Shape) -> tuple[TileOp | Loop, ...]:
+        steps: list[TileOp | Loop] = []
+        for op in (view.operation for view in parent.regions[0].blocks[0]):
+            if op.name == "npu_tile.loop":
+                (count,) = self.indices(op, "extents")
+                steps.append(Loop(count, self._steps(op, (*outer, count))))
+            elif op.name != "npu_tile.alloc":
+                steps.append(self.tile_op(op, outer))
+        return tuple(steps)
+
+    def _computation(self, op: ir.Operation, outer: Shape) -> dict[str, Any]:
+        reduced = self.indices(op, "reduced")
+        extents = (*outer, *reduced)
+        combiner = op.attributes["combiner"].value if "combiner" in op.attributes else "sum"
+        return {
+            "kind": Kind(op.name.partition(".")[2]),
+            "values": self._body(op, extents),
+            "reduced": reduced,
+            "combiner": Combiner(combiner),
+            "where": conditions(self.indices(op, "where", extents)),
+            "along": _integers(op, "along"),
+        }
+
+    def _body(self, parent: ir.Operation, extents: Shape) -> tuple[Scalar, ...]:
+        done: dict[ir.Value, Scalar] = {}
+        for view in parent.regions[0].blocks[0]:
+            op = view.operation
+            name, operands = op.name, list(op.operands)
+            args = [done.get(value) for value in operands[name == "npu.read" :]]
+            if None in args:
+                raise ValueError("a body may use outside values only as the tensor of a read")
+            if name == "npu.yield":
+                return tuple(args)  # type: ignore[arg-type]
+            if not operands and not op.results:
+                break
+            done[op.result] = self._scalar(op, name, args, extents)  # type: ignore[arg-type]
+        raise ValueError("a body must end with npu.yield")
+
+    def _scalar(self, op: ir.Operation, name: str, args: list[Scalar], extents: Shape) -> Scalar:
+        dtype = self.spelling.dtype(op.result.type)
+        if dtype is not dtype.compute:
+            raise ValueError(f"scalars cannot be {dtype.value}: compute in {dtype.compute.value}")
+        match name:
+            case "npu.read":
+                at, guards = (self.indices(op, field, extents) for field in ("at", "guards"))
+                lookups = _integers(op, "lookups") if args else ()
+                tensor = self.tensor(op.operands[0])
+                if dtype is not tensor.dtype.compute:
+                    raise ValueError(f"reading {tensor.dtype.value} does not give {dtype.value}")
+                return scalar.load(Access(tensor, at, conditions(guards), lookups), *args)
+            case "npu.index":
+                return scalar.index_value(self.indices(op, "value", extents)[0], dtype)
+            case "npu.holds":
+                return scalar.holds(*self.indices(op, "value", extents))
+            case "npu.narrow":
+                return args[0].cast(self.spelling.dtype(op.attributes["to"].value))
+            case "npu.check":
+                guards = conditions(self.indices(op, "guards", extents))
+                detail = scalar.Check(op.attributes["message"].value, guards)
+                return Scalar("check", dtype, tuple(args), detail)
+        return arithmetic.recognize(op, dtype, args)
+
+
+def _integers(op: ir.Operation, name: str) -> tuple[int, ...]:
+    return tuple(op.attributes[name]) if name in op.attributes else ()

@@ -1,0 +1,58 @@
+"""What makes a stage, launch or tile op valid. Each function yields the rules that are broken."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from npucc.dialects import scalar
+from npucc.dialects.graph import Launch
+from npucc.dialects.stage import Combiner, Kind, Stage
+from npucc.dialects.tile import TileOp
+
+
+def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
+    kind, dtype = stage.kind, stage.result.dtype
+    data = 2 if kind in (Kind.CONTRACT, Kind.SCATTER) else 1
+    expected = data + len(stage.along) * (kind is Kind.SCATTER)
+    if len(stage.values) != expected:
+        yield f"must yield {expected} values, not {len(stage.values)}"
+    if any(value.dtype is not dtype.compute for value in stage.values[:data]):
+        yield f"must yield {dtype.compute.value} for a result of {dtype.value}"
+    if kind in (Kind.REDUCE, Kind.CONTRACT) and dtype is not dtype.compute:
+        yield f"must accumulate in {dtype.compute.value}; a map can narrow the result"
+    if stage.reduced and kind in (Kind.MAP, Kind.SCAN):
+        yield "cannot have reduced axes"
+    if stage.combiner is Combiner.SET and kind is not Kind.SCATTER:
+        yield "only a scatter can combine with 'set'"
+    if stage.combiner is Combiner.SPREAD and (kind is not Kind.REDUCE or not dtype.is_float):
+        yield "only a reduce of floats can combine with 'spread'"
+    if not set(stage.along) <= set(range(stage.result.rank)):
+        yield "'along' must name dims of the result"
+    if kind is Kind.SCAN and len(stage.along) != 1:
+        yield "must run along exactly one dim"
+    if isinstance(stage, Stage):
+        if stage.tiles and len(stage.tiles) != len(stage.extents):
+            yield "needs one tile size for each axis"
+        if kind is Kind.SCATTER and scalar.axes_used(scalar.walk(*stage.values[1:])) & {
+            *stage.along
+        }:
+            yield "only the initial value may use the axes in 'along'"
+    for access in (*stage.reads, stage.write):
+        if len(access.indices) != access.tensor.rank:
+            yield f"addresses a tensor of rank {access.tensor.rank} with {len(access.indices)} indices"
+        elif not access.guards and not stage.where:
+            for index, extent in zip(access.indices, access.tensor.shape, strict=True):
+                last = None if index.quotients else index.upper
+                if last is not None and (last - extent).nonnegative and _runs(stage):
+                    yield f"index {index} passes the end of a dim of {extent} without a guard"
+
+
+def launch_faults(launch: Launch) -> Iterator[str]:
+    given = [tensor.dtype for tensor in (*launch.operands, *launch.results)]
+    taken = [tensor.dtype for tensor in (*launch.kernel.inputs, *launch.kernel.outputs)]
+    if given != taken or len(launch.results) != len(launch.kernel.outputs):
+        yield f"does not match the signature of @{launch.kernel.name}"
+
+
+def _runs(stage: Stage | TileOp) -> bool:
+    return all(extent.hint for extent in stage.extents)

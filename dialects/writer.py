@@ -1,0 +1,164 @@
+"""Builds MLIR from the Python mirrors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch_mlir import ir
+
+from npucc.dialects import arithmetic
+from npucc.dialects.attributes import Spelling, integer, write_origins, write_sizes
+from npucc.dialects.graph import FusedGraph, Graph, Launch
+from npucc.dialects.index import Index
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Computation, Kind, Stage
+from npucc.dialects.tensor import Tensor
+from npucc.dialects.tile import Loop, TileKernel, TileOp
+
+Attributes = dict[str, ir.Attribute]
+
+
+def to_module(*units: Graph | FusedGraph | TileKernel) -> ir.Module:
+    module = ir.Module.create()
+    append(module, *units)
+    return module
+
+
+def replace_body(module: ir.Module, *units: Graph | FusedGraph | TileKernel) -> None:
+    for op in list(module.body):
+        op.erase()
+    append(module, *units)
+
+
+def append(module: ir.Module, *units: Graph | FusedGraph | TileKernel) -> None:
+    """Add each unit to the module; a fused graph brings its kernels with it."""
+    if not units:
+        return
+    write_sizes(module.operation, units[0].sizes)
+    writer = _Writer(Spelling(units[0].sizes))
+    with ir.InsertionPoint(module.body):
+        for unit in units:
+            if isinstance(unit, TileKernel):
+                writer.tile_kernel(unit)
+                continue
+            for function in (unit, *(unit.kernels if isinstance(unit, FusedGraph) else ())):
+                writer.function(function)
+
+
+class _Writer:
+    def __init__(self, spelling: Spelling) -> None:
+        self.spelling = spelling
+        self.values: dict[Tensor, ir.Value] = {}
+
+    def function(self, graph: Graph | FusedGraph) -> None:
+        signature = ir.FunctionType.get(self._types(graph.inputs), self._types(graph.outputs))
+        attributes = {
+            "sym_name": ir.StringAttr.get(graph.name),
+            "function_type": ir.TypeAttr.get(signature),
+        }
+        if isinstance(graph, Graph) and graph.shared is not None:
+            attributes["npu.shared"] = integer(graph.shared)
+        function = ir.Operation.create("func.func", attributes=attributes, regions=1)
+        with self._inside(function, graph.inputs):
+            for step in graph.stages if isinstance(graph, Graph) else graph.launches:
+                self._stage(step) if isinstance(step, Stage) else self._launch(step)
+            ir.Operation.create("func.return", operands=self._operands(graph.outputs))
+
+    def tile_kernel(self, kernel: TileKernel) -> None:
+        name = {"sym_name": ir.StringAttr.get(kernel.name)}
+        op = ir.Operation.create("npu_tile.kernel", attributes=name, regions=1)
+        with self._inside(op, kernel.arguments):
+            extents = {"extents": self.spelling.write_indices(kernel.grid)}
+            with self._inside(ir.Operation.create("npu_tile.grid", attributes=extents, regions=1)):
+                for buffer in kernel.scratch:
+                    alloc = ir.Operation.create("npu_tile.alloc", self._types([buffer]))
+                    self.values[buffer] = alloc.result
+                self._steps(kernel.body)
+
+    def _steps(self, steps: Iterable[TileOp | Loop]) -> None:
+        for step in steps:
+            if isinstance(step, Loop):
+                count = {"extents": self.spelling.write_indices((step.count,))}
+                with self._inside(
+                    ir.Operation.create("npu_tile.loop", attributes=count, regions=1)
+                ):
+                    self._steps(step.body)
+                continue
+            attributes = self._indices(parallel=step.parallel, at=step.at)
+            if step.resume:
+                attributes["resume"] = ir.UnitAttr.get()
+            self._computation("npu_tile", step, attributes, [], self._operands([step.result]))
+
+    def _stage(self, stage: Stage) -> None:
+        attributes = {"tiles": ir.DenseI64ArrayAttr.get(list(stage.tiles))} if stage.tiles else {}
+        op = self._computation("npu", stage, attributes, self._types([stage.result]), [])
+        self.values[stage.result] = op.result
+
+    def _launch(self, launch: Launch) -> None:
+        names = ir.ArrayAttr.get([ir.StringAttr.get(t.name or "") for t in launch.results])
+        op = ir.Operation.create(
+            "npu.launch",
+            self._types(launch.results),
+            self._operands(launch.operands),
+            {"kernel": ir.FlatSymbolRefAttr.get(launch.kernel.name), "names": names},
+            loc=write_origins(launch.origins),
+        )
+        self.values.update(zip(launch.results, op.results, strict=True))
+
+    def _computation(
+        self,
+        dialect: str,
+        stage: Computation,
+        attributes: Attributes,
+        results: list[ir.Type],
+        operands: list[ir.Value],
+    ) -> ir.Operation:
+        attributes |= self._indices(reduced=stage.reduced, where=stage.where)
+        if stage.kind not in (Kind.MAP, Kind.CONTRACT):
+            attributes["combiner"] = ir.StringAttr.get(stage.combiner.value)
+        if stage.along:
+            attributes["along"] = ir.DenseI64ArrayAttr.get(list(stage.along))
+        location = write_origins(stage.origins, stage.result.name)
+        name = f"{dialect}.{stage.kind.value}"
+        op = ir.Operation.create(name, results, operands, attributes, regions=1, loc=location)
+        with self._inside(op):
+            done: dict[Scalar, ir.Value] = {}
+            for node in stage.nodes:
+                done[node] = self._scalar(node, [done[arg] for arg in node.args])
+            ir.Operation.create("npu.yield", operands=[done[value] for value in stage.values])
+        return op
+
+    def _scalar(self, node: Scalar, operands: list[ir.Value]) -> ir.Value:
+        type_, detail, name = self.spelling.element(node.dtype), node.detail, f"npu.{node.op}"
+        match node.op:
+            case "const":
+                name, attributes = "arith.constant", {"value": arithmetic.constant(detail, type_)}
+            case "index" | "holds":
+                attributes = self._indices(value=(detail,))
+            case "narrow":
+                attributes = {"to": ir.TypeAttr.get(self.spelling.element(detail))}
+            case "check":
+                attributes = self._indices(guards=detail.guards)
+                attributes["message"] = ir.StringAttr.get(detail.message)
+            case "read":
+                operands = [self.values[detail.tensor], *operands]
+                attributes = self._indices(at=detail.indices, guards=detail.guards)
+                if detail.lookups:
+                    attributes["lookups"] = ir.DenseI64ArrayAttr.get(list(detail.lookups))
+            case _:
+                name, attributes = arithmetic.spell(node)
+        return ir.Operation.create(name, [type_], operands, attributes).result
+
+    def _inside(self, op: ir.Operation, arguments: Sequence[Tensor] = ()) -> ir.InsertionPoint:
+        block = ir.Block.create_at_start(op.regions[0], self._types(arguments))
+        self.values.update(zip(arguments, block.arguments, strict=True))
+        return ir.InsertionPoint(block)
+
+    def _indices(self, **fields: tuple[Index, ...]) -> Attributes:
+        return {name: self.spelling.write_indices(x) for name, x in fields.items() if x}
+
+    def _types(self, tensors: Iterable[Tensor]) -> list[ir.Type]:
+        return [self.spelling.write_type(tensor) for tensor in tensors]
+
+    def _operands(self, tensors: Iterable[Tensor]) -> list[ir.Value]:
+        return [self.values[tensor] for tensor in tensors]

@@ -1,0 +1,103 @@
+"""`npucc-opt`: runs passes on an MLIR file and prints the result. It never imports torch."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import inspect
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from typing import Any, get_type_hints
+
+from torch_mlir import ir
+from torch_mlir.dialects import ext
+
+import npucc.passes
+from npucc.dialects.context import context
+from npucc.dialects.targets import Target
+from npucc.passes.base import Pass
+from npucc.runtime.errors import NpuccError
+
+_PARSERS: dict[Any, Callable[[str], Any]] = {Target: Target.parse, bool: "true".__eq__, str: str}
+
+
+def all_passes() -> dict[str, type[Pass]]:
+    """Every pass that a module under `npucc.passes` defines."""
+    for module in pkgutil.walk_packages(npucc.passes.__path__, "npucc.passes."):
+        importlib.import_module(module.name)
+
+    def descendants(base: type[Pass]) -> Iterator[type[Pass]]:
+        for child in base.__subclasses__():
+            yield child
+            yield from descendants(child)
+
+    return {each.name(): each for each in descendants(Pass) if not inspect.isabstract(each)}
+
+
+def configure(kind: type[Pass], options: str) -> Pass:
+    """Make a pass from `name=value name=value`. A target that is not given is `cpu`."""
+    hints = get_type_hints(kind)
+    types = {field.name: hints[field.name] for field in fields(kind)}
+    given = {name: "cpu" for name, type_ in types.items() if type_ is Target}
+    given |= dict(option.partition("=")[::2] for option in options.split())
+    if unknown := given.keys() - types.keys():
+        raise ValueError(f"--{kind.name()} has no option {min(unknown)!r}")
+    values = {n: _PARSERS.get(types[n], int)(text) for n, text in given.items() if text != "None"}
+    return kind(**values)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    passes = all_passes()
+    parser = argparse.ArgumentParser(prog="npucc-opt", description=__doc__, allow_abbrev=False)
+    parser.add_argument("file", nargs="?", type=argparse.FileType(), default="-")
+    parser.add_argument("-o", "--output", type=argparse.FileType("w"), default="-")
+    parser.add_argument("--split-input-file", action="store_true", help="at each '// -----' line")
+    parser.add_argument("--print-ir-after-all", action="store_true", help="on standard error")
+    parser.add_argument("--print-locations", action="store_true")
+    group = parser.add_argument_group(
+        "passes", 'They run in order: --name or --name="option=value"'
+    )
+    for name, kind in sorted(passes.items()):
+        options = ", ".join(field.name for field in fields(kind))
+        summary = (kind.__doc__ or "").splitlines()[0] + (f" [{options}]" if options else "")
+        group.add_argument(f"--{name}", action="store_true", help=summary)
+
+    # Passes are picked out first, since their order matters and they may repeat.
+    words = [(word, *word[2:].partition("=")[::2]) for word in argv or sys.argv[1:]]
+    steps = [(name, text) for word, name, text in words if word[:2] == "--" and name in passes]
+    arguments = parser.parse_args([word for word, *step in words if tuple(step) not in steps])
+    try:
+        pipeline = [configure(passes[name], text) for name, text in steps]
+    except ValueError as error:
+        parser.error(str(error))
+
+    text = arguments.file.read()
+    chunks = re.split(r"(?m)^// -----$", text) if arguments.split_input_file else [text]
+    return max([_process(chunk, pipeline, arguments) for chunk in chunks])
+
+
+def _process(text: str, pipeline: Sequence[Pass], arguments: argparse.Namespace) -> int:
+    def show(module: ir.Module) -> str:
+        debug = arguments.print_locations
+        return str(module.operation.get_asm(use_local_scope=True, enable_debug_info=debug))
+
+    with context(*ext.Dialect.__subclasses__()):
+        try:
+            module = ir.Module.parse(text)
+            for step in pipeline:
+                step.run(module)
+                module.operation.verify()
+                if arguments.print_ir_after_all:
+                    print(f"// IR after {step.name()}\n{show(module)}", file=sys.stderr)
+        except (ir.MLIRError, NpuccError, ValueError) as error:
+            print(f"npucc-opt: {error}", file=sys.stderr)
+            return 1
+        print(show(module), file=arguments.output)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

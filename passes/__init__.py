@@ -1,0 +1,1 @@
+"""Every IR-to-IR step, one to a file, grouped by stage."""

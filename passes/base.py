@@ -1,0 +1,57 @@
+"""What a pass is: a frozen dataclass whose fields are its options."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
+
+from torch_mlir import ir
+
+from npucc.dialects.graph import FusedGraph, Graph
+from npucc.dialects.reader import Unit, read_module
+from npucc.dialects.writer import replace_body
+
+
+@dataclass(frozen=True)
+class Pass(ABC):
+    @classmethod
+    def name(cls) -> str:
+        """`InlineMaps` is `inline-maps`."""
+        return re.sub(r"(?<!^)(?=[A-Z])", "-", cls.__name__).lower()
+
+    @abstractmethod
+    def run(self, module: ir.Module) -> None:
+        """Change `module` in place."""
+
+    def flag(self) -> str:
+        """The argument that makes `npucc-opt` run this pass."""
+        options = " ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+        return f"--{self.name()}={options}" if options else f"--{self.name()}"
+
+
+@dataclass(frozen=True)
+class UnitPass(Pass):
+    """A pass on the Python mirrors. A run of these reads and writes MLIR only at its two ends."""
+
+    @abstractmethod
+    def apply(self, unit: Unit) -> list[Unit]:
+        """What takes the place of one function or tile kernel."""
+
+    def run(self, module: ir.Module) -> None:
+        replace_body(module, *(new for unit in read_module(module) for new in self.apply(unit)))
+
+
+@dataclass(frozen=True)
+class GraphPass(UnitPass):
+    """A pass on each graph of stages: the whole graph before fusion, and each kernel after it."""
+
+    @abstractmethod
+    def transform(self, graph: Graph) -> Graph: ...
+
+    def apply(self, unit: Unit) -> list[Unit]:
+        if isinstance(unit, FusedGraph):
+            kernels = {kernel: self.transform(kernel) for kernel in unit.kernels}
+            launches = tuple(replace(each, kernel=kernels[each.kernel]) for each in unit.launches)
+            return [replace(unit, launches=launches)]
+        return [self.transform(unit) if isinstance(unit, Graph) else unit]

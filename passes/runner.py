@@ -1,0 +1,63 @@
+"""Runs passes, dumps the IR after each, and says how to reproduce one that fails."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import shlex
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch_mlir import ir
+
+from npucc.dialects.context import context
+from npucc.dialects.reader import Unit, read_module
+from npucc.dialects.writer import to_module
+from npucc.passes.base import Pass, UnitPass
+
+DUMP_VARIABLE = "NPUCC_DUMP"
+"""Names a directory that receives the verified IR after each pass."""
+
+_dump_numbers = itertools.count()
+
+
+def run_passes(program: ir.Module | Unit, passes: Iterable[Pass]) -> ir.Module | Unit:
+    """Run `passes` on a module or on the mirror of its one function, converting only as needed."""
+    with context():
+        for step in passes:
+            try:
+                if isinstance(step, UnitPass):
+                    (program,) = step.apply(as_unit(program))
+                else:
+                    program = as_module(program)
+                    step.run(program)
+            except (ArithmeticError, AssertionError, LookupError, TypeError) as error:
+                error.add_note(f"To reproduce: {_reproducer(program, step)}")
+                raise
+            if directory := os.environ.get(DUMP_VARIABLE):
+                _dump(as_module(program), Path(directory), step)
+        return program
+
+
+def as_unit(program: ir.Module | Unit) -> Unit:
+    if not isinstance(program, ir.Module):
+        return program
+    (unit,) = read_module(program)
+    return unit
+
+
+def as_module(program: ir.Module | Unit) -> ir.Module:
+    return program if isinstance(program, ir.Module) else to_module(program)
+
+
+def _dump(module: ir.Module, directory: Path, step: Pass) -> None:
+    module.operation.verify()
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / f"{next(_dump_numbers):04}-{step.name()}.mlir").write_text(str(module))
+
+
+def _reproducer(program: ir.Module | Unit, step: Pass) -> str:
+    with tempfile.NamedTemporaryFile("w", prefix="npucc-", suffix=".mlir", delete=False) as file:
+        file.write(str(as_module(program)))
+    return shlex.join(["npucc-opt", file.name, step.flag()])
