@@ -1,0 +1,1 @@
+"""Branch-free expansions of the float functions that a target lacks."""

@@ -1,0 +1,44 @@
+"""The `expand-math` pass."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from npucc.dialects.reader import Unit
+from npucc.dialects.targets import Target
+from npucc.dialects.tile import Loop, TileKernel, TileOp
+from npucc.passes.base import UnitPass
+from npucc.passes.math.functions import expand
+
+Body = tuple[TileOp | Loop, ...]
+
+
+@dataclass(frozen=True)
+class ExpandMath(UnitPass):
+    """Rewrite the float functions that the target lacks as branch-free arithmetic.
+
+        %y = math.tanh %x : f32
+
+    becomes
+
+        %s = arith.mulf %x, %x : f32
+        ...                              // two polynomials in %s
+        %r = arith.divf %above, %below : f32
+        %l = arith.maximumf %r, %minus_one : f32
+        %y = arith.minimumf %l, %one : f32
+    """
+
+    target: Target
+
+    def apply(self, unit: Unit) -> list[Unit]:
+        if isinstance(unit, TileKernel):
+            return [replace(unit, body=self._expand(unit.body))]
+        return [unit]
+
+    def _expand(self, body: Body) -> Body:
+        expand_value = partial(expand, native=self.target.native_math)
+        return tuple(
+            replace(step, body=self._expand(step.body))
+            if isinstance(step, Loop)
+            else step.map_values(expand_value)
+            for step in body
+        )

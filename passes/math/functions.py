@@ -1,0 +1,57 @@
+"""Chooses the expansion for each float function."""
+
+from collections.abc import Callable, Set
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.scalar import Scalar
+from npucc.passes.math import exponential, floats, logarithm, power, sigmoids, trigonometry
+
+_EITHER: dict[str, Callable[..., Scalar]] = {
+    "copysign": floats.copysign,
+    "exp": exponential.exp,
+    "expm1": exponential.expm1,
+    "log": logarithm.log,
+    "log1p": logarithm.log1p,
+}
+
+# What f64 lacks here stays, and becomes a call to the C library.
+_EXPANSIONS: dict[DType, dict[str, Callable[..., Scalar]]] = {
+    DType.F32: {
+        **_EITHER,
+        "atan": trigonometry.atan,
+        "atan2": trigonometry.atan2,
+        "cos": trigonometry.cos,
+        "erf": sigmoids.single_erf,
+        "pow": power.single_pow,
+        "sin": trigonometry.sin,
+        "tanh": sigmoids.single_tanh,
+    },
+    DType.F64: {**_EITHER, "erf": sigmoids.double_erf, "tanh": sigmoids.double_tanh},
+}
+
+
+def expand(value: Scalar, native: Set[str]) -> Scalar:
+    """`value`, with the float functions that are not `native` replaced by simpler ops."""
+
+    def expanded(node: Scalar) -> Scalar:
+        if node.op in native or not node.dtype.is_float:
+            return node
+        if node.op == "pow" and power.is_simple(node.args[1]):
+            return power.simple_pow(*node.args)
+        expansion = _EXPANSIONS[node.dtype].get(node.op)
+        return expansion(*node.args) if expansion else node
+
+    if "exp" not in native:
+        value = scalar.rewrite(value, _expand_one_plus_exp)
+    while (simpler := scalar.rewrite(value, expanded)) is not value:  # expansions use each other
+        value = simpler
+    return value
+
+
+def _expand_one_plus_exp(node: Scalar) -> Scalar:
+    if node.op == "add":
+        for one, term in (node.args, node.args[::-1]):
+            if one.op == "const" and one.detail == 1 and term.op == "exp":
+                return exponential.exp_beside_one(term.args[0]) + one
+    return node
