@@ -37,7 +37,7 @@ def single_pow(x: Scalar, y: Scalar) -> Scalar:
 
 
 def _positive_pow(x: Scalar, y: Scalar) -> Scalar:
-    """y log2 x reaches 150 and its fraction needs 24 bits, so it is carried as a head and a rest."""
+    """y log2 x reaches 150 and its fraction needs 24 bits, so it is kept as a head and a rest."""
     y = clamp(y, -(2.0**40), 2.0**40)
     log_head, log_rest = _log2(x)
     head = _head(y) * log_head

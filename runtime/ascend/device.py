@@ -1,0 +1,123 @@
+"""Runs a plan on an Ascend card. Tested against a fake of Huawei's runtime, never on hardware."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from npucc.runtime.ascend.device_api import Card
+from npucc.runtime.ascend.device_build import BINARY_FILE
+from npucc.runtime.ascend.status import new_status, raise_on_failure
+from npucc.runtime.errors import DeviceError
+from npucc.runtime.executor import Executor, Measurement
+from npucc.runtime.plan import Layout, Plan, aligned
+
+
+class Device(Executor):
+    """The weights stay on the card, and so does a workspace that calls take turns to use."""
+
+    def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
+        super().__init__(plan, constants)
+        self._card = card = _open_card(plan)
+        weakref.finalize(self, card.close)
+        self._lock = threading.Lock()
+        self._stubs = []
+        for kernel in plan.kernels:
+            facts = kernel.properties
+            if not card.chip.startswith(facts["chip"]):
+                raise DeviceError(f"the program is for an {facts['chip']}, not this {card.chip}")
+            self._stubs.append(
+                card.register(kernel.files[BINARY_FILE], facts["entry"], facts["core_type"])
+            )
+        *offsets, nbytes = _offsets(data.nbytes for data in constants.values())
+        start = card.allocate(nbytes)
+        self._weights = {buffer: start + offset for buffer, offset in zip(constants, offsets)}
+        for buffer, data in constants.items():
+            card.upload(self._weights[buffer], data)
+        statuses = [status for status in map(new_status, plan.kernels) if status is not None]
+        self._status_address = card.allocate(max((each.nbytes for each in statuses), default=0))
+        self._workspace = range(0)
+
+    def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
+        plan, inputs = self.plan, len(self.plan.inputs)
+        with self._lock:
+            *places, arena = self._reserve(arguments, layout.arena_bytes)
+            addresses = {buffer: arena + offset for buffer, offset in layout.offsets.items()}
+            addresses |= self._weights | dict(zip(plan.inputs + plan.outputs, places, strict=True))
+            for address, data in zip(places[:inputs], arguments):
+                self._card.upload(address, data)
+            launches = [(at.kernel, [addresses[b] for b in at.buffers]) for at in plan.launches]
+            self._execute(launches, layout.sizes)
+            for address, data in zip(places[inputs:], arguments[inputs:]):
+                self._card.download(address, data)
+
+    def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
+        operands = next(len(each.operands) for each in self.plan.launches if each.kernel == kernel)
+        with self._lock:
+            places = self._reserve(buffers, arena_bytes=0)[:-1]
+            for address, data in zip(places[:operands], buffers):
+                self._card.upload(address, data)
+            self._execute([(kernel, places)], sizes)
+            for address, data in zip(places[operands:], buffers[operands:]):
+                self._card.download(address, data)
+
+    def measure(
+        self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]
+    ) -> Measurement:
+        raise DeviceError("npucc profiles only on its simulator; on a card, use Huawei's msprof")
+
+    def _reserve(self, buffers: Sequence[np.ndarray], arena_bytes: int) -> list[int]:
+        """An address for each buffer, and then the arena's."""
+        self._card.select()
+        offsets = _offsets(data.nbytes for data in buffers)
+        nbytes = max(offsets[-1] + arena_bytes, 1)
+        if nbytes > len(self._workspace):
+            outgrown, self._workspace = self._workspace, range(0)
+            if outgrown:
+                self._card.free(outgrown.start)
+            start = self._card.allocate(nbytes)
+            self._workspace = range(start, start + nbytes)
+        return [self._workspace.start + offset for offset in offsets]
+
+    def _execute(self, launches: Sequence[tuple[int, list[int]]], sizes: Sequence[int]) -> None:
+        try:
+            for index, addresses in launches:
+                self._start(index, addresses, sizes)
+        finally:
+            self._card.synchronize()  # whatever happened, nothing may still use the workspace
+
+    def _start(self, index: int, addresses: list[int], sizes: Sequence[int]) -> None:
+        """A kernel with checks is also waited for, since later ones may trust what it checked."""
+        kernel, card = self.plan.kernels[index], self._card
+        cores = kernel.properties["cores"]
+        numbers = [sizes[position] for position in kernel.properties["size_arguments"]]
+        if (status := new_status(kernel)) is None:
+            card.launch(self._stubs[index], cores, addresses + numbers)
+            return
+        card.upload(self._status_address, status)
+        card.launch(self._stubs[index], cores, [*addresses, self._status_address, *numbers])
+        card.synchronize()
+        card.download(self._status_address, status)
+        raise_on_failure(kernel, status)
+
+
+def _open_card(plan: Plan) -> Card:
+    """Raises one error that names everything that is missing."""
+    unbuilt = (
+        "the program has no device binaries, since the CANN toolkit's hivmc was not installed "
+        "where it was compiled"
+    )
+    if all(BINARY_FILE in kernel.files for kernel in plan.kernels):
+        return Card()
+    try:
+        Card().close()
+    except DeviceError as error:
+        raise DeviceError(f"{unbuilt}; also, {error}") from error
+    raise DeviceError(unbuilt)
+
+
+def _offsets(lengths: Iterable[int]) -> list[int]:
+    """Where each block starts when they are packed together, and then where the last one ends."""
+    return list(itertools.accumulate(map(aligned, lengths), initial=0))

@@ -1,0 +1,160 @@
+"""The calls that launch kernels on a card, against a fake of Huawei's runtime."""
+
+import ctypes
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from fake_acl import FakeAcl
+
+from npucc.runtime.ascend.device import Device
+from npucc.runtime.errors import DeviceError, KernelError
+from npucc.runtime.plan import Buffer, Kernel, Launch, Plan, Size, Slot
+
+WEIGHT = np.array([10], np.float32)
+
+
+def kernel(name, core_type, cores, messages):
+    facts = {"entry": "npucc_kernel", "chip": "Ascend910B2", "size_arguments": [1]}
+    facts |= {"core_type": core_type, "cores": cores, "messages": messages}
+    return Kernel(name, {"device.o": name.encode()}, facts)
+
+
+def vector(name):
+    return Buffer(name, "float32", ("s1",), (1,), "4*s1")
+
+
+# y = sqrt(x * weight), where s1 is the length and s0 is there to be left out.
+PLAN = Plan(
+    target="ascend910b",
+    sizes=(Size("unused"), Size("length")),
+    buffers=(vector("x"), Buffer("weight", "float32", (), (), 4), vector("scaled"), vector("y")),
+    inputs=(0,),
+    outputs=(3,),
+    constants=(1,),
+    arena=(Slot(2, ()),),
+    kernels=(kernel("scale", "cube", 24, []), kernel("root", "vector", 48, ["other", "negative"])),
+    launches=(Launch(0, (0, 1), (2,)), Launch(1, (2,), (3,))),
+)
+
+
+def chip(fake, code, cores, words):
+    *pointers, length = words
+    assert all(pointer % 32 == 0 for pointer in pointers)
+
+    def floats(address, count=length):
+        return fake.memory(address, 4 * count).view(np.float32)
+
+    if code == b"scale":
+        x, weight, y = pointers
+        assert cores == 24
+        floats(y)[:] = floats(x) * floats(weight, 1)
+    else:
+        x, y, status = pointers
+        assert (code, cores) == (b"root", 48)
+        floats(y)[:] = np.sqrt(abs(floats(x)))
+        if (floats(x) < 0).any():
+            floats(status, 8 * cores).view(np.int32)[8 * (cores - 1)] = 2
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    fake = FakeAcl(chip)
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: fake)
+    yield fake
+    gc.collect()
+    assert fake.complaints == []
+    assert not (fake.blocks or fake.binaries or fake.streams)
+
+
+def load(plan=PLAN):
+    return Device(plan, {1: WEIGHT.view(np.uint8)})
+
+
+def call(device, values):
+    x = np.array(values, np.float32)
+    y = np.empty_like(x)
+    device.run(PLAN.layout([7, x.size]), [x.view(np.uint8), y.view(np.uint8)])
+    return y.tolist()
+
+
+def test_call_sequence(fake):
+    device = load()
+    assert fake.calls == [
+        *("aclInit", "aclrtGetDeviceCount", "aclrtSetDevice", "aclrtCreateStream"),
+        *("rtDevBinaryRegister", "rtFunctionRegister") * 2,
+        *("aclrtMalloc", "aclrtMemcpy", "aclrtMalloc"),
+    ]
+    assert fake.magics == [b"AICC", b"AARF"]
+    assert call(device, [10, 40]) == [10, 20]
+    start = len(fake.calls)
+    assert call(device, [90]) == [30]
+    assert fake.calls[start:] == [
+        *("aclrtSetDevice", "aclrtMemcpy", "rtKernelLaunch"),
+        *("aclrtMemcpy", "rtKernelLaunch", "aclrtSynchronizeStream", "aclrtMemcpy"),
+        *("aclrtSynchronizeStream", "aclrtMemcpy"),
+    ]
+
+
+def test_sizes_may_change_between_calls(fake):
+    device = load()
+    for length in (0, 1, 1000, 3):
+        assert call(device, [40] * length) == [20] * length
+
+
+def test_one_launch_by_itself(fake):
+    x, y = np.array([4, 9], np.float32), np.zeros(2, np.float32)
+    load().launch(1, [x.view(np.uint8), y.view(np.uint8)], [7, 2])
+    assert y.tolist() == [2, 3]
+
+
+def test_a_failed_check_raises_and_is_forgotten(fake):
+    device = load()
+    with pytest.raises(KernelError, match="negative"):
+        call(device, [1, -1])
+    assert call(device, [10]) == [10]
+
+
+def test_threads_and_programs_share_the_card(fake):
+    first, _second = load(), load()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: call(first, [10 * n * n] * n), range(40)))
+    assert results == [[10 * n] * n for n in range(40)]
+
+
+def test_every_return_code_is_checked(fake):
+    call(device := load(), [10])
+    sequence = list(fake.calls)
+    del device
+    for position, name in enumerate(sequence):
+        fake.calls, fake.fail_at, fake.queue = [], position, []
+        with pytest.raises(DeviceError, match=f"{name} failed with error 100000"):
+            call(load(), [10])
+        gc.collect(1)
+
+
+def test_no_card(fake):
+    fake.cards = 0
+    with pytest.raises(DeviceError, match="finds no card"):
+        load()
+
+
+def test_another_chip(fake):
+    fake.chip.value = b"Ascend910B4"
+    with pytest.raises(DeviceError, match="for an Ascend910B2, not this Ascend910B4"):
+        load()
+
+
+def test_no_binaries(fake):
+    plan = replace(PLAN, kernels=tuple(replace(each, files={}) for each in PLAN.kernels))
+    with pytest.raises(DeviceError, match="no device binaries.*hivmc"):
+        load(plan)
+
+
+def test_no_toolkit(monkeypatch, tmp_path):
+    real = ctypes.CDLL
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: real(tmp_path / name))
+    with pytest.raises(DeviceError, match="needs libascendcl.so from Huawei's CANN toolkit"):
+        load()
