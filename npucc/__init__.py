@@ -11,17 +11,17 @@ from npucc.runtime.errors import NpuccError
 
 if TYPE_CHECKING:
     from npucc import ops
-    from npucc.accuracy import check
-    from npucc.aot import compile
+    from npucc.aot.compilation import compile
     from npucc.program import Program, load
+    from npucc.tools.accuracy import check
 
 __version__ = "0.1.0"
 __all__ = ["NpuccError", "Program", "check", "compile", "errors", "load", "ops"]
 
 _HOMES = {
     "Program": "npucc.program",
-    "check": "npucc.accuracy",
-    "compile": "npucc.aot",
+    "check": "npucc.tools.accuracy",
+    "compile": "npucc.aot.compilation",
     "load": "npucc.program",
 }
 

@@ -112,13 +112,11 @@ class NumpyArrays(Arrays):
         )
 
     def guard(self, values: Sequence[Any]) -> Callable[..., bool]:
-        expected = [(type(each), each.dtype, each.shape, each.strides) for each in values]
+        expected = [(at, type(x), x.dtype, x.shape, x.strides) for at, x in enumerate(values)]
 
         def accepts(*arguments: Any) -> bool:
-            position = 0
-            for kind, dtype, shape, strides in expected:
+            for position, kind, dtype, shape, strides in expected:
                 each = arguments[position]
-                position += 1
                 if type(each) is not kind or each.dtype != dtype:
                     return False
                 if each.shape != shape or each.strides != strides or not each.flags.aligned:

@@ -37,7 +37,11 @@ def _compiled(text: str) -> CodeType:
     tree = ast.parse(text, mode="eval")
     if not all(map(_is_arithmetic, ast.walk(tree))):
         raise ValueError(f"{text!r} is not arithmetic over sizes")
-    return compile(tree, "<size>", "eval")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.FloorDiv):
+            # A divisor is zero only for an empty tensor, and then the quotient does not matter.
+            node.right = ast.BoolOp(ast.Or(), [node.right, ast.Constant(1)])
+    return compile(ast.fix_missing_locations(tree), "<size>", "eval")
 
 
 def _is_arithmetic(node: ast.AST) -> bool:

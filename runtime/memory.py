@@ -32,12 +32,18 @@ def aligned_bytes(nbytes: int) -> np.ndarray:
     return raw[start : start + nbytes]
 
 
-def bytes_at(address: int, nbytes: int) -> np.ndarray:
-    """View memory that the caller keeps alive."""
+def aligned_copy(data: np.ndarray) -> np.ndarray:
+    copy = aligned_bytes(data.nbytes)
+    copy[:] = data
+    return copy
+
+
+def bytes_at(address: int, nbytes: int, owner: object = None) -> np.ndarray:
+    """View memory that the caller, or else `owner`, keeps alive."""
     if not nbytes:
         return aligned_bytes(0)
     interface = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 class Block(ABC):
@@ -96,7 +102,7 @@ def borrow(kind: type[Block], nbytes: int, view: Callable[[Any], View]) -> View:
 
 def release_idle(keep: int = 0) -> None:
     """Free the blocks that nobody holds, but for `keep` bytes of the most recently used."""
-    survivors = {}
+    survivors: dict[tuple[type[Block], int], list[Block]] = {}
     for key in reversed(list(_blocks)):
         kept = []
         for block in _blocks.pop(key, []):

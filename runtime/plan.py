@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from npucc.runtime.errors import InputError
@@ -38,6 +39,8 @@ class Buffer:
     shape: tuple[Expression, ...]
     strides: tuple[Expression, ...]
     nbytes: Expression
+    value: str = ""
+    """Which of eager's values it holds, if any: the key by which `npucc.check` finds it."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,11 @@ class Origin:
     module: str
     source: str
 
+    @classmethod
+    def at(cls, op: str, module: str, file: str, line: int) -> "Origin":
+        """Keeps only the file's own name, so that an artifact does not depend on directories."""
+        return cls(op, module, f"{PurePath(file).name}:{line}" if file else "")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -81,6 +89,14 @@ class Launch:
     @property
     def buffers(self) -> tuple[int, ...]:
         return self.operands + self.results
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What native code needs of its host, with features as LLVM names them."""
+
+    architecture: str
+    features: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -108,13 +124,15 @@ class Plan:
     arena: tuple[Slot, ...]
     kernels: tuple[Kernel, ...]
     launches: tuple[Launch, ...]
+    machine: Machine | None = None
+    """Set if, and only if, the kernels are native code."""
 
     @property
     def free_sizes(self) -> tuple[Size, ...]:
         return tuple(size for size in self.sizes if size.expression is None)
 
-    def layout(self, free_sizes: Sequence[int] = ()) -> Layout:
-        """Place every buffer. Raises InputError for a size outside its range."""
+    def all_sizes(self, free_sizes: Sequence[int]) -> tuple[int, ...]:
+        """Raises InputError for a size outside its range."""
         for size, value in zip(self.free_sizes, free_sizes, strict=True):
             if value < size.lower or (size.upper is not None and value > size.upper):
                 raise InputError(f"{size.name} is {value}, outside its range {size.range}")
@@ -122,11 +140,16 @@ class Plan:
         for size in self.sizes:
             if size.expression is not None:
                 sizes.append(int(Evaluator(sizes)[size.expression]))
+        return tuple(sizes)
+
+    def layout(self, free_sizes: Sequence[int] = ()) -> Layout:
+        """Place every buffer."""
+        sizes = self.all_sizes(free_sizes)
         values = Evaluator(sizes)
-        nbytes = tuple(max(0, values[buffer.nbytes]) for buffer in self.buffers)
+        nbytes = tuple(values[buffer.nbytes] for buffer in self.buffers)
         offsets: dict[int, int] = {}
         ends: dict[int, int] = {}
         for slot in self.arena:
             offsets[slot.buffer] = max([ends[below] for below in slot.above], default=0)
             ends[slot.buffer] = offsets[slot.buffer] + aligned(nbytes[slot.buffer])
-        return Layout(tuple(sizes), values, nbytes, offsets, max(ends.values(), default=0))
+        return Layout(sizes, values, nbytes, offsets, max(ends.values(), default=0))

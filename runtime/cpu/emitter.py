@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -10,7 +11,7 @@ WORD = ir.IntType(64)
 WORD_BYTES = 8
 _POINTER = ir.PointerType()
 
-Word = ir.Value | int
+Word: TypeAlias = ir.Value | int
 
 
 def _word(value: Word) -> ir.Value:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from npucc.runtime.cpu import teams
+from npucc.runtime.cpu import host, teams
 from npucc.runtime.cpu.driver import CLOCK_WORDS, Base, Header, driver
 from npucc.runtime.cpu.jit import Linker
 from npucc.runtime.errors import KernelError
@@ -31,6 +31,8 @@ class CpuExecutor(Executor):
 
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
+        assert plan.machine is not None
+        host.require(plan.machine)
         self._linker = Linker()
         self.entries = [
             self._linker.link(kernel.files[OBJECT_FILE], "npucc_kernel")[0]

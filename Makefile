@@ -1,0 +1,32 @@
+# Each target makes the virtual environment and installs what it needs there.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench clean
+
+demo: $(VENV)/installed-demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p npucc
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/lit -sv test/lit
+	$(BIN)/pytest
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+EXTRAS_test := [test]
+EXTRAS_bench := [bench]
+
+$(VENV)/installed-%: setup.py constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".$(EXTRAS_$*)"
+	touch $@
+
+clean:
+	rm -rf .venv build dist npucc.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis

@@ -1,0 +1,1 @@
+"""Ahead-of-time compilation: from a model to a `Program`."""

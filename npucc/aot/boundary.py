@@ -1,0 +1,136 @@
+"""Reads off an exported program how its caller's arguments and results relate to the plan's."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from npucc.aot import sizes
+from npucc.capture import Captured, nodes
+from npucc.runtime.errors import UnsupportedError
+from npucc.runtime.plan import Plan
+from npucc.runtime.signature import Kind, Signature, Tree
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONSTANTS = (bool, int, float, str, type(None))
+
+
+class Boundary:
+    """`tensors` are the graph's tensor inputs: the user's, the mutable `state` and the weights."""
+
+    def __init__(self, exported: ExportedProgram, captured: Captured) -> None:
+        self._exported, self._captured = exported, captured
+        specs = exported.graph_signature
+        inputs = list(zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs))
+        self._user_nodes = [node for node, spec in inputs if spec.kind == InputKind.USER_INPUT]
+        self.tensors: list[InputSpec] = [spec for node, spec in inputs if nodes.is_tensor(node)]
+        values: Any = exported.graph.output_node().args[0]
+        self._outputs = list(zip(values, specs.output_specs))
+        written = {spec.target for _, spec in self._outputs if spec.kind != OutputKind.USER_OUTPUT}
+        self._user = [spec for spec in self.tensors if spec.kind == InputKind.USER_INPUT]
+        self.state = [spec for spec in self.tensors if spec.target and spec.target in written]
+        self.weights = [spec for spec in self.tensors if spec.target and spec.target not in written]
+
+    def attach(self, plan: Plan, guards: Sequence[str]) -> tuple[Plan, Signature]:
+        """`plan` takes the tensors that are not weights, in the graph's order.
+
+        It is returned taking the user's first, and with names that the user knows.
+        """
+        weights = {spec.arg.name for spec in self.weights}
+        taken = [spec.arg.name for spec in self.tensors if spec.arg.name not in weights]
+        buffer_of = dict(zip(taken, plan.inputs, strict=True))
+        inputs = tuple(buffer_of[spec.arg.name] for spec in self._user + self.state)
+        parameters, positional = self._parameters()
+        result, mutations = self._results()
+        state = tuple(str(spec.target) for spec in self.state)
+        paths = [path for path, leaf in parameters.leaves() if leaf.kind == "array"]
+        arguments = dict(zip(dict(parameters.leaves()), map(nodes.value, self._user_nodes)))
+        free = sizes.free_sizes(self._exported, self._captured, arguments)
+        plan = replace(plan, sizes=(*(size for size, _ in free), *plan.sizes[len(free) :]))
+        sources = tuple(source for _, source in free)
+        example = plan.all_sizes([source.example for source in sources])
+        conditions = tuple(sizes.conditions(guards, self._captured, arguments, example))
+        signature = Signature(parameters, positional, result, sources, conditions, state, mutations)
+
+        names = dict(zip(inputs, [*paths, *state]))
+        names |= {plan.outputs[new]: names[inputs[old]] for old, new in mutations}
+        for name, leaf in signature.result_names():
+            if leaf.kind == "array":
+                names[plan.outputs[leaf.value]] = name
+        buffers = [
+            replace(each, name=names.get(at, each.name)) for at, each in enumerate(plan.buffers)
+        ]
+        return replace(plan, inputs=inputs, buffers=tuple(buffers)), signature
+
+    def _parameters(self) -> tuple[Tree, int]:
+        args, kwargs = self._exported.call_spec.in_spec.children()
+        declared = self._exported.module_call_graph[0].signature
+        names = list(declared and declared.forward_arg_names or [])[: args.num_children]
+        names += [f"arg{position}" for position in range(len(names), args.num_children)]
+        leaves = (self._leaf(nodes.value(node)) for node in self._user_nodes)
+        named = zip([*names, *kwargs.context], [*args.children(), *kwargs.children()])
+        children = tuple(_tree(spec, leaves, name) for name, spec in named)
+        return Tree("dict", children=children), args.num_children
+
+    def _results(self) -> tuple[Tree, tuple[tuple[int, int], ...]]:
+        inputs = {spec.arg.name: position for position, spec in enumerate(self._user)}
+        state = {spec.target: len(inputs) + position for position, spec in enumerate(self.state)}
+        leaves, mutations, written, tensors = [], [], {}, 0
+        for value, spec in self._outputs:
+            if spec.kind == OutputKind.USER_INPUT_MUTATION:
+                written[value] = inputs[str(spec.target)]
+                mutations.append((written[value], tensors))
+            elif spec.kind != OutputKind.USER_OUTPUT:
+                mutations.append((state[spec.target], tensors))
+            elif not nodes.is_tensor(value):
+                leaves.append(self._leaf(nodes.value(value) if isinstance(value, Node) else value))
+            elif value in written:
+                leaves.append(Tree("argument", value=written[value]))
+            else:
+                leaves.append(Tree("array", value=tensors))
+            tensors += nodes.is_tensor(value)
+        return _tree(self._exported.call_spec.out_spec, iter(leaves)), tuple(mutations)
+
+    def _leaf(self, value: Any) -> Tree:
+        if isinstance(value, torch.Tensor):
+            return Tree("array")
+        if isinstance(value, _SYMBOLIC):
+            return Tree("size", value=self._captured.expression(value))
+        if isinstance(value, _CONSTANTS):
+            return Tree("constant", value=value)
+        raise UnsupportedError(f"a program cannot take or return a {type(value).__name__}")
+
+
+def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree], key: str | int = "") -> Tree:
+    """torch's description of a nested value, in a form that needs no torch and no pickle."""
+    if spec.is_leaf():
+        return replace(next(leaves), key=key)
+    kind: Kind
+    name, keys = None, list(range(spec.num_children))
+    is_mapping = issubclass(spec.type, dict) if isinstance(spec.type, type) else False
+    if spec.type is collections.namedtuple:
+        kind, name, keys = "named", spec.context.__name__, spec.context._fields
+    elif hasattr(spec.type, "__match_args__") and issubclass(spec.type, tuple):
+        kind, name, keys = "named", spec.type.__name__, spec.type.__match_args__  # as of torch.max
+    elif spec.type is collections.defaultdict:
+        kind, keys = "dict", spec.context[1]
+    elif dataclasses.is_dataclass(spec.type):
+        # A dataclass that is also a mapping, as in transformers, lists only the keys that it has.
+        kind, keys = "record", spec.context if is_mapping else spec.context[0]
+    elif is_mapping:
+        kind, keys = "dict", spec.context
+    elif issubclass(spec.type, tuple | list | collections.deque):
+        kind = "tuple" if issubclass(spec.type, tuple) else "list"
+    else:
+        raise UnsupportedError(f"a program cannot take or return a {spec.type.__name__}")
+    if not all(isinstance(each, str | int) for each in keys):
+        raise UnsupportedError(f"the keys of a mapping must be strings or integers, not {keys}")
+    children = zip(spec.children(), keys, strict=True)
+    return Tree(kind, key, name, tuple(_tree(child, leaves, each) for child, each in children))

@@ -1,0 +1,89 @@
+"""From a model and example arguments to the functional graph that is compiled ahead of time."""
+
+import copy
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec
+from torch.utils._pytree import tree_map_only
+
+from npucc.capture import functionalize, nodes
+
+Model = Callable[..., Any] | ExportedProgram
+
+
+class _Function(torch.nn.Module):
+    """torch.export takes only modules. This one has the function's own signature."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def export(
+    model: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic_shapes: Any = None,
+) -> ExportedProgram:
+    """Trace on copies: export takes a tensor that is passed twice for a single input."""
+    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), dict(kwargs))
+    args, kwargs = copied((tuple(args), dict(kwargs)))
+    with torch.no_grad():
+        return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+
+
+def as_tuple(args: Any) -> tuple[Any, ...]:
+    """A lone tensor is one argument, not a sequence of its rows."""
+    return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def copied(values: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), values)
+
+
+def functional(exported: ExportedProgram) -> ExportedProgram:
+    """Without in-place ops, and with inputs that have neither gaps nor repeated elements.
+
+    A call's arguments are copied to the strides of the example where theirs differ, which would
+    lose values if the example were a broadcast.
+    """
+    placeholders = exported.graph.find_nodes(op="placeholder")
+    sparse = [
+        position
+        for position, (node, spec) in enumerate(
+            zip(placeholders, exported.graph_signature.input_specs)
+        )
+        if spec.kind == InputKind.USER_INPUT
+        and nodes.is_tensor(node)
+        and (nodes.memory_order(nodes.value(node)) is None or _has_offset(nodes.value(node)))
+    ]
+    if sparse:
+        original, exported = exported.graph_module, copy.copy(exported)
+        exported._graph_module = torch.fx.GraphModule(original, copy.deepcopy(original.graph))
+        exported._graph_module.meta = original.meta
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        for node in (placeholders[position] for position in sparse):
+            example = nodes.value(node)
+            with example.fake_mode:
+                node.meta["val"] = example.new_empty(example.shape)
+    with torch.no_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's use of itself
+        return functionalize(exported)
+
+
+def _has_offset(tensor: torch.Tensor) -> bool:
+    return isinstance(offset := tensor.storage_offset(), int) and offset != 0
+
+
+def weight(exported: ExportedProgram, spec: InputSpec) -> torch.Tensor:
+    """The parameter, buffer or constant that an input of the graph stands for."""
+    name = str(spec.target)
+    found = exported.state_dict[name] if name in exported.state_dict else exported.constants[name]
+    assert isinstance(found, torch.Tensor)
+    return found.detach()

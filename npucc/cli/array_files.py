@@ -1,0 +1,122 @@
+"""Reads a program's arguments from files of arrays, and writes its results to one."""
+
+import re
+import zipfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import safetensors.numpy
+
+from npucc.program import Program
+from npucc.runtime.arrays import numpy_dtype
+from npucc.runtime.errors import InputError, OptionError
+from npucc.runtime.files import atomic_write
+from npucc.runtime.signature import Tree
+from npucc.tools.stepping import input_forms
+
+NamedArrays = dict[str, np.ndarray]
+
+
+def read_arguments(program: Program, paths: Sequence[Path]) -> dict[str, Any]:
+    """Keyword arguments for `program`. Those that were compiled in need not be in the files."""
+    parameters, forms = program.signature.parameters, input_forms(program)
+    takes_bfloat16 = {form.name for form in forms if form.dtype == "bfloat16"}
+    if takes_bfloat16:
+        numpy_dtype("bfloat16")  # teaches NumPy, and so safetensors, the name
+    wanted = [name for name, leaf in parameters.leaves() if leaf.kind != "constant"]
+    found = [(path, _read(path)) for path in paths]
+    arrays = {name: array for _, each in found for name, array in each.items()}
+    in_order = [array for _, each in found for array in each.values()]
+    names = [name for _, each in found for name in each]
+    if any(names.count(name) != 1 for name in wanted):
+        misplaced = any(name in wanted and name != slot for name, slot in zip(names, wanted))
+        if len(names) != len(wanted) or misplaced:
+            raise InputError(f"the program takes the inputs {wanted}, but the files hold {names}")
+        if len({(form.dtype, form.shape) for form in forms}) < len(forms):
+            _require_order(found, wanted)
+        arrays = dict(zip(wanted, in_order))
+
+    def argument(name: str, leaf: Tree) -> Any:
+        if leaf.kind == "constant":
+            return arrays[name].item() if name in arrays else leaf.value
+        if name in takes_bfloat16 and arrays[name].dtype == np.float32:
+            return arrays[name].astype(numpy_dtype("bfloat16"))  # NumPy's formats cannot hold it
+        return arrays[name]
+
+    return parameters.build(argument(*each) for each in parameters.leaves())
+
+
+def _read(path: Path) -> NamedArrays:
+    with path.open("rb") as file:
+        try:
+            if path.suffix.lower() == ".safetensors":
+                arrays = safetensors.numpy.load_file(path)
+                return {name: arrays[name] for name in sorted(arrays, key=_natural_order)}
+            loaded = np.load(file, allow_pickle=False)
+            return {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        except Exception as error:
+            kinds = "a .npz, .npy or .safetensors file of numbers"
+            raise InputError(f"cannot read {path} as {kinds} ({type(error).__name__})") from error
+
+
+def _natural_order(name: str) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _require_order(found: Sequence[tuple[Path, NamedArrays]], wanted: Sequence[str]) -> None:
+    """A safetensors file forgets the order that it was written in, unless its names count."""
+    for path, arrays in found:
+        stems = {re.sub(r"\d+", "", name) for name in arrays}
+        if path.suffix.lower() == ".safetensors" and len(stems) > 1:
+            raise InputError(
+                f"{path} keeps no order, so name its arrays {list(wanted)} or number them; "
+                f"they are {list(arrays)}"
+            )
+
+
+def named_results(program: Program, arguments: dict[str, Any], result: Any) -> NamedArrays:
+    """The numbers in `result`, and then the new values of the inputs that the model mutates."""
+    signature = program.signature
+    named = {}
+    for (name, _), value in zip(signature.result_names(), signature.result.values(result)):
+        if isinstance(value, np.ndarray | int | float):
+            named[name] = np.asarray(value)
+    inputs, _ = signature.flatten((), arguments)
+    for position, _ in signature.mutations:
+        if position < len(inputs):
+            name = program.plan.buffers[program.plan.inputs[position]].name
+            named.setdefault(name, inputs[position])
+    return named
+
+
+def writer(path: Path) -> Callable[[NamedArrays], None]:
+    """Choose the format now, so that a bad name is refused before a long run."""
+    formats = {".npz": _write_npz, ".npy": _write_npy, ".safetensors": _write_safetensors}
+    if (write_to := formats.get(path.suffix.lower())) is None:
+        raise OptionError(f"{path} must end in one of {', '.join(formats)}")
+
+    def write(arrays: NamedArrays) -> None:
+        with atomic_write(path) as file:
+            write_to(file, {name: np.asarray(each, order="C") for name, each in arrays.items()})
+
+    return write
+
+
+def _write_npy(file: Any, arrays: NamedArrays) -> None:
+    if len(arrays) != 1:
+        raise OptionError(f"a .npy file holds one array, but the results are {list(arrays)}")
+    (array,) = arrays.values()
+    np.save(file, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
+
+
+def _write_npz(file: BinaryIO, arrays: NamedArrays) -> None:
+    with zipfile.ZipFile(file, "w") as archive:  # np.savez has no room for an array named "file"
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                _write_npy(member, {name: array})
+
+
+def _write_safetensors(file: BinaryIO, arrays: NamedArrays) -> None:
+    file.write(safetensors.numpy.save(arrays))

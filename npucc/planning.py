@@ -1,0 +1,84 @@
+"""Turns a fused graph into the runtime's plan, compiling its kernels on the way."""
+
+import platform
+from collections.abc import Sequence
+
+from npucc.dialects.graph import FusedGraph, Graph
+from npucc.dialects.index import Index
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Tensor
+from npucc.passes.memory.arena import plan_arena
+from npucc.progress import Progress
+from npucc.runtime.cpu.executor import OBJECT_FILE
+from npucc.runtime.cpu.host import FEATURES
+from npucc.runtime.expressions import Expression
+from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Origin, Plan, Size, Slot
+
+
+def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: Progress) -> Plan:
+    arena = plan_arena(graph)
+    tensors = (*graph.inputs, *graph.outputs, *arena)
+    buffer_at = {tensor: position for position, tensor in enumerate(tensors)}
+    kernel_at = {kernel: position for position, kernel in enumerate(graph.kernels)}
+
+    def positions(some: Sequence[Tensor]) -> tuple[int, ...]:
+        return tuple(buffer_at[tensor] for tensor in some)
+
+    launches = []
+    for launch in graph.launches:
+        origins = tuple(
+            Origin.at(each.op, each.module, each.file, each.line) for each in launch.origins
+        )
+        operands, results = positions(launch.operands), positions(launch.results)
+        launches.append(Launch(kernel_at[launch.kernel], operands, results, origins))
+    compile_kernel = _native_kernel if target.cpu else _ascend_kernel
+    return Plan(
+        target=target.name,
+        sizes=tuple(sizes),
+        buffers=tuple(map(buffer_of, tensors)),
+        inputs=positions(graph.inputs),
+        outputs=positions(graph.outputs),
+        constants=(),
+        arena=tuple(Slot(buffer_at[tensor], positions(below)) for tensor, below in arena.items()),
+        kernels=tuple(
+            compile_kernel(each, target) for each in progress(graph.kernels, "compiling")
+        ),
+        launches=tuple(launches),
+        machine=Machine(platform.machine(), FEATURES[target.cpu]) if target.cpu else None,
+    )
+
+
+def buffer_of(tensor: Tensor) -> Buffer:
+    nbytes = _expression(tensor.span * tensor.dtype.bytes)
+    if tensor.volume.constant is None:
+        nbytes = f"{nbytes} if {tensor.volume} > 0 else 0"
+    elif tensor.volume == 0:
+        nbytes = 0
+    shape, strides = (tuple(map(_expression, each)) for each in (tensor.shape, tensor.layout))
+    return Buffer(tensor.name or "", tensor.dtype.value, shape, strides, nbytes)
+
+
+def _expression(index: Index) -> Expression:
+    return str(index) if index.constant is None else index.constant
+
+
+def _native_kernel(kernel: Graph, target: Target) -> Kernel:
+    from npucc.passes.analysis.cost import work
+    from npucc.passes.cpu.native import compile_kernel
+
+    native = compile_kernel(kernel, target)
+    properties = {
+        "tile_sizes": list(native.tile_sizes),
+        "tiles": _expression(native.tiles),
+        "scratch_bytes": _expression(native.scratch_bytes),
+        "work": _expression(work(kernel)),
+        "messages": list(native.messages),
+    }
+    return Kernel(kernel.name, {OBJECT_FILE: native.code}, properties)
+
+
+def _ascend_kernel(kernel: Graph, target: Target) -> Kernel:
+    from npucc.passes.ascend.compile import compile_kernel
+
+    compiled = compile_kernel(kernel, target)
+    return Kernel(kernel.name, compiled.files, compiled.properties)

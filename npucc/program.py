@@ -1,0 +1,168 @@
+"""A compiled model as the user sees it."""
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from npucc.runtime.arrays import Arrays, Form, NumpyArrays, viewed
+from npucc.runtime.artifact import Artifact
+from npucc.runtime.calls import Call, calls_by_size
+from npucc.runtime.errors import InputError
+from npucc.runtime.executor import Executor
+from npucc.runtime.executors import executor_for
+from npucc.runtime.expressions import Evaluator
+from npucc.runtime.files import PathLike
+from npucc.runtime.memory import aligned_copy
+
+
+def load(path: PathLike, device: str | None = None) -> "Program":
+    """Open an artifact, without torch. It holds native code: trust it like a shared library.
+
+    An Ascend artifact runs on the simulator, or with `device="npu"` on a card. A file that is
+    damaged, too new or built for another CPU raises an `ArtifactError` before any code runs.
+    """
+    program = Program(Artifact.read(path), device)
+    program.executor  # noqa: B018 (fail now rather than on the first call)
+    return program
+
+
+class Program:
+    """Takes and returns what its model does: tensors for tensors, NumPy arrays for arrays.
+
+    Any thread may call it, and it can be pickled. `result_spec` is torch's description of the
+    model's own result types, which a file does not keep.
+    """
+
+    def __init__(
+        self, artifact: Artifact, device: str | None = None, result_spec: Any = None
+    ) -> None:
+        self.artifact = replace(artifact, state=tuple(map(aligned_copy, artifact.state)))
+        self.plan, self.signature = artifact.plan, artifact.signature
+        self.device, self._result_spec = device, result_spec
+        self._state_lock = threading.Lock()
+        self._interfaces: dict[type, tuple[Arrays, Callable[[tuple[int, ...]], Call]]] = {}
+        self._plain_calls: dict[type, Call] = {}
+        self._plain_arity = self.signature.positional if self._is_plain() else -1
+        self._returns_one = self.signature.result.kind == "array"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != self._plain_arity:
+            return self._general_call(args, kwargs)
+        try:
+            call = self._plain_calls[type(args[0])]
+        except KeyError:
+            call = self._plain_calls[type(args[0])] = self._interface(args)[1](())
+        return call(*args)[0] if self._returns_one else call(*args)
+
+    def save(self, path: PathLike) -> None:
+        """Write the artifact atomically, with the buffers as they are now."""
+        with self._state_lock:
+            self.artifact.save(path)
+
+    @functools.cached_property
+    def executor(self) -> Executor:
+        return executor_for(self.plan, self.artifact.constants, self.device)
+
+    @functools.cached_property
+    def buffers(self) -> Mapping[str, np.ndarray]:
+        """The program's own copies of the buffers that the model mutates, by their names."""
+        layout = self.plan.layout(self.signature.example_sizes)
+        first = len(self.plan.inputs) - len(self.signature.state)
+        forms = [Form.of(self.plan, layout, buffer) for buffer in self.plan.inputs[first:]]
+        return dict(zip(self.signature.state, map(viewed, self.artifact.state, forms)))
+
+    def arrays_for(self, inputs: Sequence[Any]) -> Arrays:
+        """Whether a call with these inputs deals in tensors or in NumPy arrays."""
+        return self._interface(inputs)[0]
+
+    def __repr__(self) -> str:
+        names = ", ".join(str(each.key) for each in self.signature.parameters.children)
+        return (
+            f"<npucc.Program({names}) for {self.plan.target}: {len(self.plan.launches)} launches>"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.artifact, self.device, self._result_spec)
+
+    def _is_plain(self) -> bool:
+        """Whether a call is just the plan's: arrays in, and an array or a tuple of them out."""
+        signature, result = self.signature, self.signature.result
+        parameters = [each.kind for each in signature.parameters.children]
+        results = result.children if result.kind == "tuple" else [result]
+        return (
+            parameters == ["array"] * signature.positional
+            and bool(parameters)
+            and not (signature.size_sources or signature.mutations)
+            and [(each.kind, each.value) for each in results]
+            == [("array", position) for position in range(len(self.plan.outputs))]
+        )
+
+    def _interface(self, inputs: Sequence[Any]) -> tuple[Arrays, Callable[[tuple[int, ...]], Call]]:
+        torch = sys.modules.get("torch")
+        if inputs:
+            wants_tensors = torch is not None and isinstance(inputs[0], torch.Tensor)
+        else:
+            wants_tensors = self._result_spec is not None
+        kind: type[Arrays] = NumpyArrays
+        if wants_tensors:
+            from npucc.tensors import Tensors
+
+            kind = Tensors
+        if kind not in self._interfaces:
+            arrays = kind()
+            self._interfaces[kind] = arrays, calls_by_size(self.executor, arrays)
+        return self._interfaces[kind]
+
+    def _general_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        inputs, integers = self.signature.flatten(args, kwargs)
+        free_sizes = self.signature.free_sizes(inputs, integers)
+        arrays, call_at = self._interface(inputs)
+        call = call_at(free_sizes)
+        sizes = Evaluator(self.plan.all_sizes(free_sizes))
+        self.signature.check_sizes(integers, sizes)
+        if self.signature.mutations:
+            outputs = self._call_and_mutate(call, arrays, inputs)
+        else:
+            outputs = call(*inputs)
+        leaves = self.signature.result_leaves(inputs, outputs, sizes)
+        if self._result_spec is None or isinstance(arrays, NumpyArrays):
+            return self.signature.result.build(leaves)
+        return self._result_spec.unflatten(list(leaves))
+
+    def _call_and_mutate(self, call: Call, arrays: Arrays, given: list[Any]) -> tuple[Any, ...]:
+        inputs = [*given, *map(arrays.from_numpy, self.buffers.values())]
+        names = [self.plan.buffers[buffer].name for buffer in self.plan.inputs]
+        for name, value in zip(names, given):
+            arrays.dtype_of(name, value)
+        mutated = [position for position, _ in self.signature.mutations if position < len(given)]
+        _require_exclusive(names, list(map(arrays.as_numpy, given)), mutated)
+        with self._state_lock if self.signature.state else contextlib.nullcontext():
+            outputs = call(*inputs)
+            for position, output in self.signature.mutations:
+                arrays.assign(inputs[position], outputs[output])
+        return outputs
+
+
+def _require_exclusive(
+    names: Sequence[str], inputs: Sequence[np.ndarray], mutated: Iterable[int]
+) -> None:
+    """The graph was traced on inputs that share nothing, and is right only for such inputs."""
+    for position in mutated:
+        name, array = names[position], inputs[position]
+        repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides))
+        if (repeats and array.size) or not array.flags.writeable:
+            raise InputError(f"the model writes to {name}, which is read-only or broadcast")
+        for other in range(len(inputs)):
+            if other != position and np.shares_memory(array, inputs[other]):
+                raise InputError(f"the model writes to {name}, which overlaps {names[other]}")
+
+
+def _unpickled(artifact: Artifact, device: str | None, result_spec: Any) -> Program:
+    constants = {buffer: aligned_copy(data) for buffer, data in artifact.constants.items()}
+    return Program(replace(artifact, constants=constants), device, result_spec)

@@ -1,0 +1,1 @@
+"""Decides what lives in global memory, and where."""

@@ -1,0 +1,104 @@
+"""Artifacts are reproducible, run without torch, and refuse a machine that cannot run them."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+import torch
+
+import npucc
+from npucc.runtime.artifact import Artifact
+from npucc.runtime.errors import DeviceError, IncompatibleHostError
+from npucc.runtime.plan import Machine
+
+STORED = Path(__file__).parent / "stored"
+COMPILE = """
+import sys, torch, npucc
+torch.manual_seed(0)
+model = torch.nn.Sequential(
+    torch.nn.Linear(12, 20), torch.nn.BatchNorm1d(20), torch.nn.GELU(), torch.nn.LayerNorm(20)
+).eval()
+shapes = ({0: torch.export.Dim("batch")},)
+for target in ("cpu", "ascend910b"):
+    program = npucc.compile(model, (torch.ones(4, 12),), target=target, dynamic_shapes=shapes)
+    program.save(f"{sys.argv[1]}-{target}.npu")
+"""
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    path = tmp_path_factory.mktemp("artifact") / "softmax.npu"
+    npucc.compile(torch.nn.Softmax(1), (torch.ones(2, 4),)).save(path)
+    return path
+
+
+def test_the_same_model_gives_the_same_bytes(tmp_path):
+    for run in ("1", "2"):
+        environment = {**os.environ, "PYTHONHASHSEED": run, "OMP_NUM_THREADS": run}
+        subprocess.run([sys.executable, "-c", COMPILE, tmp_path / run], env=environment, check=True)
+    for target in ("cpu", "ascend910b"):
+        first = tmp_path / f"1-{target}.npu"
+        npucc.load(first).save(tmp_path / f"3-{target}.npu")
+        assert len({each.read_bytes() for each in tmp_path.glob(f"?-{target}.npu")}) == 1
+
+
+def test_loading_and_running_import_neither_torch_nor_mlir(path):
+    script = f"""
+import sys, numpy, npucc
+assert (npucc.load({str(path)!r})(numpy.ones((2, 4), "float32")) == 0.25).all()
+assert not {{"torch", "torch_mlir"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("machine", "message"),
+    [
+        (Machine("riscv64", ()), "compiled for riscv64"),
+        (Machine(platform.machine(), ("avx1024",)), r"lacks \(avx1024\)"),
+    ],
+)
+def test_code_for_another_machine_is_refused(path, tmp_path, machine, message):
+    artifact = Artifact.read(path)
+    replace(artifact, plan=replace(artifact.plan, machine=machine)).save(tmp_path / "other.npu")
+    with pytest.raises(IncompatibleHostError, match=message):
+        npucc.load(tmp_path / "other.npu")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the levels are x86-64's")
+@pytest.mark.parametrize(("level", "feature"), [(2, "sse4.2"), (3, "avx2"), (4, "avx512f")])
+def test_building_for_another_cpu(level, feature, tmp_path):
+    x = torch.linspace(-3, 3, 99).view(3, 33)
+    npucc.compile(torch.nn.Softmax(1), (x,), cpu=f"x86-64-v{level}").save(tmp_path / "level.npu")
+    if llvm.get_host_cpu_features()[feature]:
+        torch.testing.assert_close(npucc.load(tmp_path / "level.npu")(x), x.softmax(1))
+    else:
+        with pytest.raises(IncompatibleHostError, match=feature):
+            npucc.load(tmp_path / "level.npu")
+
+
+def test_a_cpu_artifact_does_not_run_on_a_card(path):
+    with pytest.raises(DeviceError, match="cpu target"):
+        npucc.load(path, device="npu")
+
+
+def test_a_stored_artifact_of_format_1_still_opens():
+    """It is for x86-64-v2, from `stored/make.py`. Never make it again: add another beside it."""
+    path = STORED / "format-1.npu"
+    assert Artifact.read(path).plan.sizes[0].range == "1..64"
+    if platform.machine() != "x86_64":
+        with pytest.raises(IncompatibleHostError):
+            npucc.load(path)
+        return
+    program, x = npucc.load(path), np.linspace(-2, 2, 24, dtype=np.float32).reshape(3, 8)
+    for calls in (1, 2):
+        result = program(x, bias=x[0])
+        scores = np.exp((x - x.mean(0)) * np.arange(8) + x[0])
+        np.testing.assert_allclose(result["scores"], scores / scores.sum(1)[:, None], atol=1e-6)
+        assert (result["rows"], program.buffers["calls"]) == (3, calls)
