@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch_mlir import ir
+from torch_mlir._mlir_libs._torchMlir import register_dialect as register_torch_dialect
 from torch_mlir.dialects import ext
 
 from npucc.dialects.npu import Npu
@@ -29,6 +30,7 @@ def context(*extra: type[ext.Dialect]) -> Iterator[ir.Context]:
         current = ir.Context.current
         if current is None or not current.is_dialect_loaded(Npu.name):
             current = ir.Context(load_on_create_dialects=["irdl", "func", "arith", "math"])
+            register_torch_dialect(current)
         with current, ir.Location.unknown():
             for dialect in (Npu, NpuTile, *extra):
                 if not current.is_dialect_loaded(dialect.name):

@@ -1,0 +1,260 @@
+"""Import a functional aten graph into the torch dialect.
+
+torch-mlir's importer makes the ops. This adds what its types leave out, so that `torch-to-npu`
+needs no torch: strides, symbolic shapes, FX names, and the module and source line of each op.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch_mlir import ir
+from torch_mlir.extras.fx_importer import FxImporter, GraphNodeImporter
+
+from npucc.capture import nodes
+from npucc.capture.arguments import arguments_of
+from npucc.capture.sizes import SizeSource, SizeTable
+from npucc.capture.support import DTYPES, describe, obstacle, tensor_obstacle
+from npucc.dialects.attributes import Spelling, write_origins, write_sizes
+from npucc.dialects.context import context
+from npucc.dialects.index import Index
+from npucc.dialects.stage import Origin
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Tensor
+from npucc.passes.lowering.torch_to_npu import NAMES, SIZE_OP, TYPE, TYPES, VALUE
+from npucc.runtime.errors import UnsupportedError
+
+aten = torch.ops.aten
+
+# A float made from dynamic sizes, such as `1 / math.sqrt(length)`, is a tensor of rank 0.
+_FLOAT_OPS: dict[Any, tuple[Any, ...]] = {
+    operator.add: ("aten.add.Tensor", 1),
+    operator.sub: ("aten.sub.Tensor", 1),
+    operator.mul: ("aten.mul.Tensor",),
+    operator.truediv: ("aten.div.Tensor",),
+    operator.pow: ("aten.pow.Tensor_Tensor",),
+    operator.neg: ("aten.neg",),
+    math.sqrt: ("aten.sqrt",),
+    torch._sym_sqrt: ("aten.sqrt",),  # type: ignore[attr-defined]
+    torch.sym_float: ("aten.clone",),
+    torch.sym_max: ("aten.maximum",),
+    torch.sym_min: ("aten.minimum",),
+}
+
+
+@dataclass(frozen=True)
+class Captured:
+    """`@main` takes the graph's tensor placeholders and returns its tensor outputs, in order."""
+
+    module: ir.Module
+    sizes: tuple[SizeSource, ...]
+    free_symbols: tuple[sympy.Symbol, ...]
+    expression: Callable[[Any], str]
+    """Python text for a symbolic number, over the free sizes s0, s1..."""
+
+
+def capture(graph: Graph, target: Target) -> Captured:
+    """Import a graph, or raise an error that lists every op that cannot become a kernel."""
+    found = ((node, _obstacle(node, target)) for node in graph.nodes)
+    if obstacles := [(node, reason) for node, reason in found if reason]:
+        raise UnsupportedError(f"npucc cannot compile these ops:\n{describe(obstacles)}")
+    return import_graph(graph)
+
+
+def import_graph(graph: Graph) -> Captured:
+    """Import a graph whose ops are known to have lowerings."""
+    sizes = SizeTable(graph)
+    with context() as current:
+        importer = FxImporter(context=current)
+        _Importer(importer, graph, sizes).run()
+        write_sizes(importer.module.operation, sizes.sizes)
+    return Captured(importer.module, tuple(sizes.sources), sizes.free_symbols, sizes.expression)
+
+
+def float_dtype(graph: Graph) -> torch.dtype:
+    """The type for Python floats that vary: float32, which every target has, unless more is used."""
+    found = (tensor.dtype for node in graph.nodes for tensor in nodes.tensors(node))
+    return torch.float64 if torch.float64 in found else torch.float32
+
+
+def _obstacle(node: Node, target: Target) -> str | None:
+    if node.op == "placeholder" and nodes.is_tensor(node):
+        return tensor_obstacle(nodes.value(node), target)
+    if node.op != "call_function" or nodes.is_getitem(node) or _is_ignored(node):
+        return None
+    return None if node.target in _FLOAT_OPS else obstacle(node, target)
+
+
+def _is_ignored(node: Node) -> bool:
+    """Integers are imported where they are used, and tracing has already checked metadata."""
+    if node.target is aten._assert_tensor_metadata.default:
+        return True
+    is_float = isinstance(nodes.value(node), torch.SymFloat)
+    read_by_ops = any(not nodes.is_number(user) for user in node.users)
+    return nodes.is_derived_number(node) and not (
+        is_float and (read_by_ops or node.target in _FLOAT_OPS)
+    )
+
+
+class _Importer(GraphNodeImporter):
+    def __init__(self, importer: FxImporter, graph: Graph, sizes: SizeTable) -> None:
+        self._graph, self._sizes = graph, sizes
+        self._spelling = Spelling(sizes.sizes)
+        self._constants: dict[Any, ir.Value] = {}
+        super().__init__(importer, importer.module.context, importer._cc, None)
+
+    def run(self) -> None:
+        placeholders = self._graph.find_nodes(op="placeholder")
+        inputs = [
+            n for n in placeholders if isinstance(nodes.value(n), torch.Tensor | torch.SymFloat)
+        ]
+        outputs = list(filter(nodes.is_tensor, self._graph.output_node().args[0]))  # type: ignore[arg-type]
+        types = [[self._type(nodes.value(node)) for node in each] for each in (inputs, outputs)]
+        attributes = {
+            "sym_name": ir.StringAttr.get("main"),
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
+            "arg_attrs": self._layouts(inputs, fresh=False),
+            "res_attrs": self._layouts(outputs, fresh=True),
+        }
+        with ir.InsertionPoint(self.fx_importer.module.body):
+            function = ir.Operation.create("func.func", attributes=attributes, regions=1)
+        block = function.regions[0].blocks.append(*types[0])
+        for node, argument in zip(inputs, block.arguments):
+            self.bind_node_value(node, argument)
+        with ir.InsertionPoint(block):
+            for node in self._graph.nodes:
+                if node.op == "call_function" and not _is_ignored(node):
+                    self._import_call(node)
+            ir.Operation.create("func.return", operands=list(map(self.resolve_node_value, outputs)))
+
+    def _import_call(self, node: Node) -> None:
+        if nodes.is_getitem(node):
+            return self._import_getitem(ir.Location.current, node)
+        value, location = nodes.value(node), ir.Location.current
+        if node.target in _FLOAT_OPS:
+            name, *extra = _FLOAT_OPS[node.target]
+            arguments, as_declared = [(each, None) for each in (*node.args, *extra)], False
+        else:
+            name, arguments = nodes.lowering_name(node.target), arguments_of(node)
+            as_declared = node.target is not aten.as_strided.default
+        operands = [self._import_argument(location, *argument) for argument in arguments]
+        many = isinstance(value, list | tuple)
+        results = list(value) if many else [value]
+        is_list = many and len(node.target._schema.returns) == 1
+        types = [ir.Type.parse("!torch.list<vtensor>")] if is_list else map(self._type, results)
+        attributes = {NAMES: self._names(node, len(results) if many else None)}
+        if any(each._has_symbolic_sizes_strides for each in nodes.tensors(node)):
+            shapes = [self._builtin_type(each, None) for each in results]
+            attributes[TYPES] = ir.ArrayAttr.get(shapes)
+        origin = Origin(name, nodes.module_path(node), *nodes.source_line(node) or ())
+        with write_origins([origin]):
+            op = self._create(f"torch.{name}", list(types), operands, attributes, as_declared)
+        for position, result in enumerate(op.results):
+            self.bind_node_value(node, result, position)
+        if many and not is_list:
+            self._multi_result_nodes.add(node)
+
+    def _create(
+        self, name: str, types: list, operands: list, attributes: dict, as_declared: bool = False
+    ) -> ir.Operation:
+        if not (as_declared and self._c.is_registered_operation(name)):
+            name, attributes["name"] = "torch.operator", ir.StringAttr.get(name)
+        return ir.Operation.create(name, types, operands, attributes)
+
+    def _import_argument(
+        self, location: ir.Location, argument: Any, expected: Any = None
+    ) -> ir.Value:
+        if isinstance(expected, torch.OptionalType):
+            expected = expected.getElementType()
+        if isinstance(argument, list | tuple):
+            return self._import_list(location, argument, expected.getElementType())
+        value = nodes.value(argument) if isinstance(argument, Node) else argument
+        if isinstance(value, torch.Tensor):
+            return self.resolve_node_value(argument)
+        wants_tensor = isinstance(expected, torch.TensorType) and value is not None
+        if isinstance(value, torch.SymFloat):
+            tensor = self.resolve_node_value(argument)
+            if wants_tensor or expected is None:
+                return tensor
+            return ir.Operation.create(
+                "torch.aten.Float.Tensor", [self._cc.torch_float_type], [tensor]
+            ).result
+        number = self._import_constant(value)
+        if not wants_tensor:
+            return number
+        dtype = torch.float64 if isinstance(value, float) else torch.int64
+        type_ = self._cc.get_vtensor_type((), torch.bool if isinstance(value, bool) else dtype)
+        return ir.Operation.create("torch.prim.NumToTensor.Scalar", [type_], [number]).result
+
+    def _import_list(self, location: ir.Location, items: Sequence[Any], expected: Any) -> ir.Value:
+        kinds = {"Tensor": "vtensor", "Optional[Tensor]": "optional<vtensor>"}
+        type_ = ir.Type.parse(f"!torch.list<{kinds.get(str(expected), str(expected))}>")
+        operands = [self._import_argument(location, item, expected) for item in items]
+        return ir.Operation.create("torch.prim.ListConstruct", [type_], operands).result
+
+    def _import_constant(self, value: Any) -> ir.Value:
+        if isinstance(value, torch.SymInt):
+            index = self._sizes.index(value)
+            value = index if index.constant is None else index.constant
+        if (key := (type(value), repr(value))) not in self._constants:
+            if isinstance(value, Index):
+                attributes = {VALUE: self._spell().write_indices((value,))}
+                op = self._create(SIZE_OP, [self._cc.torch_int_type], [], attributes)
+                self._constants[key] = op.result
+            else:
+                self._constants[key] = self._import_literal(value)
+        return self._constants[key]
+
+    def _names(self, node: Node, count: int | None) -> ir.Attribute:
+        names = [node.name] if count is None else [""] * count
+        for user in node.users if count is not None else ():
+            names[user.args[1]] = user.name  # type: ignore[index]
+        return ir.ArrayAttr.get([ir.StringAttr.get(name) for name in names])
+
+    @functools.cached_property
+    def _float(self) -> torch.Tensor:
+        return torch.empty((), dtype=float_dtype(self._graph), device="meta")
+
+    def _type(self, value: Any) -> ir.Type:
+        if value is None:
+            return self._cc.torch_none_type
+        tensor = value if isinstance(value, torch.Tensor) else self._float
+        return self._cc.get_vtensor_type(tensor.shape, tensor.dtype)
+
+    def _layouts(self, values: Sequence[Node], fresh: bool) -> ir.Attribute:
+        def layout(node: Node) -> ir.Attribute:
+            if not nodes.is_tensor(node):
+                return ir.DictAttr.get()
+            tensor = nodes.value(node)
+            strides = None if fresh and self._overlaps(tensor) else tensor.stride()
+            return ir.DictAttr.get({TYPE: self._builtin_type(tensor, strides)})
+
+        return ir.ArrayAttr.get(list(map(layout, values)))
+
+    def _overlaps(self, tensor: torch.Tensor) -> bool:
+        """Whether two elements may share an address, so that a kernel cannot write the tensor."""
+        steps, sizes = (
+            [self._sizes.index(n).hint for n in each] for each in (tensor.stride(), tensor.shape)
+        )
+        span = 1
+        for step, size in sorted(zip(steps, sizes)):
+            if size > 1 and step < span:
+                return True
+            span += step * max(size - 1, 0)
+        return False
+
+    def _builtin_type(self, value: Any, strides: Sequence[Any] | None) -> ir.Attribute:
+        value = value if isinstance(value, torch.Tensor) else self._float
+        shape = tuple(map(self._sizes.index, value.shape))
+        layout = None if strides is None else tuple(map(self._sizes.index, strides))
+        return ir.TypeAttr.get(self._spell().write_type(Tensor(shape, DTYPES[value.dtype], layout)))
+
+    def _spell(self) -> Spelling:
+        self._spelling.sizes = tuple(self._sizes.sizes)  # the table grows as it meets expressions
+        return self._spelling

@@ -1,0 +1,99 @@
+"""Questions about one node of an aten FX graph."""
+
+import operator
+import os
+import re
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
+
+_TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
+_FRAME = re.compile(r'File "(.+)", line (\d+),')
+
+
+def value(node: Node) -> Any:
+    """The fake tensor, symbolic number or tuple of them that tracing recorded."""
+    return node.meta.get("val")
+
+
+def tensors(node: Node) -> list[torch.Tensor]:
+    found = value(node)
+    if isinstance(found, torch.Tensor):
+        return [found]
+    return [leaf for leaf in tree_leaves(found) if isinstance(leaf, torch.Tensor)]
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(value(node), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+
+
+def parent(node: Node) -> Node:
+    """The first argument: the tensor that a view looks at, or the tuple that getitem opens."""
+    first = node.args[0]
+    assert isinstance(first, Node)
+    return first
+
+
+def is_getitem(node: Node) -> bool:
+    return node.target is operator.getitem
+
+
+def is_derived_number(node: Node) -> bool:
+    """Whether the node is a number that follows from the graph's symbols."""
+    return (
+        node.op == "call_function"
+        and is_number(node)
+        and not is_getitem(node)
+        and not node.meta.get("unbacked_bindings")
+        and (not isinstance(node.target, OpOverload) or "sym_" in node.target.name())
+    )
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node's tensors share the memory of its first argument."""
+    if is_getitem(node):
+        return is_view(parent(node))
+    op = node.target
+    return isinstance(op, OpOverload) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
+
+
+def lowering_name(op: OpOverload) -> str:
+    """The op's key among the lowerings, such as `aten.add.Tensor` or `aten.relu`."""
+    return str(op).removesuffix(".default")
+
+
+def memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost, or None if the tensor has gaps or overlaps."""
+    sizes, strides = tensor.shape, tensor.stride()
+    order = [dim for dim, size in enumerate(sizes) if statically_known_true(size == 1)]
+    left = [dim for dim in range(tensor.dim()) if dim not in order]
+    step: Any = 1
+    while left:
+        inner = next((dim for dim in left if statically_known_true(strides[dim] == step)), None)
+        if inner is None:
+            return None
+        left.remove(inner)
+        order.insert(0, inner)
+        step = step * sizes[inner]
+    return order
+
+
+def source_line(node: Node) -> tuple[str, int] | None:
+    """The innermost file and line outside torch itself that led to the node."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_ROOT)] or frames
+    return (outside[-1][0], int(outside[-1][1])) if outside else None
+
+
+def module_path(node: Node) -> str:
+    """The name of the innermost `nn.Module` that made the node, or "" at the top level."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else ""

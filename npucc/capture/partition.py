@@ -1,0 +1,118 @@
+"""Split an aten graph into regions that become kernels and nodes that run on the host.
+
+Views and symbolic numbers belong to neither side. They cost nothing, so each side that needs one
+makes its own: a view of an input that is returned never touches a kernel, and keeps its aliasing.
+"""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from npucc.capture import nodes
+from npucc.capture.support import obstacle
+from npucc.dialects.targets import Target
+
+aten = torch.ops.aten
+
+# Host nodes that compute no tensor, and so are nothing to warn about.
+_BOOKKEEPING = {
+    aten._assert_async.default,
+    aten._assert_async.msg,
+    aten._assert_scalar.default,
+    aten._assert_tensor_metadata.default,
+    aten._local_scalar_dense.default,
+    aten.sym_constrain_range.default,
+    aten.sym_constrain_range_for_size.default,
+}
+
+
+@dataclass(eq=False)
+class Region:
+    """Nodes that compile together, and those of them that are read from outside."""
+
+    members: list[Node] = field(default_factory=list)
+    results: dict[Node, None] = field(default_factory=dict)
+
+
+class Partition:
+    """The steps that run a graph, in order. Takes time linear in the size of the graph."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.steps: list[Node | Region] = []
+        self.fallbacks: list[tuple[Node, str]] = []
+        self.bases: dict[Node, Node] = {}  # for each view, the tensor that owns its memory
+        self._target = target
+        self._homes: dict[Node, Region] = {}
+        self._open = Region()
+        for node in graph.nodes:
+            self._place(node)
+
+    def _place(self, node: Node) -> None:
+        if node.op != "call_function":
+            self._run_on_host(node)
+        elif nodes.is_derived_number(node):
+            pass
+        elif nodes.is_getitem(node):
+            self._place_getitem(node)
+        elif reason := obstacle(node, self._target):
+            is_free = nodes.is_view(node) or node.target in _BOOKKEEPING
+            if not is_free and not _is_python_float(node):
+                self.fallbacks.append((node, reason))
+            self._run_on_host(node)
+        elif nodes.is_view(node) and not self._is_reshaped_result(node):
+            self.bases[node] = self._base(nodes.parent(node))
+        else:
+            self._join(node, self._open)
+
+    def _place_getitem(self, node: Node) -> None:
+        results = nodes.parent(node)
+        if results in self.bases:
+            self.bases[node] = self.bases[results]
+        elif results in self._homes:
+            self._homes[results].members.append(node)
+            self._homes[node] = self._homes[results]
+        else:
+            self.steps.append(node)
+
+    def _join(self, node: Node, region: Region) -> None:
+        self._export_operands(node, reader=region)
+        region.members.append(node)
+        self._homes[node] = region
+
+    def _run_on_host(self, node: Node) -> None:
+        """Host nodes keep their order, and go ahead of the open region unless they read it."""
+        self._export_operands(node, reader=None)
+        if self._open.results:
+            self.steps.append(self._open)
+            self._open = Region()
+        self.steps.append(node)
+
+    def _export_operands(self, node: Node, reader: Region | None) -> None:
+        for base in map(self._base, node.all_input_nodes):
+            home = self._homes.get(base)
+            if home is not None and home is not reader:
+                home.results[base] = None
+
+    def _base(self, node: Node) -> Node:
+        return self.bases.get(node, node)
+
+    def _is_reshaped_result(self, view: Node) -> bool:
+        """Whether a kernel can write the view directly, since nothing else sees its memory."""
+        source = nodes.parent(view)
+        if self._homes.get(source) is not self._open or not nodes.is_tensor(view):
+            return False
+        before, after = nodes.value(source), nodes.value(view)
+        return (
+            sum(not nodes.is_number(user) for user in source.users) == 1
+            and nodes.memory_order(after) is not None
+            and statically_known_true(after.numel() == before.numel())
+            and statically_known_true(after.storage_offset() == 0)
+        )
+
+
+def _is_python_float(node: Node) -> bool:
+    """Dynamo passes a float that varies as a float64 tensor of rank 0, and computes on it."""
+    found = [tensor for each in (node, *node.all_input_nodes) for tensor in nodes.tensors(each)]
+    return all(t.dim() == 0 for t in found) and any(t.dtype == torch.float64 for t in found)

@@ -1,0 +1,104 @@
+"""torch's symbolic sizes as the `Size`s and `Index`es of the npu dialect."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
+from torch.utils._sympy.printers import PythonPrinter
+
+from npucc.capture import nodes
+from npucc.dialects.index import Index, Size, product, total
+
+_GUESS = 256  # the hint for a size that depends on data
+
+
+@dataclass(frozen=True)
+class SizeSource:
+    """Where the host gets a `Size`: from the caller, or from a Python expression of earlier ones."""
+
+    symbol: str
+    lower: int
+    upper: int | None
+    expression: str | None
+
+
+class SizeTable:
+    """A graph's free symbols come first, and then what an `Index` cannot express of them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.sizes: list[Size] = []
+        self.sources: list[SizeSource] = []
+        self._known: dict[sympy.Expr, Index] = {}
+        numbers = list(_symbolic_sizes(graph))
+        self._environment: ShapeEnv = numbers[0].node.shape_env if numbers else None  # type: ignore[assignment]
+        found = dict.fromkeys(
+            symbol
+            for expression in dict.fromkeys(number.node.expr for number in numbers)
+            for symbol in sorted(expression.free_symbols, key=str)
+        )
+        self.free_symbols = tuple(found)
+        self._names = {s: sympy.Symbol(f"s{k}", integer=True) for k, s in enumerate(found)}
+        for symbol in found:
+            size = self._add(symbol, expression=None)
+            if self._is_nonnegative(symbol):
+                self._known[symbol] = size
+
+    def index(self, number: Any) -> Index:
+        """The index for an int, a `SymInt` or a sympy expression."""
+        if isinstance(number, int | sympy.Integer):
+            return Index.of(int(number))
+        expression = number.node.expr if isinstance(number, torch.SymInt) else number
+        if expression not in self._known:
+            self._known[expression] = self._translate(expression)
+        return self._known[expression]
+
+    def expression(self, number: Any) -> str:
+        """Python text for a number, over the free sizes s0, s1..."""
+        if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+            number = number.node.expr
+        return str(PythonPrinter().doprint(sympy.sympify(number).xreplace(self._names)))
+
+    def _translate(self, expression: sympy.Expr) -> Index:
+        parts = expression.args
+        if expression.is_Integer:
+            return Index.of(int(expression))
+        if (expression.is_Add or expression.is_Mul) and all(part.is_integer for part in parts):
+            return (total if expression.is_Add else product)(map(self.index, parts))
+        if expression.is_Pow and parts[1].is_Integer and parts[1] > 0:
+            return product([self.index(parts[0])] * int(parts[1]))
+        if isinstance(expression, FloorDiv | Mod | PythonMod) and self._is_nonnegative(parts[1]):
+            dividend, divisor = map(self.index, parts)
+            return dividend // divisor if isinstance(expression, FloorDiv) else dividend % divisor
+        if self._is_nonnegative(expression):
+            return self._add(expression, self.expression(expression))
+        # A Size is never negative, so a number that may be is the difference of two.
+        above, below = Max(expression, 0), Max(-expression, 0)
+        return self._add(above, self.expression(above)) - self._add(below, self.expression(below))
+
+    def _is_nonnegative(self, expression: sympy.Expr) -> bool:
+        return bool(self._environment.bound_sympy(expression).lower >= 0)
+
+    def _add(self, value: sympy.Expr, expression: str | None) -> Index:
+        bounds = self._environment.bound_sympy(value)
+        lower = int(bounds.lower) if bounds.lower.is_Integer else -(2**63)
+        upper = int(bounds.upper) if bounds.upper.is_Integer else None
+        known = self._environment.backed_var_to_val
+        hint = value.xreplace({symbol: known.get(symbol, _GUESS) for symbol in value.free_symbols})
+        hint = max(int(hint), lower, 0)
+        self.sizes.append(Size(len(self.sizes), hint if upper is None else min(hint, upper), upper))
+        self.sources.append(SizeSource(str(value), lower, upper, expression))
+        return Index.of(self.sizes[-1])
+
+
+def _symbolic_sizes(graph: Graph) -> Iterator[torch.SymInt]:
+    for node in graph.nodes:
+        value = nodes.value(node)
+        for leaf in [value] if isinstance(value, torch.Tensor) else tree_leaves(value):
+            numbers = (*leaf.shape, *leaf.stride()) if isinstance(leaf, torch.Tensor) else (leaf,)
+            yield from (number for number in numbers if isinstance(number, torch.SymInt))

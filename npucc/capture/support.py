@@ -1,0 +1,96 @@
+"""Which nodes can become kernels on a target, and how to tell the user about the rest."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from npucc.capture import nodes
+from npucc.dialects.dtypes import DType
+from npucc.dialects.targets import Target
+from npucc.passes.lowering import LOWERINGS
+
+aten = torch.ops.aten
+
+# torch has next to no ops for the unsigned types wider than a byte, and we compute on none.
+DTYPES = {
+    getattr(torch, dtype.value): dtype
+    for dtype in DType
+    if dtype.bits == 8 or not dtype.is_unsigned
+}
+
+
+def obstacle(node: Node, target: Target) -> str | None:
+    """Why the op of this node cannot become a kernel, or None if it can."""
+    for source in (node, *node.all_input_nodes):
+        for tensor in nodes.tensors(source):
+            if problem := tensor_obstacle(tensor, target):
+                return problem
+    op = node.target
+    if not isinstance(op, OpOverload) or nodes.lowering_name(op) not in LOWERINGS:
+        return "no lowering"
+    if any(isinstance(nodes.value(source), torch.SymBool) for source in node.all_input_nodes):
+        return "an argument is a symbolic bool"
+    if op in _RESTRICTIONS:
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.value)
+        return _RESTRICTIONS[op](*args, **kwargs)
+    return None
+
+
+def tensor_obstacle(tensor: torch.Tensor, target: Target) -> str | None:
+    """Why the target's kernels cannot read or write this tensor, or None if they can."""
+    if tensor.dtype.is_complex:
+        return f"{target.name} does not support complex numbers ({tensor.dtype})"
+    if tensor.dtype not in DTYPES or DTYPES[tensor.dtype] in target.refused_dtypes:
+        return f"{target.name} does not support {tensor.dtype}"
+    if tensor.device.type != "cpu":
+        return f"a tensor is on {tensor.device}"
+    if tensor.layout != torch.strided:
+        return f"a tensor has the layout {tensor.layout}"
+    return "a tensor is a negated view" if tensor.is_neg() else None
+
+
+def describe(obstacles: Iterable[tuple[Node, str]]) -> str:
+    """One line for each distinct op, reason and source line."""
+    lines = {}
+    for node, reason in obstacles:
+        op = node.target
+        name = (
+            nodes.lowering_name(op) if isinstance(op, OpOverload) else getattr(op, "__name__", op)
+        )
+        source = nodes.source_line(node)
+        lines[f"  {name}: {reason}" + (f", at {source[0]}:{source[1]}" if source else "")] = None
+    return "\n".join(lines)
+
+
+def _index(x: torch.Tensor, indices: list[torch.Tensor | None], *_: Any) -> str | None:
+    return "an index is a mask" if any(map(_is_mask, indices)) else None
+
+
+def _index_put(
+    x: torch.Tensor, indices: list[torch.Tensor | None], values: torch.Tensor, *_: Any
+) -> str | None:
+    fills_mask = sum(index is not None for index in indices) == 1 and values.dim() == 0
+    return None if fills_mask else _index(x, indices)
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _as_strided(x: torch.Tensor, sizes: list, strides: list, offset: Any = None) -> str | None:
+    start = 0 if offset is None else offset - x.storage_offset()
+    last = start + sum((size - 1) * stride for size, stride in zip(sizes, strides))
+    inside = statically_known_true(start >= 0) and statically_known_true(last < x.numel())
+    return None if inside and nodes.memory_order(x) is not None else "it reads outside its operand"
+
+
+# The few ops whose lowering does not cover every argument that torch accepts.
+_RESTRICTIONS: dict[OpOverload, Callable[..., str | None]] = {
+    aten.index.Tensor: _index,
+    aten.index_put.default: _index_put,
+    aten.as_strided.default: _as_strided,
+}

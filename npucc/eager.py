@@ -1,0 +1,164 @@
+"""Run single aten ops as compiled kernels, without Dynamo."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._guards import TracingContext, tracing
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+
+from npucc.capture.nodes import lowering_name
+from npucc.capture.support import tensor_obstacle
+from npucc.capture.tracing import compile_module
+from npucc.dialects.targets import Target
+from npucc.runtime.errors import FallbackWarning, UnsupportedError
+
+aten = torch.ops.aten
+
+_COMPUTE_NOTHING = {
+    aten._local_scalar_dense,
+    aten._unsafe_view,
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten.set_,
+}
+
+_UNTRACEABLE = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+
+
+def run_op(
+    op: OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    target: Target,
+    fallback: bool = True,
+) -> Any:
+    """Do what `op(*args, **kwargs)` does to CPU tensors, below autograd.
+
+    The first call with each signature compiles. A dtype that the target lacks is always an error.
+    """
+    if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _COMPUTE_NOTHING:
+        return op(*args, **kwargs)
+    leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
+    signature = tuple(map(_describe, leaves))
+    function = compiled_op(op, structure, signature, torch.get_default_dtype(), target, fallback)
+    return function(leaves, args, kwargs)
+
+
+class OpByOp(TorchDispatchMode):
+    """A context in which every op goes through `run_op`."""
+
+    def __init__(self, target: Target, fallback: bool) -> None:
+        super().__init__()
+        self._settings = target, fallback
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return run_op(op, args, kwargs or {}, *self._settings)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def example(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+
+
+@dataclass(frozen=True)
+class _Constant:
+    text: str  # tells 1 from 1.0 and True, and 0.0 from -0.0, and makes NaN equal to itself
+    value: Any = field(compare=False)
+
+
+def _describe(leaf: Any) -> _Layout | _Constant:
+    if isinstance(leaf, torch.Tensor):
+        return _Layout(tuple(leaf.shape), leaf.stride(), leaf.dtype)
+    return _Constant(repr(leaf), leaf)
+
+
+class _Call(torch.nn.Module):
+    """One op as a function from flat tensors to flat results, with `out=` tensors as results."""
+
+    def __init__(self, op: OpOverload, structure: TreeSpec, signature: Sequence[Any]) -> None:
+        super().__init__()
+        self._op, self._structure, self._signature = op, structure, signature
+        self.outs = [argument.name for argument in op._schema.arguments if argument.is_out]
+
+    def forward(self, *tensors: torch.Tensor) -> list[Any]:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(x, _Layout) else x.value for x in self._signature]
+        args, kwargs = tree_unflatten(leaves, self._structure)
+        kwargs |= {name: kwargs[name].new_empty(0) for name in self.outs}
+        results, self.result_structure = tree_flatten(self._op(*args, **kwargs))
+        return results
+
+
+@functools.lru_cache(maxsize=4096)
+def compiled_op(
+    op: OpOverload,
+    structure: TreeSpec,
+    signature: tuple[_Layout | _Constant, ...],
+    default_dtype: torch.dtype,
+    target: Target,
+    fallback: bool,
+) -> Callable[..., Any]:
+    """The function that `run_op` calls for one signature. `default_dtype` only keys the cache."""
+    positions = [position for position, x in enumerate(signature) if isinstance(x, _Layout)]
+    call = _Call(op, structure, signature)
+
+    def compiled(leaves: list[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        results = traced.function(*(leaves[position] for position in positions))
+        if call.outs:
+            results = [_write(kwargs[name], result) for name, result in zip(call.outs, results)]
+        return tree_unflatten(results, call.result_structure)
+
+    with _as_at_top_level():
+        examples = [x.example() for x in signature if isinstance(x, _Layout)]
+        for example in examples:
+            if example.dim() and (problem := tensor_obstacle(example, target)):
+                raise UnsupportedError(f"{lowering_name(op)}: {problem}")
+        try:
+            with tracing(TracingContext(fake_tensor.FakeTensorMode())):
+                traced = compile_module(call, examples, target, fallback)
+        except _UNTRACEABLE as error:
+            message = f"{lowering_name(op)} has no lowering"
+            if not fallback:
+                raise UnsupportedError(f"{message}, and fallback is off") from error
+            warnings.warn(f"{message}: npucc runs it in eager", FallbackWarning, stacklevel=3)
+            return lambda leaves, args, kwargs: op(*args, **kwargs)
+    return compiled
+
+
+def _write(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
+@contextmanager
+def _as_at_top_level() -> Iterator[None]:
+    """Undo what the dispatcher switched off on its way down to us, since tracing needs it all."""
+    keys = torch._C.DispatchKey
+    included = torch._C.DispatchKeySet(keys.BackendSelect).add(keys.ADInplaceOrView)
+    excluded = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastPrivateUse1)
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch._C._ForceDispatchKeyGuard(included, excluded),
+        torch.no_grad(),
+    ):
+        yield

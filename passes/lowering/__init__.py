@@ -1,0 +1,19 @@
+"""How each torch op is written in the `npu` primitives. Importing this fills `LOWERINGS`."""
+
+from npucc.passes.lowering import (  # noqa: F401
+    activations,
+    attention,
+    contractions,
+    distances,
+    fills,
+    indexing,
+    losses,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
+from npucc.passes.lowering.registry import LOWERINGS
+
+__all__ = ["LOWERINGS"]
