@@ -1,9 +1,8 @@
 """Run single aten ops as compiled kernels, without Dynamo."""
 
+import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,14 +10,15 @@ import torch
 from torch._guards import TracingContext, tracing
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from npucc.capture.nodes import lowering_name
-from npucc.capture.support import tensor_obstacle
+from npucc.capture.support import report_fallback, tensor_obstacle
 from npucc.capture.tracing import compile_module
 from npucc.dialects.targets import Target
-from npucc.runtime.errors import FallbackWarning, UnsupportedError
+from npucc.runtime.errors import UnsupportedError
 
 aten = torch.ops.aten
 
@@ -31,6 +31,12 @@ _COMPUTE_NOTHING = {
     aten.new_empty,
     aten.new_empty_strided,
     aten.set_,
+}
+
+_ARITHMETIC = {
+    getattr(aten, name + suffix)
+    for name in ("add", "sub", "mul", "div", "addcmul", "addcdiv")
+    for suffix in ("", "_")
 }
 
 _UNTRACEABLE = (
@@ -51,10 +57,11 @@ def run_op(
 
     The first call with each signature compiles. A dtype that the target lacks is always an error.
     """
-    if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _COMPUTE_NOTHING:
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    if is_view or op.namespace == "profiler" or op.overloadpacket in _COMPUTE_NOTHING:
         return op(*args, **kwargs)
     leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
-    signature = tuple(map(_describe, leaves))
+    signature = tuple(_describe(leaf, op.overloadpacket in _ARITHMETIC) for leaf in leaves)
     function = compiled_op(op, structure, signature, torch.get_default_dtype(), target, fallback)
     return function(leaves, args, kwargs)
 
@@ -86,10 +93,23 @@ class _Constant:
     value: Any = field(compare=False)
 
 
-def _describe(leaf: Any) -> _Layout | _Constant:
+class _Float:
+    """A float that kernels read at run time, since an optimizer passes a new one on every step."""
+
+    def example(self) -> torch.Tensor:
+        return torch.empty((), dtype=torch.float64, device="cpu")
+
+
+_FLOAT = _Float()
+_Argument = _Layout | _Float | _Constant
+
+
+def _describe(leaf: Any, takes_any_float: bool) -> _Argument:
     if isinstance(leaf, torch.Tensor):
         return _Layout(tuple(leaf.shape), leaf.stride(), leaf.dtype)
-    return _Constant(repr(leaf), leaf)
+    if isinstance(leaf, torch.Generator):
+        return _Constant("generator", None)  # only ops that run in eager take one
+    return _FLOAT if takes_any_float and type(leaf) is float else _Constant(repr(leaf), leaf)
 
 
 class _Call(torch.nn.Module):
@@ -102,7 +122,8 @@ class _Call(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
         given = iter(tensors)
-        leaves = [next(given) if isinstance(x, _Layout) else x.value for x in self._signature]
+        leaves = [x.value if isinstance(x, _Constant) else next(given) for x in self._signature]
+        leaves = [x.item() if kind is _FLOAT else x for x, kind in zip(leaves, self._signature)]
         args, kwargs = tree_unflatten(leaves, self._structure)
         kwargs |= {name: kwargs[name].new_empty(0) for name in self.outs}
         results, self.result_structure = tree_flatten(self._op(*args, **kwargs))
@@ -113,43 +134,46 @@ class _Call(torch.nn.Module):
 def compiled_op(
     op: OpOverload,
     structure: TreeSpec,
-    signature: tuple[_Layout | _Constant, ...],
+    signature: tuple[_Argument, ...],
     default_dtype: torch.dtype,
     target: Target,
     fallback: bool,
 ) -> Callable[..., Any]:
     """The function that `run_op` calls for one signature. `default_dtype` only keys the cache."""
-    positions = [position for position, x in enumerate(signature) if isinstance(x, _Layout)]
+    variables = {n: x for n, x in enumerate(signature) if not isinstance(x, _Constant)}
     call = _Call(op, structure, signature)
 
     def compiled(leaves: list[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        results = traced.function(*(leaves[position] for position in positions))
+        results = traced.function(*(_as_tensor(leaves[position]) for position in variables))
         if call.outs:
             results = [_write(kwargs[name], result) for name, result in zip(call.outs, results)]
         return tree_unflatten(results, call.result_structure)
 
     with _as_at_top_level():
-        examples = [x.example() for x in signature if isinstance(x, _Layout)]
+        examples = [variable.example() for variable in variables.values()]
         for example in examples:
             if example.dim() and (problem := tensor_obstacle(example, target)):
                 raise UnsupportedError(f"{lowering_name(op)}: {problem}")
-        try:
-            with tracing(TracingContext(fake_tensor.FakeTensorMode())):
+        floats = ShapeEnv() if _FLOAT in signature else None
+        mode = fake_tensor.FakeTensorMode(shape_env=floats, static_shapes=True)
+        with tracing(TracingContext(mode)), contextlib.suppress(*_UNTRACEABLE):
+            if not any("Generator" in str(each.type) for each in op._schema.arguments):
                 traced = compile_module(call, examples, target, fallback)
-        except _UNTRACEABLE as error:
-            message = f"{lowering_name(op)} has no lowering"
-            if not fallback:
-                raise UnsupportedError(f"{message}, and fallback is off") from error
-            warnings.warn(f"{message}: npucc runs it in eager", FallbackWarning, stacklevel=3)
-            return lambda leaves, args, kwargs: op(*args, **kwargs)
-    return compiled
+                return compiled
+    report_fallback(f"  {lowering_name(op)}: no lowering", fallback)
+    return lambda leaves, args, kwargs: op(*args, **kwargs)
+
+
+def _as_tensor(value: torch.Tensor | float) -> torch.Tensor:
+    is_float = isinstance(value, float)
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu") if is_float else value
 
 
 def _write(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
-@contextmanager
+@contextlib.contextmanager
 def _as_at_top_level() -> Iterator[None]:
     """Undo what the dispatcher switched off on its way down to us, since tracing needs it all."""
     keys = torch._C.DispatchKey

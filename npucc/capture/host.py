@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,20 +16,20 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
 from npucc.capture.partition import Partition, Region
-from npucc.capture.support import describe
+from npucc.capture.support import describe, report_fallback
 from npucc.compiler import compile_captured
 from npucc.dialects.targets import Target
-from npucc.runtime.errors import FallbackWarning, UnsupportedError
 
 
 def compile_graph(module: GraphModule, target: Target, fallback: bool) -> Callable[..., Any]:
     """Compile a functional aten graph to a function with the same arguments and results."""
+    if any(x.device.type == "npu" for node in module.graph.nodes for x in nodes.tensors(node)):
+        from npucc.npu.graphs import compile_on_host  # importing it registers the device
+
+        return compile_on_host(module, lambda hosted: compile_graph(hosted, target, fallback))
     partition = Partition(module.graph, target)
     if partition.fallbacks:
-        ops = describe(partition.fallbacks)
-        if not fallback:
-            raise UnsupportedError(f"npucc cannot compile these ops, and fallback is off:\n{ops}")
-        warnings.warn(f"npucc runs these ops in eager:\n{ops}", FallbackWarning, stacklevel=2)
+        report_fallback(describe(partition.fallbacks), fallback)
     host = _Host(module, partition, target)
     for step in partition.steps:
         if isinstance(step, Region):

@@ -78,7 +78,7 @@ def import_graph(graph: Graph) -> Captured:
 
 
 def float_dtype(graph: Graph) -> torch.dtype:
-    """The type for Python floats that vary: float32, which every target has, unless more is used."""
+    """The type for Python floats that vary: float32, unless the graph already uses float64."""
     found = (tensor.dtype for node in graph.nodes for tensor in nodes.tensors(node))
     return torch.float64 if torch.float64 in found else torch.float32
 
@@ -187,7 +187,7 @@ class _Importer(GraphNodeImporter):
             ).result
         number = self._import_constant(value)
         if not wants_tensor:
-            return number
+            return self._convert_type(number, expected)
         dtype = torch.float64 if isinstance(value, float) else torch.int64
         type_ = self._cc.get_vtensor_type((), torch.bool if isinstance(value, bool) else dtype)
         return ir.Operation.create("torch.prim.NumToTensor.Scalar", [type_], [number]).result

@@ -17,7 +17,9 @@ _FRAME = re.compile(r'File "(.+)", line (\d+),')
 
 def value(node: Node) -> Any:
     """The fake tensor, symbolic number or tuple of them that tracing recorded."""
-    return node.meta.get("val")
+    found = node.meta.get("val")
+    is_settled = isinstance(found, torch.SymFloat) and found.node.expr.is_number
+    return float(found.node.expr) if is_settled else found  # type: ignore[union-attr]
 
 
 def tensors(node: Node) -> list[torch.Tensor]:

@@ -20,7 +20,7 @@ _GUESS = 256  # the hint for a size that depends on data
 
 @dataclass(frozen=True)
 class SizeSource:
-    """Where the host gets a `Size`: from the caller, or from a Python expression of earlier ones."""
+    """Where the host gets a `Size`: from the caller, or by an expression of earlier ones."""
 
     symbol: str
     lower: int
@@ -40,7 +40,7 @@ class SizeTable:
         found = dict.fromkeys(
             symbol
             for expression in dict.fromkeys(number.node.expr for number in numbers)
-            for symbol in sorted(expression.free_symbols, key=str)
+            for symbol in _unknowns(expression)
         )
         self.free_symbols = tuple(found)
         self._names = {s: sympy.Symbol(f"s{k}", integer=True) for k, s in enumerate(found)}
@@ -62,7 +62,7 @@ class SizeTable:
         """Python text for a number, over the free sizes s0, s1..."""
         if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
             number = number.node.expr
-        return str(PythonPrinter().doprint(sympy.sympify(number).xreplace(self._names)))
+        return str(_Printer().doprint(sympy.sympify(number).xreplace(self._names)))
 
     def _translate(self, expression: sympy.Expr) -> Index:
         parts = expression.args
@@ -94,6 +94,24 @@ class SizeTable:
         self.sizes.append(Size(len(self.sizes), hint if upper is None else min(hint, upper), upper))
         self.sources.append(SizeSource(str(value), lower, upper, expression))
         return Index.of(self.sizes[-1])
+
+
+class _Printer(PythonPrinter):
+    def _print_ToFloat(self, expression: sympy.Expr) -> str:
+        return f"(1.0 * ({self._print(expression.args[0])}))"
+
+    def _print_OpaqueUnaryFn_sqrt(self, expression: sympy.Expr) -> str:
+        return f"math.sqrt({self._print(expression.args[0])})"
+
+
+def _unknowns(expression: sympy.Expr) -> list[sympy.Expr]:
+    """Its symbols. Sizes are integers, so what is rounded from a float symbol counts as one."""
+    symbols = sorted(expression.free_symbols, key=str)
+    if all(symbol.is_integer for symbol in symbols):
+        return symbols
+    if all(part.is_integer for part in expression.args):
+        return [unknown for part in expression.args for unknown in _unknowns(part)]
+    return [expression]
 
 
 def _symbolic_sizes(graph: Graph) -> Iterator[torch.SymInt]:

@@ -1,17 +1,19 @@
 """Which nodes can become kernels on a target, and how to tell the user about the rest."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from npucc.capture import nodes
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.passes.lowering import LOWERINGS
+from npucc.runtime.errors import FallbackWarning, UnsupportedError
 
 aten = torch.ops.aten
 
@@ -66,6 +68,12 @@ def describe(obstacles: Iterable[tuple[Node, str]]) -> str:
     return "\n".join(lines)
 
 
+def report_fallback(ops: str, allowed: bool) -> None:
+    if not allowed:
+        raise UnsupportedError(f"npucc cannot compile these ops, and fallback is off:\n{ops}")
+    warnings.warn(f"npucc runs these ops in eager:\n{ops}", FallbackWarning, stacklevel=2)
+
+
 def _index(x: torch.Tensor, indices: list[torch.Tensor | None], *_: Any) -> str | None:
     return "an index is a mask" if any(map(_is_mask, indices)) else None
 
@@ -88,9 +96,14 @@ def _as_strided(x: torch.Tensor, sizes: list, strides: list, offset: Any = None)
     return None if inside and nodes.memory_order(x) is not None else "it reads outside its operand"
 
 
+def _vector_norm(x: torch.Tensor, order: Any = 2, *_: Any, **options: Any) -> str | None:
+    return "its order varies" if has_free_symbols(order) else None
+
+
 # The few ops whose lowering does not cover every argument that torch accepts.
 _RESTRICTIONS: dict[OpOverload, Callable[..., str | None]] = {
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.as_strided.default: _as_strided,
+    aten.linalg_vector_norm.default: _vector_norm,
 }

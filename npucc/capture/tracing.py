@@ -10,13 +10,23 @@ from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta, 
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, map_arg
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    guard_scalar,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
 
+from npucc.capture import nodes
 from npucc.capture.decompositions import decompositions
 from npucc.capture.host import compile_graph
 from npucc.capture.overlap import writes_overlap
 from npucc.dialects.targets import Target
 
+aten = torch.ops.aten
+
+_SIZE_LIMIT = 2**31 - 1  # below this, positions along a dimension are 32-bit integers
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -53,6 +63,7 @@ def compile_module(
             written = frozenset(mutated if same_inputs else range(len(inputs)))
             if writes_overlap(inputs, written):
                 raise OverlappingInputs
+        _add_guards(graph.graph)
         function = compile_graph(graph, target, fallback)
         if inference and same_inputs and not needs_wrappers and _is_pure(effects):
             bare = function
@@ -72,6 +83,17 @@ def compile_module(
         decompositions=decompositions(),
     )
     return Traced(bare or wrapped, written)
+
+
+def _add_guards(graph: Graph) -> None:
+    """Assume what makes kernels simpler. Dynamo compiles again for a call that breaks it."""
+    for node in graph.find_nodes(op="placeholder"):
+        if isinstance(size := nodes.value(node), torch.SymInt) and statically_known_true(size >= 0):
+            guard_or_false(size < _SIZE_LIMIT)
+    for node in graph.find_nodes(op="call_function", target=aten.linalg_vector_norm.default):
+        for order in map_arg(node.args[1:2], nodes.value):
+            if not has_free_unbacked_symbols(order):
+                guard_scalar(order)
 
 
 def _is_pure(effects: ViewAndMutationMeta) -> bool:

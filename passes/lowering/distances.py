@@ -1,31 +1,15 @@
-"""Vector norms of any order, and the pairwise distances made of them."""
+"""Distances between pairs of rows, and their gradients."""
 
 import math
 from typing import Any
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index, axes_of
-from npucc.dialects.stage import Combiner
-from npucc.passes.lowering.array import Array, Dims, apply, as_array, positions, where
+from npucc.passes.lowering.array import Array, apply, as_array, positions, where
 from npucc.passes.lowering.indexing import take
 from npucc.passes.lowering.pointwise import power, sign
+from npucc.passes.lowering.reductions import norm
 from npucc.passes.lowering.registry import Out, lowering
-
-
-def norm(x: Array, order: float, dims: Dims) -> Array:
-    if order == 0:
-        return x.ne(0).cast(x.dtype.compute).sum(dims)
-    if x.count(dims) == 1:
-        return abs(x)
-    if math.isinf(order) and x.count(dims) != 0:
-        return abs(x).reduce(Combiner.MAX if order > 0 else Combiner.MIN, dims)
-    total = power(x if order % 2 == 0 else abs(x), order).sum(dims)
-    return total if math.isinf(order) else power(total, 1 / order)
-
-
-@lowering("linalg_vector_norm")
-def vector_norm(out: Out, x: Array, order: float, dims: Dims, *options: Any) -> Array:
-    return norm(x.cast(out.dtype), order, dims)
 
 
 @lowering("_cdist_forward")

@@ -22,6 +22,7 @@ from npucc.passes.lowering.array import (
     where,
 )
 from npucc.passes.lowering.pointwise import floor_divide
+from npucc.passes.lowering.reductions import norm
 from npucc.passes.lowering.registry import Out, lowering
 
 _COMBINERS = {
@@ -83,6 +84,18 @@ def scatter(
 @lowering("embedding")
 def embedding(out: Out, weight: Array, index: Array, *options: Any) -> Array:
     return take(weight, 0, in_range(index, weight.shape[0], "embedding"))
+
+
+@lowering("embedding_renorm")
+def embedding_renorm(out: Out, weight: Array, index: Array, most: Operand, order: float) -> Array:
+    rows = weight.shape[:1]
+    _, steps = loops(rows, index.shape)
+    place = in_range(index, rows[0], "embedding", wrap=True)[steps]
+    one = scalar.const(1, DType.I32)
+    used = scatter(Combiner.SET, as_array(0).broadcast(rows), index.shape, one, {0: place})
+    length = norm(weight, order, 1)
+    scale = as_array(most, length.dtype) / (length + 1e-7)
+    return weight * where(used.unsqueeze(1).ne(0) & (length > most), scale, 1)
 
 
 @lowering("index_select")

@@ -9,8 +9,8 @@ from npucc.dialects.index import Index
 from npucc.passes.lowering.array import Array, Operand, apply, as_array, checked, where
 from npucc.passes.lowering.registry import Out, elementwise, lowering
 
-for _op in "neg abs sqrt exp expm1 log log1p tanh erf sin cos atan atan2".split():
-    elementwise(_op)(lambda *operands, op=_op: apply(op, *operands))
+for _op in ("neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"):
+    elementwise(_op)(lambda x, op=_op: apply(op, x))
 
 for _op in ("floor", "ceil", "round", "trunc"):
     elementwise(_op)(lambda x, op=_op: apply(op, x) if x.dtype.is_float else x)
@@ -30,6 +30,8 @@ elementwise("copysign.Tensor", "copysign.Scalar")(lambda x, y: apply("copysign",
 elementwise("reciprocal")(lambda x: 1 / x)
 elementwise("rsqrt")(lambda x: 1 / x.sqrt())
 elementwise("exp2")(lambda x: apply("pow", 2, x))
+elementwise("atan")(lambda x: apply("atan", x))
+elementwise("atan2")(lambda y, x: apply("atan2", y, x))
 elementwise("tan")(lambda x: apply("sin", x) / apply("cos", x))
 elementwise("asin")(lambda x: apply("atan2", x, ((1 - x) * (1 + x)).sqrt()))
 elementwise("acos")(lambda x: apply("atan2", ((1 - x) * (1 + x)).sqrt(), x))

@@ -9,6 +9,7 @@ from npucc.dialects.index import dot
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tensor import dense_strides
 from npucc.passes.lowering.array import Array, Dims, Operand, as_array, emit, positions, where
+from npucc.passes.lowering.pointwise import power
 from npucc.passes.lowering.registry import Out, lowering
 
 
@@ -76,6 +77,22 @@ lowering("var_mean.correction")(
 lowering("std_mean.correction")(
     lambda out, x, dims, *rest: (var(out, x, dims, *rest).sqrt(), x.mean(dims))
 )
+
+
+def norm(x: Array, order: float, dims: Dims) -> Array:
+    if order == 0:
+        return x.ne(0).cast(x.dtype.compute).sum(dims)
+    if x.count(dims) == 1:
+        return abs(x)
+    if math.isinf(order) and x.count(dims) != 0:
+        return abs(x).reduce(Combiner.MAX if order > 0 else Combiner.MIN, dims)
+    total = power(x if order % 2 == 0 else abs(x), order).sum(dims)
+    return total if math.isinf(order) else power(total, 1 / order)
+
+
+@lowering("linalg_vector_norm")
+def vector_norm(out: Out, x: Array, order: float, dims: Dims, *options: Any) -> Array:
+    return norm(x.cast(out.dtype), order, dims)
 
 
 @lowering("logsumexp")

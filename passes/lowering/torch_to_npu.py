@@ -98,6 +98,8 @@ class _Function:
                 result = arguments
             case "torch.prim.NumToTensor.Scalar" | "torch.aten.Float.Tensor":
                 (result,) = arguments
+            case "torch.aten.Int.bool" | "torch.aten.Float.bool":
+                result = int(*arguments)
             case "torch.prim.ListUnpack":
                 return  # the op that made the list has defined these results
             case _:

@@ -62,7 +62,7 @@ class Window(ABC):
         return self.outputs == 1 and self.start(first) == 0 and self.taps == self.extent
 
     def count(self, result: Array, margin: Int = 0) -> Array:
-        """The taps of each window that lie within `margin` of the input, to broadcast on `result`."""
+        """How many taps of each window lie within `margin` of the input; broadcasts to `result`."""
         shape = tuple(n if dim == self.dim else ONE for dim, n in enumerate(result.shape))
         output = result.axes[self.dim]
         start, end = self.start(output), self.end(output)
