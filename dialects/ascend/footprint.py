@@ -1,0 +1,96 @@
+"""How much on-chip memory a kernel needs, with what Huawei's compiler adds for itself."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from torch_mlir import ir
+
+from npucc.dialects.ascend import ops
+from npucc.dialects.ascend.chip import BLOCK, REPEAT, Space
+from npucc.dialects.ascend.instructions import ELEMENT_BITS
+
+
+def nested_ops(block: ir.Block) -> Iterator[ir.OpView]:
+    """Every op in program order, each before those inside it."""
+    for op in block.operations:
+        yield op
+        for region in op.regions:
+            for inner in region.blocks:
+                yield from nested_ops(inner)
+
+
+def allocation_of(view: ir.Value) -> ir.Value:
+    """The buffer that a view looks into."""
+    while isinstance(view, ir.OpResult) and view.owner.name != "memref.alloc":
+        view = view.owner.operands[0]
+    return view
+
+
+def blocks(nbytes: int) -> int:
+    return -(-nbytes // BLOCK) * BLOCK
+
+
+def buffer_bytes(buffer: ir.Value) -> int:
+    bits = math.prod(ops.shape_of(buffer)) * ELEMENT_BITS[ops.element_of(buffer)]
+    return blocks(-(-bits // 8))
+
+
+def _block_per_row(destination: ir.Value) -> int:
+    """A broadcast along rows first spreads each element over a block, eight rows at a time."""
+    *outer, _ = ops.shape_of(destination)
+    return -(-math.prod(outer) // 8) * 8 * BLOCK
+
+
+def _reduction_scratch(op: ops.Reduce) -> int:
+    whole = buffer_bytes(allocation_of(op.source))
+    *outer, length = ops.shape_of(op.source)
+    if op.dim.value < len(outer):
+        return whole
+    per_row = math.prod(outer) * (REPEAT + BLOCK)
+    if ops.element_of(op.source) != "f32" or op.function.value == "prod":
+        return per_row if length * 4 > REPEAT else 2 * whole
+    if ir.ShapedType.is_dynamic_size(length):
+        return whole
+    return max(whole // 2, per_row) if REPEAT < length * 4 <= 2 * REPEAT else whole // 2
+
+
+def vendor_scratch(op: ir.OpView) -> int:
+    """A bound on the temporary buffer that Huawei's compiler gives this op, in bytes."""
+    match op:
+        case ops.Reduce():
+            return _reduction_scratch(op)
+        case ops.Gather():
+            return buffer_bytes(allocation_of(op.indices))
+        case ops.Scan():
+            return buffer_bytes(allocation_of(op.source))
+        case ops.Binary() | ops.Broadcast():
+            *sources, destination = op.operands
+            last = len(ops.shape_of(destination)) - 1
+            spread = sum(last in ops.broadcast_dims(source, destination) for source in sources)
+            return BLOCK + spread * _block_per_row(destination)
+        case ops.Select():
+            return 3 * BLOCK
+    return 0
+
+
+def claims(body: ir.Block) -> Iterator[tuple[ir.OpView, Space, int]]:
+    """Each op that makes the kernel need more of a memory, and how many more bytes.
+
+    Buffers last for the whole kernel. The vendor's temporaries last for one op, so they share.
+    """
+    scratch = 0
+    for op in nested_ops(body):
+        if op.name == "memref.alloc" or isinstance(op, ops.DoubleBuffer):
+            buffer = op.buffer if isinstance(op, ops.DoubleBuffer) else op.result
+            yield op, Space(ops.space_of(buffer) or ""), buffer_bytes(buffer)
+        elif (needed := blocks(vendor_scratch(op))) > scratch:
+            yield op, Space.UNIFIED, needed - scratch
+            scratch = needed
+
+
+def footprint(body: ir.Block) -> Counter[Space]:
+    total: Counter[Space] = Counter()
+    for _, space, nbytes in claims(body):
+        total[space] += nbytes
+    return total

@@ -1,0 +1,375 @@
+"""The `ascend` dialect: each op is one instruction of Huawei's HIVM.
+
+A kernel is a function that every core runs. Its buffers are flat memrefs in a `Space`, and its
+operands are strided views of them. Loops and scalar arithmetic are `scf`, `arith` and `memref` ops.
+An op's last operand is the one that it writes.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import ext
+from torch_mlir.dialects.ext import Operand, Result
+
+from npucc.dialects.ascend import instructions
+from npucc.dialects.ascend.chip import Space
+from npucc.dialects.context import context
+
+Problems = Iterator[str]
+
+
+def is_buffer(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.MemRefType)
+
+
+def element_of(value: ir.Value) -> str:
+    return str(value.type.element_type if is_buffer(value) else value.type)
+
+
+def space_of(value: ir.Value) -> str | None:
+    space = value.type.memory_space if is_buffer(value) else None
+    return space.value if isinstance(space, ir.StringAttr) else None
+
+
+def shape_of(value: ir.Value) -> tuple[int, ...]:
+    return tuple(value.type.shape) if is_buffer(value) else ()
+
+
+def broadcast_dims(source: ir.Value, destination: ir.Value) -> list[int]:
+    pairs = zip(shape_of(source), shape_of(destination))
+    return [dim for dim, (have, want) in enumerate(pairs) if have != want]
+
+
+def _in_space(space: Space, *values: ir.Value) -> Problems:
+    if any(space_of(value) != space for value in values):
+        yield f'needs its operand in "{space}"'
+
+
+def _of_element(allowed: Collection[str], value: ir.Value) -> Problems:
+    if element_of(value) not in allowed:
+        yield f"has no {element_of(value)} form"
+
+
+def _has_form(
+    table: Mapping[str, Collection[str]], name: ir.Attribute, value: ir.Value
+) -> Problems:
+    if name.value not in table:
+        yield f"has no function {name}"
+    yield from _of_element(table[name.value], value)
+
+
+def _same_element(*values: ir.Value) -> Problems:
+    if len(set(map(element_of, values))) > 1:
+        yield "needs operands of one element type"
+
+
+def _same_shape(*values: ir.Value) -> Problems:
+    if len({shape_of(value) for value in values if is_buffer(value)}) > 1:
+        yield "needs operands of one shape"
+
+
+def _flat(*values: ir.Value) -> Problems:
+    if any(len(shape_of(value)) > 1 for value in values):
+        yield "needs one-dimensional operands"
+
+
+def _broadcasts(source: ir.Value, destination: ir.Value) -> Problems:
+    shape = shape_of(source)
+    if is_buffer(source) and (
+        len(shape) != len(shape_of(destination))
+        or any(shape[dim] != 1 for dim in broadcast_dims(source, destination))
+    ):
+        yield "cannot broadcast its operand to its destination"
+
+
+def _along(dim: ir.Attribute, source: ir.Value) -> Problems:
+    if not 0 <= dim.value < len(shape_of(source)) <= 2:
+        yield "runs along one dimension of a vector or matrix"
+
+
+class Ascend(ext.Dialect, name="ascend"):
+    pass
+
+
+@contextmanager
+def ascend_context() -> Iterator[None]:
+    """Enter a context that has all the dialects of a legalized kernel."""
+    with context(Ascend) as current:
+        for name in ("scf", "memref"):
+            current.get_dialect_descriptor(name)
+        yield
+
+
+class Instruction(Ascend.Operation):
+    """Verified by reporting the first of its `problems`."""
+
+    def problems(self) -> Problems:
+        yield from ()
+
+    def verify_invariants(self) -> bool:
+        problem = next(self.problems(), None)
+        if problem is not None:
+            self.location.emit_error(f"'{self.operation.name}' op {problem}")
+        return problem is None
+
+
+class VectorInstruction(Instruction):
+    """Runs on the vector unit, which reaches the unified buffer alone."""
+
+    def vector_problems(self) -> Problems:
+        yield from ()
+
+    def problems(self) -> Problems:
+        *sources, destination = self.operation.operands
+        yield from _in_space(Space.UNIFIED, *filter(is_buffer, sources), destination)
+        yield from self.vector_problems()
+
+
+class CoreId(Instruction, name="core_id"):
+    """The number of the core that runs this."""
+
+    number: Result[Any]
+
+
+class DoubleBuffer(Instruction, name="double_buffer"):
+    """Marks a buffer whose loop alternates between two copies, so that the pipes overlap."""
+
+    buffer: Operand[ir.MemRefType]
+
+    def problems(self) -> Problems:
+        if getattr(self.buffer.owner, "name", None) != "memref.alloc":
+            yield "marks the result of a memref.alloc"
+
+
+class Bitcast(Instruction, name="bitcast"):
+    """The same memory as elements of another type."""
+
+    source: Operand[ir.MemRefType]
+    view: Result[ir.MemRefType]
+
+    def problems(self) -> Problems:
+        if {element_of(self.source), element_of(self.view)} != {"f32", "i32"}:
+            yield "converts between f32 and i32"
+
+
+class Transfer(Instruction):
+    """Moves elements from one memory to another."""
+
+    def route_problems(self, *routes: tuple[Space, Space]) -> Problems:
+        source, *_, destination = self.operation.operands
+        if (space_of(source), space_of(destination)) not in routes:
+            yield f'has no route from "{space_of(source)}" to "{space_of(destination)}"'
+        yield from _same_shape(source, destination)
+        yield from _same_element(source, destination)
+        if element_of(source) == "i1":
+            yield "has no i1 form"
+
+
+class Load(Transfer, name="load"):
+    """DMA from global memory. Each row lands `padding` elements past the start of a block."""
+
+    source: Operand[ir.MemRefType]
+    padding: Operand[ir.IndexType]
+    destination: Operand[ir.MemRefType]
+
+    def problems(self) -> Problems:
+        yield from self.route_problems((Space.GLOBAL, Space.UNIFIED), (Space.GLOBAL, Space.L1))
+
+
+class Store(Transfer, name="store"):
+    """DMA to global memory."""
+
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+
+    def problems(self) -> Problems:
+        yield from self.route_problems((Space.UNIFIED, Space.GLOBAL))
+
+
+class Copy(Transfer, name="copy"):
+    """A copy between views of the unified buffer."""
+
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+
+    def problems(self) -> Problems:
+        yield from self.route_problems((Space.UNIFIED, Space.UNIFIED))
+
+
+class Fixpipe(Transfer, name="fixpipe"):
+    """DMA from the cube's accumulator to global memory."""
+
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+
+    def problems(self) -> Problems:
+        yield from self.route_problems((Space.ACCUMULATOR, Space.GLOBAL))
+
+
+class Unary(VectorInstruction, name="unary"):
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+    function: ir.StringAttr
+
+    def vector_problems(self) -> Problems:
+        yield from _has_form(instructions.UNARY, self.function, self.source)
+        yield from _same_element(self.source, self.destination)
+        yield from _same_shape(self.source, self.destination)
+
+
+class Binary(VectorInstruction, name="binary"):
+    """Either operand may have dimensions of one, which broadcast."""
+
+    lhs: Operand[ir.MemRefType]
+    rhs: Operand[Any]
+    destination: Operand[ir.MemRefType]
+    function: ir.StringAttr
+
+    def vector_problems(self) -> Problems:
+        yield from _has_form(instructions.BINARY, self.function, self.lhs)
+        yield from _same_element(self.lhs, self.rhs, self.destination)
+        yield from _broadcasts(self.lhs, self.destination)
+        yield from _broadcasts(self.rhs, self.destination)
+        if self.function.value in instructions.VECTORS_ONLY and not is_buffer(self.rhs):
+            yield "takes no scalar operand"
+
+
+class Compare(VectorInstruction, name="compare"):
+    """Writes a mask. Every comparison with NaN is false."""
+
+    lhs: Operand[ir.MemRefType]
+    rhs: Operand[Any]
+    destination: Operand[ir.MemRefType]
+    function: ir.StringAttr
+
+    def vector_problems(self) -> Problems:
+        yield from _has_form(instructions.COMPARE, self.function, self.lhs)
+        yield from _of_element({"i1"}, self.destination)
+        yield from _same_element(self.lhs, self.rhs)
+        yield from _same_shape(self.lhs, self.rhs, self.destination)
+        yield from _flat(self.destination)
+
+
+class Select(VectorInstruction, name="select"):
+    mask: Operand[ir.MemRefType]
+    chosen: Operand[Any]
+    other: Operand[Any]
+    destination: Operand[ir.MemRefType]
+
+    def vector_problems(self) -> Problems:
+        yield from _of_element({"i1"}, self.mask)
+        yield from _of_element(instructions.NUMBERS, self.destination)
+        yield from _same_element(self.chosen, self.other, self.destination)
+        yield from _same_shape(self.mask, self.chosen, self.other, self.destination)
+        yield from _flat(self.destination)
+
+
+class Cast(VectorInstruction, name="cast"):
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+    rounding: ir.StringAttr
+
+    def vector_problems(self) -> Problems:
+        source, destination = element_of(self.source), element_of(self.destination)
+        if self.rounding.value not in instructions.CAST.get((source, destination), ()):
+            yield f"has no {self.rounding} conversion from {source} to {destination}"
+        yield from _same_shape(self.source, self.destination)
+
+
+class Broadcast(VectorInstruction, name="broadcast"):
+    """Repeats a scalar, or a view along one of its dimensions."""
+
+    source: Operand[Any]
+    destination: Operand[ir.MemRefType]
+
+    def vector_problems(self) -> Problems:
+        yield from _of_element(instructions.NUMBERS, self.source)
+        yield from _same_element(self.source, self.destination)
+        yield from _broadcasts(self.source, self.destination)
+
+
+class Arange(VectorInstruction, name="arange"):
+    """Writes start, start + step, and so on."""
+
+    start: Operand[ir.IndexType]
+    step: Operand[ir.IndexType]
+    destination: Operand[ir.MemRefType]
+
+    def vector_problems(self) -> Problems:
+        yield from _of_element(instructions.NUMBERS, self.destination)
+        yield from _flat(self.destination)
+
+
+class Gather(VectorInstruction, name="gather"):
+    """Writes source[indices]. It alone may read from any address."""
+
+    source: Operand[ir.MemRefType]
+    indices: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+
+    def vector_problems(self) -> Problems:
+        yield from _of_element(instructions.GATHER, self.source)
+        yield from _of_element({"i32"}, self.indices)
+        yield from _same_element(self.source, self.destination)
+        yield from _same_shape(self.indices, self.destination)
+        yield from _flat(self.source, self.destination)
+
+
+class Reduce(VectorInstruction, name="reduce"):
+    """Combines the elements along `dim`, which the destination keeps with a size of one."""
+
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+    function: ir.StringAttr
+    dim: ir.IntegerAttr
+
+    def vector_problems(self) -> Problems:
+        yield from _has_form(instructions.REDUCE, self.function, self.source)
+        yield from _same_element(self.source, self.destination)
+        yield from _along(self.dim, self.source)
+        shape = list(shape_of(self.source))
+        shape[self.dim.value] = 1
+        if tuple(shape) != shape_of(self.destination):
+            yield "needs a destination whose reduced dimension is one"
+
+
+class Scan(VectorInstruction, name="scan"):
+    """Writes the running sum or product along `dim`."""
+
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+    function: ir.StringAttr
+    dim: ir.IntegerAttr
+
+    def vector_problems(self) -> Problems:
+        yield from _has_form(instructions.SCAN, self.function, self.source)
+        yield from _same_element(self.source, self.destination)
+        yield from _same_shape(self.source, self.destination)
+        yield from _along(self.dim, self.source)
+
+
+class Matmul(Instruction, name="matmul"):
+    """Adds lhs[:m, :k] @ rhs[:k, :n] to the accumulator, which it first clears if `first`.
+
+    `transposed` says for each operand whether L1 holds its transpose.
+    """
+
+    lhs: Operand[ir.MemRefType]
+    rhs: Operand[ir.MemRefType]
+    first: Operand[ir.IntegerType]
+    m: Operand[ir.IndexType]
+    k: Operand[ir.IndexType]
+    n: Operand[ir.IndexType]
+    destination: Operand[ir.MemRefType]
+    transposed: ir.ArrayAttr
+
+    def problems(self) -> Problems:
+        yield from _in_space(Space.L1, self.lhs, self.rhs)
+        yield from _in_space(Space.ACCUMULATOR, self.destination)
+        yield from _of_element(instructions.MATMUL, self.lhs)
+        yield from _of_element({"f32"}, self.destination)
+        yield from _same_element(self.lhs, self.rhs)
+        if any(len(shape_of(value)) != 2 for value in (self.lhs, self.rhs, self.destination)):
+            yield "multiplies matrices"

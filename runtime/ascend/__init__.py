@@ -1,0 +1,1 @@
+"""Executors for Ascend kernels: the simulator and the card."""

@@ -1,0 +1,67 @@
+"""Runs Ascend kernels on NumPy, core by core, and stops at anything the chip leaves undefined."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from torch_mlir import ir
+
+from npucc.dialects.ascend.ops import ascend_context
+from npucc.runtime.ascend.interpreter import Interpreter
+from npucc.runtime.ascend.status import new_status, raise_on_failure
+from npucc.runtime.ascend.storage import Fault
+from npucc.runtime.ascend.timing import Clock
+from npucc.runtime.ascend.units import Core
+from npucc.runtime.errors import SimulatorError
+from npucc.runtime.executor import Executor, Measurement
+from npucc.runtime.plan import Kernel, Plan
+
+SOURCE = "ascend.mlir"
+"""The kernel's file that the simulator runs, and whose lines its errors name."""
+
+
+class SimulatedKernel:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        with self._reporting(), ascend_context():
+            module = ir.Module.parse(kernel.files[SOURCE].decode())
+            self._interpreter = Interpreter(module.body.operations[0])
+
+    def run(
+        self, buffers: Sequence[np.ndarray], sizes: Sequence[int], clock: Clock | None = None
+    ) -> Core:
+        properties, status = self._kernel.properties, new_status(self._kernel)
+        arguments = [
+            *buffers,
+            *([] if status is None else [status]),
+            *(int(sizes[position]) for position in properties["size_arguments"]),
+        ]
+        with self._reporting():
+            traffic = self._interpreter.run(arguments, properties["cores"], clock)
+        raise_on_failure(self._kernel, status)
+        return traffic
+
+    def measure(self, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> Measurement:
+        clock = Clock(self._kernel.properties["megahertz"], self._kernel.properties["core_type"])
+        return clock.measurement(self.run(buffers, sizes, clock))
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (Fault, ir.MLIRError) as fault:
+            raise SimulatorError(f"kernel {self._kernel.name}, {fault}") from None
+
+
+class Simulator(Executor):
+    def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
+        super().__init__(plan, constants)
+        self._kernels = [SimulatedKernel(kernel) for kernel in plan.kernels]
+
+    def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
+        self._kernels[kernel].run(buffers, sizes)
+
+    def measure(
+        self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]
+    ) -> Measurement:
+        return self._kernels[kernel].measure(buffers, sizes)

@@ -1,0 +1,19 @@
+"""How a kernel tells the host that one of its checks failed."""
+
+import numpy as np
+
+from npucc.dialects.ascend.chip import STATUS_WORDS
+from npucc.runtime.errors import KernelError
+from npucc.runtime.plan import Kernel
+
+
+def new_status(kernel: Kernel) -> np.ndarray | None:
+    """The extra buffer that a kernel with checks takes."""
+    if not kernel.properties["messages"]:
+        return None
+    return np.zeros(kernel.properties["cores"] * STATUS_WORDS, np.int32)
+
+
+def raise_on_failure(kernel: Kernel, status: np.ndarray | None) -> None:
+    if status is not None and (failed := int(status.max())):
+        raise KernelError(kernel.properties["messages"][failed - 1])

@@ -1,0 +1,256 @@
+"""What each instruction does to simulated memory.
+
+The vector unit works on whole tiles, padding and all, so an undefined element makes the results
+that depend on it undefined. The fault comes when one is used: stored, multiplied on the cube,
+taken as an index, or read by the scalar unit.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from npucc.dialects.ascend.chip import Space
+from npucc.runtime.ascend.storage import Fault, View
+
+Operand = View | np.generic
+
+
+@dataclass
+class Core:
+    """The core that is running, and the traffic of all that have run so far."""
+
+    number: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+
+
+def _divide(lhs: np.ndarray, rhs: Any, out: np.ndarray) -> None:
+    if out.dtype.kind == "f":
+        np.divide(lhs, rhs, out=out)
+    else:
+        np.floor_divide(lhs - np.fmod(lhs, rhs), rhs, out=out)
+
+
+FUNCTIONS: dict[str, Any] = {
+    "abs": np.abs,
+    "exp": np.exp,
+    "ln": np.log,
+    "sqrt": np.sqrt,
+    "not": np.invert,
+    "add": np.add,
+    "sum": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "prod": np.multiply,
+    "div": _divide,
+    "mod": np.fmod,
+    "max": np.maximum,
+    "min": np.minimum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "eq": np.equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+}
+
+ROUNDINGS = {"rint": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.trunc}
+
+
+def _lanes(operand: Operand) -> tuple[Any, Any]:
+    return operand.rows(or_column=True) if isinstance(operand, View) else (operand, np.True_)
+
+
+def _require_defined(defined: np.ndarray, view: View) -> None:
+    if not defined.all():
+        where = np.argwhere(~np.atleast_1d(defined))[0].tolist()
+        raise Fault(f"read of uninitialized scratchpad: element {where} of {view} is undefined")
+
+
+def _require_exclusive(core: Core, writers: np.ndarray, deed: str) -> None:
+    if writers.any() and (others := writers[(writers != 0) & (writers != core.number + 1)]).size:
+        raise Fault(f"race: it {deed} a byte that core {others[0] - 1} wrote")
+
+
+def load(core: Core, source: View, padding: int, destination: View) -> None:
+    (values, writers), (out, defined) = source.rows(), destination.rows(padding=padding)
+    _require_exclusive(core, writers, "reads")
+    out[...], defined[...] = values, True
+    core.bytes_read += values.nbytes
+
+
+def store(core: Core, source: View, destination: View) -> None:
+    (values, defined), (out, writers) = source.rows(), destination.rows()
+    _require_defined(defined, source)
+    _require_exclusive(core, writers, "writes")
+    out[...], writers[...] = values, core.number + 1
+    core.bytes_written += out.nbytes
+
+
+def copy(_: Core, source: Operand, destination: View) -> None:
+    out, defined = destination.rows()
+    out[...], defined[...] = _lanes(source)
+
+
+def unary(_: Core, source: View, destination: View, function: str) -> None:
+    (values, known), (out, defined) = source.rows(), destination.rows()
+    FUNCTIONS[function](values, out=out)
+    defined[...] = known
+
+
+def binary(_: Core, lhs: View, rhs: Operand, destination: View, function: str) -> None:
+    (left, left_known), (right, right_known) = _lanes(lhs), _lanes(rhs)
+    out, defined = destination.rows()
+    known = left_known & right_known if isinstance(rhs, View) else left_known
+    if left.dtype == np.bool_:
+        decisive = function == "or"
+        known |= (left_known & (left == decisive)) | (right_known & (right == decisive))
+    FUNCTIONS[function](left, right, out=out)
+    defined[...] = known
+
+
+def select(_: Core, mask: View, chosen: Operand, other: Operand, destination: View) -> None:
+    (bits, bits_known), (out, defined) = mask.rows(), destination.rows()
+    (left, left_known), (right, right_known) = _lanes(chosen), _lanes(other)
+    known = bits_known & ((bits & left_known) | (~bits & right_known))
+    out[...], defined[...] = np.where(bits, left, right), known
+
+
+def cast(_: Core, source: View, destination: View, rounding: str) -> None:
+    (values, known), (out, defined) = source.rows(), destination.rows()
+    if values.dtype == out.dtype:
+        values = ROUNDINGS[rounding](values)
+    elif values.dtype.kind == "f" and out.dtype.kind in "iu":
+        values = _saturated(ROUNDINGS[rounding](values), out.dtype)
+    out[...], defined[...] = values, known
+
+
+def _saturated(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    limits = np.iinfo(dtype)
+    result = values.astype(dtype)
+    result[values >= limits.max] = limits.max
+    result[values <= limits.min] = limits.min
+    result[np.isnan(values)] = 0
+    return result
+
+
+def arange(_: Core, start: int, step: int, destination: View) -> None:
+    out, defined = destination.rows()
+    out[...], defined[...] = start + step * np.arange(out.size), True
+
+
+def gather(_: Core, source: View, indices: View, destination: View) -> None:
+    (values, known), (out, defined) = source.access(), destination.rows()
+    places, places_known = indices.rows()
+    _require_defined(places_known, indices)
+    if places.view(np.uint32).max() >= values.size:
+        raise Fault(f"out of bounds: indices {places.min()} to {places.max()} into {source}")
+    out[...], defined[...] = values.take(places), known.take(places)
+
+
+def reduce(_: Core, source: View, destination: View, function: str, dim: int) -> None:
+    (values, known), (out, defined) = source.rows(), _lanes(destination)
+    if not values.size:
+        raise Fault(f"out of bounds: {source} is empty")
+    out[...] = (
+        _in_halves(FUNCTIONS[function], values)
+        if dim == 0 and values.ndim > 1
+        else (FUNCTIONS[function].reduce(values, dim, values.dtype, keepdims=True))
+    )
+    defined[...] = known.all(dim, keepdims=True)
+
+
+def _in_halves(function: np.ufunc, rows: np.ndarray) -> np.ndarray:
+    """Fold rows onto each other as the chip does, which keeps the error of a long sum small."""
+    while len(rows) > 1:
+        half = len(rows) // 2
+        folded = function(rows[:half], rows[half : 2 * half])
+        if len(rows) % 2:
+            function(folded[0], rows[-1], out=folded[0])
+        rows = folded
+    return rows
+
+
+def scan(_: Core, source: View, destination: View, function: str, dim: int) -> None:
+    (values, known), (out, defined) = source.rows(), destination.rows()
+    out[...] = FUNCTIONS[function].accumulate(values, dim, values.dtype)
+    defined[...] = np.logical_and.accumulate(known, dim)
+
+
+def matmul(
+    _: Core,
+    lhs: View,
+    rhs: View,
+    first: bool,
+    m: int,
+    k: int,
+    n: int,
+    destination: View,
+    transposed: list[bool],
+) -> None:
+    def corner(view: View, rows: int, columns: int, flip: bool) -> tuple[np.ndarray, np.ndarray]:
+        values, known = (array.T if flip else array for array in view.rows())
+        if not (0 < rows <= values.shape[0] and 0 < columns <= values.shape[1]):
+            raise Fault(f"out of bounds: {view} holds no {rows}x{columns} matrix")
+        return values[:rows, :columns], known[:rows, :columns]
+
+    left, left_known = corner(lhs, m, k, transposed[0])
+    right, right_known = corner(rhs, k, n, transposed[1])
+    out, defined = corner(destination, m, n, False)
+    _require_defined(left_known, lhs)
+    _require_defined(right_known, rhs)
+    product = left.astype(np.float32, copy=False) @ right.astype(np.float32, copy=False)
+    if first:
+        out[...], defined[...] = product, True
+    else:
+        out += product
+
+
+def read_element(core: Core, view: View, position: int) -> Any:
+    values, marks = view.access()
+    _require_inside(view, position)
+    if view.storage.space is Space.GLOBAL:
+        _require_exclusive(core, marks[position : position + 1], "reads")
+        core.bytes_read += values.itemsize
+    elif not marks[position]:
+        raise Fault(f"read of uninitialized scratchpad: element {position} of {view} is undefined")
+    return values[position]
+
+
+def write_element(_: Core, value: Any, view: View, position: int) -> None:
+    if view.storage.space is not Space.UNIFIED:
+        raise Fault("race: the scalar unit's writes to global memory are not coherent")
+    values, defined = view.access()
+    _require_inside(view, position)
+    values[position], defined[position] = value, True
+
+
+def _require_inside(view: View, position: int) -> None:
+    if not 0 <= position < view.sizes[0]:
+        raise Fault(f"out of bounds: element {position} of {view}")
+
+
+INSTRUCTIONS: dict[str, Callable[..., Any]] = {
+    "ascend.load": load,
+    "ascend.store": store,
+    "ascend.fixpipe": store,
+    "ascend.copy": copy,
+    "ascend.broadcast": copy,
+    "ascend.unary": unary,
+    "ascend.binary": binary,
+    "ascend.compare": binary,
+    "ascend.select": select,
+    "ascend.cast": cast,
+    "ascend.arange": arange,
+    "ascend.gather": gather,
+    "ascend.reduce": reduce,
+    "ascend.scan": scan,
+    "ascend.matmul": matmul,
+    "memref.load": read_element,
+    "memref.store": write_element,
+}
