@@ -1,0 +1,104 @@
+"""Compiles one kernel for an Ascend, with smaller tiles until it fits the unified buffer."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch_mlir import ir
+
+from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.footprint import footprint
+from npucc.dialects.ascend.ops import ascend_context
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import product
+from npucc.dialects.targets import Target
+from npucc.dialects.tile import TileKernel
+from npucc.passes.ascend import cube
+from npucc.passes.ascend.double_buffer import DoubleBuffer
+from npucc.passes.ascend.emit_hivm import EmitHivm
+from npucc.passes.ascend.insert_dma import InsertDma
+from npucc.passes.ascend.keep_results import KeepResults
+from npucc.passes.ascend.legalize import Legalize
+from npucc.passes.ascend.reuse_buffers import ReuseBuffers
+from npucc.passes.ascend.select_instructions import SelectInstructions
+from npucc.passes.ascend.stream_ops import StreamOps
+from npucc.passes.pipeline import kernel_passes, once_per_kernel
+from npucc.passes.runner import as_unit, run_passes
+from npucc.runtime.errors import CompileError
+
+ENTRY = "npucc_kernel"
+
+_SMALLEST_BUDGET = 256
+
+
+@dataclass(frozen=True)
+class AscendKernel:
+    """The legalized IR and its HIVM, and what a launch needs to know."""
+
+    files: dict[str, bytes]
+    properties: dict[str, Any]
+
+
+@once_per_kernel
+def compile_kernel(kernel: Graph, target: Target) -> AscendKernel:
+    with ascend_context():
+        unnamed = replace(kernel, name=ENTRY)
+        if cube.is_matrix_product(kernel):
+            module, tile_sizes = _legalized(unnamed, target), cube.tile_sizes(kernel, target)
+        else:
+            module, tile_sizes = _fitted(unnamed, target, kernel.name)
+        attributes = module.body.operations[0].attributes
+        properties = {
+            "entry": ENTRY,
+            "chip": target.chip,
+            "megahertz": target.megahertz,
+            "core_type": attributes["ascend.core_type"].value,
+            "cores": attributes["ascend.cores"].value,
+            "size_arguments": [each.value for each in attributes["ascend.size_arguments"]],
+            "messages": [each.value for each in attributes["ascend.messages"]],
+            "tile_sizes": list(tile_sizes),
+            "scratch_bytes": _footprint(module).total(),
+        }
+        files = {"ascend.mlir": str(module).encode()}
+        run_passes(module, [EmitHivm()])
+        return AscendKernel(files | {"hivm.mlir": str(module).encode()}, properties)
+
+
+def _footprint(module: ir.Module) -> Counter[Space]:
+    return footprint(module.body.operations[0].regions[0].blocks[0])
+
+
+def _legalized(kernel: Graph | TileKernel, target: Target) -> ir.Module:
+    module = ir.Module.create()
+    Legalize(target).add(module, kernel)
+    run_passes(module, [DoubleBuffer(), ReuseBuffers()])
+    return module
+
+
+def _fitted(kernel: Graph, target: Target, name: str) -> tuple[ir.Module, tuple[int, ...]]:
+    """The scheduler only estimates what legalization needs, so tell it of less until all fits."""
+    capacity = target.scratchpad_bytes
+    for resident in (True, False):
+        budget = capacity
+        while budget >= (capacity // 32 if resident else _SMALLEST_BUDGET):
+            smaller = replace(target, scratchpad_bytes=budget)
+            tiled = as_unit(run_passes(kernel, kernel_passes(smaller)))
+            passes = [
+                StreamOps(smaller),
+                KeepResults(smaller),
+                SelectInstructions(),
+                InsertDma(target, resident),
+            ]
+            staged = as_unit(run_passes(tiled, passes))
+            assert isinstance(tiled, TileKernel) and isinstance(staged, TileKernel)
+            module = _legalized(staged, target)
+            if (needed := _footprint(module)[Space.UNIFIED]) <= capacity:
+                largest = max(tiled.ops, key=lambda op: product(op.extents).hint)
+                return module, tuple(extent.hint for extent in largest.extents)
+            budget = int(budget * min(0.7, capacity / needed))
+    raise CompileError(
+        f"kernel {name} needs {needed} bytes of scratchpad with its smallest tiles, "
+        f"and the target has {capacity}"
+    )

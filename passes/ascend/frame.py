@@ -1,0 +1,308 @@
+"""How one op's values lie in the unified buffer, and how they get into that shape.
+
+The vector unit reads contiguous rows that start on a block. So an op orders its axes, pads the
+last one to whole blocks, and keeps each value dense over just the axes that it depends on. Then
+arithmetic is one flat instruction however short the rows are, and any other way of looking at a
+buffer (shifted, strided, transposed, reversed) is one gather.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
+
+from npucc.dialects.ascend.chip import BLOCK
+from npucc.dialects.ascend.instructions import ELEMENT_BITS, VECTORS_ONLY
+from npucc.dialects.index import ZERO, Index
+from npucc.passes.ascend.bounds import Extents
+from npucc.passes.ascend.builder import Buffer, Builder, Number
+
+FILLER = -1
+"""The position of an axis of extent one, which stands last when no other axis can."""
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A value on a tile. It does not depend on the axes that have no stride."""
+
+    buffer: Buffer
+    strides: Mapping[int, int] = field(default_factory=dict)
+    offset: Index = ZERO
+
+    @property
+    def element(self) -> str:
+        return self.buffer.element
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float
+    element: str
+    strides: Mapping[int, int] = field(default_factory=dict)
+
+
+Value = Lanes | Constant
+
+
+def per_block(element: str) -> int:
+    return 8 * BLOCK // ELEMENT_BITS[element]
+
+
+class Frame:
+    """`extents` is in order, slowest axis first. `granule` lanes fill whole blocks of any type."""
+
+    def __init__(self, builder: Builder, extents: Extents, granule: int) -> None:
+        self.builder, self.granule = builder, granule
+        self.extents = dict(extents) or {FILLER: 1}
+        *_, self.last = self.extents
+        self.padded = self.extents | {self.last: self.rounded(self.extents[self.last])}
+
+    def rounded(self, lanes: int) -> int:
+        return -(-lanes // self.granule) * self.granule
+
+    def ordered(self, axes: Collection[int]) -> list[int]:
+        return [position for position in self.extents if position in axes]
+
+    def volume(self, axes: Iterable[int]) -> int:
+        return math.prod(self.padded[position] for position in axes)
+
+    def strides(self, axes: Collection[int]) -> dict[int, int]:
+        order = self.ordered(axes)
+        return {position: self.volume(order[n + 1 :]) for n, position in enumerate(order)}
+
+    def new(self, element: str, axes: Collection[int]) -> Lanes:
+        buffer = self.builder.alloc(element, self.rounded(self.volume(axes)))
+        return Lanes(buffer, self.strides(axes))
+
+    def shaped(self, lanes: Lanes, *sizes: int) -> ir.Value:
+        """Dense lanes as a row-major array."""
+        strides = [math.prod(sizes[dim + 1 :]) for dim in range(len(sizes))]
+        return self.builder.view(lanes.buffer, sizes, strides, self.builder.index(lanes.offset))
+
+    def flat(self, value: Value) -> ir.Value:
+        if isinstance(value, Constant):
+            return self.builder.constant(value.value, value.element)
+        return self.shaped(value, self.rounded(self.volume(value.strides)))
+
+    def apply(self, op: str, element: str, *operands: Value, **attributes: str) -> Lanes:
+        """One flat instruction on operands that are first spread over the same axes."""
+        axes = {position for operand in operands for position in operand.strides}
+        spread = [
+            operand if n and isinstance(operand, Constant) else self.dense(operand, axes)
+            for n, operand in enumerate(operands)
+        ]
+        result = self.new(element, axes)
+        self.builder.emit(op, *map(self.flat, (*spread, result)), **attributes)
+        return result
+
+    def cast(self, value: Value, element: str, rounding: str = "rint") -> Lanes:
+        return self.apply("ascend.cast", element, value, rounding=rounding)
+
+    def compare(self, function: str, lhs: Value, rhs: Value | float) -> Lanes:
+        return self.apply("ascend.compare", "i1", lhs, _typed(rhs, lhs), function=function)
+
+    def select(self, mask: Value, chosen: Value, other: Value) -> Lanes:
+        if chosen.element == "i64" and isinstance(chosen, Lanes) and isinstance(other, Lanes):
+            # Between two i64 vectors the vendor's compiler widens the mask in place.
+            zero = Constant(0, "i64")
+            return self.binary(
+                "or", self.select(mask, chosen, zero), self.select(mask, zero, other)
+            )
+        return self.apply("ascend.select", chosen.element, mask, chosen, other)
+
+    def as_number(self, value: Value) -> Value:
+        """A mask as ones and zeros; anything else as it is."""
+        if value.element != "i1":
+            return value
+        if isinstance(value, Constant):
+            return Constant(float(value.value), "f32")
+        return self.select(value, Constant(1.0, "f32"), Constant(0.0, "f32"))
+
+    def binary(self, function: str, lhs: Value, other: Value | float) -> Lanes:
+        rhs, element = _typed(other, lhs), lhs.element
+        axes = self.ordered({*lhs.strides, *rhs.strides})
+        if function in VECTORS_ONLY:
+            rhs = self.dense(rhs, axes)
+        elif element != "i64" and self.last in axes:
+            for narrow in (rhs, lhs):
+                if isinstance(narrow, Lanes) and (shapes := self._as_matrix(narrow, axes)):
+                    views = [
+                        self.shaped(self.dense(side), *shapes[0])
+                        if side is narrow
+                        else self.shaped(self.dense(side, axes), *shapes[1])
+                        for side in (lhs, rhs)
+                    ]
+                    result = self.new(element, axes)
+                    views.append(self.shaped(result, *shapes[1]))
+                    self.builder.emit("ascend.binary", *views, function=function)
+                    return result
+        return self.apply("ascend.binary", element, lhs, rhs, function=function)
+
+    def clamp(self, value: Value, lowest: int, highest: int) -> Lanes:
+        return self.binary("min", self.binary("max", value, lowest), highest)
+
+    def arange(self, element: str, axes: Collection[int], start: Number, step: Number) -> Lanes:
+        result = self.new(element, axes)
+        self.builder.emit("ascend.arange", start, step, self.flat(result))
+        return result
+
+    def small_quotient(self, dividend: Lanes, divisor: int) -> Lanes:
+        """Floor division of i32 below 2^22 in size, where f32 is exact. There is no i32 divide."""
+        centred = self.binary("add", self.cast(dividend, "f32"), 0.5)
+        return self.cast(self.binary("div", centred, float(divisor)), "i32", "floor")
+
+    def aligned(self, lanes: Lanes) -> bool:
+        return lanes.offset % per_block(lanes.element) == 0
+
+    def is_dense(self, lanes: Lanes) -> bool:
+        length = self.rounded(self.volume(lanes.strides))
+        return (
+            lanes.strides == self.strides(lanes.strides)
+            and self.aligned(lanes)
+            and lanes.offset.below(lanes.buffer.length - length + 1)
+        )
+
+    def has_rows(self, lanes: Lanes) -> bool:
+        """Whether rows along the last axis are contiguous and start on a block."""
+        steps = [step for position, step in lanes.strides.items() if position != self.last]
+        return (
+            lanes.strides.get(self.last) == 1
+            and self.aligned(lanes)
+            and all(step > 0 and step % per_block(lanes.element) == 0 for step in steps)
+        )
+
+    def needs_gather(self, lanes: Lanes) -> bool:
+        reach = sum(step * (self.padded[p] - 1) for p, step in lanes.strides.items())
+        inside = lanes.offset.below(lanes.buffer.length - reach)
+        return not self.is_dense(lanes) and not (self.has_rows(lanes) and inside)
+
+    def dense(self, value: Value, axes: Collection[int] | None = None) -> Lanes:
+        """`value` laid out densely over `axes`, by default those that it depends on."""
+        axes = self.ordered(value.strides if axes is None else axes)
+        if value.element == "i1" and (isinstance(value, Constant) or axes != [*value.strides]):
+            return self.compare("gt", self.dense(self.as_number(value), axes), 0.0)
+        if isinstance(value, Constant):
+            result = self.new(value.element, axes)
+            self.builder.emit("ascend.broadcast", self.flat(value), self.flat(result))
+            return result
+        if value.element == "i1":
+            return value
+        if value.strides and self.last not in axes and len(axes) > len(value.strides):
+            return self._gather(value, axes)
+        if self.needs_gather(value):
+            value = self._gather(value, self.ordered(value.strides))
+        elif not self.is_dense(value):
+            value = self._copy(value)
+        return self._broadcast(value, axes)
+
+    def private(self, value: Value, axes: Collection[int] | None = None) -> Lanes:
+        """`value` over `axes`, by default all, in a buffer that nothing else uses."""
+        lanes = self.dense(value, self.extents if axes is None else axes)
+        if isinstance(value, Constant) or lanes.buffer is not value.buffer:
+            return lanes
+        result = self.new(lanes.element, lanes.strides)
+        self.builder.emit("ascend.copy", self.flat(lanes), self.flat(result))
+        return result
+
+    def in_rows(self, value: Value) -> Lanes:
+        """`value` over all axes, as DMA can take it."""
+        if isinstance(value, Lanes) and self.extents.keys() <= value.strides.keys() | {FILLER}:
+            if self.has_rows(value) or (not value.strides and self.aligned(value)):
+                return value
+        return self.dense(value, self.extents)
+
+    def take(self, source: Buffer, indices: Lanes, start: Number = 0, length: int = 0) -> Lanes:
+        """The elements of `source` at `start + indices`, all of which are below `length`."""
+        if source.element == "i64":
+            return self._take_halves(source, indices, start, length)
+        result = self.new(source.element, indices.strides)
+        window = self.builder.view(source, [length or source.length], offset=start)
+        self.builder.emit("ascend.gather", window, self.flat(indices), self.flat(result))
+        return result
+
+    def whole(self, buffer: Buffer) -> tuple[Frame, Lanes]:
+        """A frame in which to work on every element of a buffer."""
+        return Frame(self.builder, {0: buffer.length}, self.granule), Lanes(buffer, {0: 1})
+
+    def _take_halves(self, source: Buffer, indices: Lanes, start: Number, length: int) -> Lanes:
+        frame, wide = self.whole(source)
+        low, high = (
+            self.cast(
+                self.take(frame.cast(half, "i32", "wrap").buffer, indices, start, length), "i64"
+            )
+            for half in (wide, frame.binary("shr", wide, 32))
+        )
+        return self.binary("or", self.binary("shl", high, 32), self.binary("and", low, 2**32 - 1))
+
+    def _as_matrix(self, narrow: Lanes, axes: list[int]) -> tuple[list[int], list[int]] | None:
+        """The shapes of `narrow` and of the result, if it is one element, a column or a row."""
+        own, volume = self.ordered(narrow.strides), self.volume(narrow.strides)
+        others = self.volume(axes) // volume
+        if own == axes:
+            return None
+        if not own:
+            return [1], [others]
+        if own == axes[: len(own)]:
+            return [volume, 1], [volume, others]
+        return ([1, volume], [others, volume]) if own == axes[-len(own) :] else None
+
+    def _copy(self, lanes: Lanes) -> Lanes:
+        result = self.new(lanes.element, lanes.strides)
+        sizes = [self.padded[position] for position in result.strides]
+        strides = [lanes.strides[position] for position in result.strides]
+        source = self.builder.view(lanes.buffer, sizes, strides, self.builder.index(lanes.offset))
+        self.builder.emit("ascend.copy", source, self.shaped(result, *sizes))
+        return result
+
+    def _broadcast(self, lanes: Lanes, axes: list[int]) -> Lanes:
+        """Add each run of missing axes, the innermost first so that rows are aligned from then on."""
+        have = set(lanes.strides)
+        runs = [list(run) for held, run in itertools.groupby(axes, have.__contains__) if not held]
+        for run in reversed(runs):
+            outer = self.volume(have.intersection(axes[: axes.index(run[0])]))
+            inner = self.volume(have) // outer
+            before, after = [outer] * (outer > 1), [inner] * (inner > 1)
+            have.update(run)
+            result = self.new(lanes.element, have)
+            length = self.volume(run) if before or after else result.buffer.length
+            source = self.shaped(lanes, *before, 1, *after)
+            self.builder.emit(
+                "ascend.broadcast", source, self.shaped(result, *before, length, *after)
+            )
+            lanes = result
+        return lanes
+
+    def _gather(self, lanes: Lanes, axes: list[int]) -> Lanes:
+        """The windows of a pooling share one table of places, and differ in where they start."""
+        reaches = [step * (self.extents[p] - 1) for p, step in lanes.strides.items()]
+        back, length = sum(min(0, reach) for reach in reaches), sum(map(abs, reaches)) + 1
+        steps = tuple((self.padded[p], lanes.strides.get(p, 0)) for p in axes)
+        with self.builder.outside_loops():
+            table = self.builder.remember(
+                ("places", steps, back, length), lambda: self._places(axes, steps, back, length)
+            )
+        places, start = Lanes(table, self.strides(axes)), lanes.offset + back
+        if start.below(lanes.buffer.length - length + 1):
+            return self.take(lanes.buffer, places, self.builder.index(start), length)
+        shifted = self.binary("add", places, self.arange("i32", (), self.builder.index(start), 0))
+        return self.take(lanes.buffer, self.clamp(shifted, 0, lanes.buffer.length - 1))
+
+    def _places(
+        self, axes: list[int], steps: tuple[tuple[int, int], ...], back: int, length: int
+    ) -> Buffer:
+        """Each lane's place: it moves evenly, but for a jump whenever an axis starts again."""
+        places = self.arange("i32", axes, -back, steps[-1][1] if steps else 0)
+        for position, (_, step), (size, inner_step) in zip(axes, steps, steps[1:]):
+            if jump := step - size * inner_step:
+                lane = self.arange("i32", axes, 0, 1)
+                restarts = self.small_quotient(lane, places.strides[position])
+                places = self.binary("add", places, self.binary("mul", restarts, jump))
+        return self.clamp(places, 0, length - 1).buffer
+
+
+def _typed(value: Value | float, like: Value) -> Value:
+    return value if isinstance(value, Lanes | Constant) else Constant(value, like.element)

@@ -1,0 +1,260 @@
+"""The `insert-dma` pass."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from npucc.dialects import scalar
+from npucc.dialects.index import ONE, ZERO, Index, axes_of, conditions, within
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Access, Space, Tensor
+from npucc.dialects.tile import Loop, TileKernel, TileOp
+from npucc.passes.analysis.locality import walk_of
+from npucc.passes.ascend.bounds import Extents, cuts, linear_steps, loop_extents, own_extents
+from npucc.passes.ascend.boxes import Box, box_of, points
+from npucc.passes.ascend.steps import (
+    KernelPass,
+    Path,
+    Step,
+    filling,
+    in_loops,
+    ops_with_paths,
+    own_element,
+    replace_ops,
+    scratch,
+)
+
+RESIDENT_SHARE = 0.85
+"""The part of the scratchpad that rows may take, to be read once and streamed several times."""
+
+
+@dataclass(frozen=True)
+class InsertDma(KernelPass):
+    """Load what each op reads into the scratchpad first. A load is a map that only copies.
+
+        map %y[d0, d1] <4x56> { max(%x[d0, 2 * d1 - 1], %x[d0, 2 * d1]) }
+
+    becomes
+
+        map %box[d0, d1] <4x112> where d1 - 1 >= 0 { %x[d0, d1 - 1] }
+        map %y[d0, d1] <4x56> { max(%box[d0, 2 * d1], %box[d0, 2 * d1 + 1]) }
+
+    Overlapping reads share a load, which moves out of the loops that it does not depend on. With
+    `resident`, so does a row that several loops read. A read that no box suits, such as a lookup
+    in a large table, loads one smaller box at a time.
+    """
+
+    target: Target
+    resident: bool = True
+
+    def body(self, kernel: TileKernel) -> Iterable[Step]:
+        room = int(self.target.scratchpad_bytes * RESIDENT_SHARE) if self.resident else 0
+        body = replace_ops(kernel.body, lambda op: [op.map_accesses(_without_repeats)])
+        return _Loader(tuple(body), len(kernel.grid), room).body()
+
+
+@dataclass(eq=False)
+class _Load:
+    """A box, the loops that its load is in, and its buffer once the load has been placed."""
+
+    box: Box
+    home: Path
+    buffer: Tensor | None = None
+
+
+Read = tuple[TileOp, Access]
+
+
+class _Loader:
+    def __init__(self, body: tuple[Step, ...], grid_rank: int, room: int) -> None:
+        self._body, self._grid_rank = body, grid_rank
+        self._paths = dict(ops_with_paths(body))
+        self._written = {op.result for op in self._paths}
+        self._loads: dict[Read, _Load] = {}
+        self._exact: dict[Hashable, Tensor] = {}
+        self._open: list[list[Step]] = []
+        reads: dict[Tensor, list[Read]] = defaultdict(list)
+        for op in self._paths:
+            for access in op.reads:
+                if access.tensor.space is Space.GLOBAL:
+                    reads[access.tensor].append((op, access))
+        for tensor in sorted(reads, key=lambda tensor: -tensor.volume.hint):
+            loads = _shared(self._whole_rows(reads[tensor]))
+            size = sum(load.box.padded_bytes for load in set(loads.values()))
+            if loads and size <= room:
+                room -= size
+                self._loads |= loads
+            elif tensor in self._written:
+                self._loads |= self._per_tile(reads[tensor])
+            else:
+                self._loads |= _shared(self._per_tile(reads[tensor]))
+
+    def body(self) -> tuple[Step, ...]:
+        return self._steps(self._body)
+
+    def _whole_rows(self, reads: Sequence[Read]) -> dict[Read, _Load]:
+        """Loads outside all loops, if that saves several passes over the same elements."""
+        passes = {(self._paths[op] or (op,))[0] for op, _ in reads}
+        if len(passes) < 2 or reads[0][1].tensor in self._written:
+            return {}
+        loads = {}
+        for op, access in reads:
+            if (loops := loop_extents(self._paths[op], self._grid_rank)) is None:
+                return {}
+            if (box := _plain_box(op, access, loops | own_extents(op))) is None:
+                return {}
+            loads[op, access] = _Load(box, ())
+        return loads
+
+    def _per_tile(self, reads: Sequence[Read]) -> dict[Read, _Load]:
+        loads = {}
+        for op, access in reads:
+            if box := _plain_box(op, access, own_extents(op)):
+                needed = max(0, max(box.axes, default=-1) + 1 - self._grid_rank)
+                home = self._paths[op][: None if access.tensor in self._written else needed]
+                loads[op, access] = _Load(box, home)
+        return loads
+
+    def _steps(self, body: Iterable[Step]) -> tuple[Step, ...]:
+        self._open.append([])
+        for step in body:
+            if isinstance(step, Loop):
+                step = replace(step, body=self._steps(step.body))
+            else:
+                step = self._with_loads(step)
+            self._open[-1].append(step)
+        return tuple(self._open.pop())
+
+    def _with_loads(self, op: TileOp) -> TileOp:
+        def local(node: Scalar) -> Scalar:
+            if node.op != "read" or node.detail.tensor.space is Space.SCRATCH:
+                return node
+            access = node.detail
+            if load := self._loads.get((op, access)):
+                place = replace(
+                    access, tensor=self._buffer(load), indices=load.box.place_of(access)
+                )
+                return scalar.load(place, *node.args)
+            if _loads_exactly(op, access):
+                return self._exactly(op, access)
+            return self._box_by_box(op, access, node.args)
+
+        return op.map_values(lambda value: scalar.rewrite(value, local))
+
+    def _buffer(self, load: _Load) -> Tensor:
+        if load.buffer is None:
+            copy = _copy(load.box, self._grid_rank + len(load.home))
+            self._open[len(load.home)].append(copy)
+            load.buffer = copy.result
+        return load.buffer
+
+    def _exactly(self, op: TileOp, access: Access) -> Scalar:
+        """Load just the elements that are read, into a buffer with one dim for each axis."""
+        shape = _restricted(op, access.axes)
+        where = _about(op, access.axes, access.guards)
+        key = access, shape, where, op if access.tensor in self._written else self._paths[op]
+        if key not in self._exact:
+            self._exact[key] = scratch(shape, access.tensor.dtype)
+            self._open[-1].append(filling(self._exact[key], scalar.load(access), op.depth, where))
+        return own_element(self._exact[key], op.depth)
+
+    def _box_by_box(self, op: TileOp, access: Access, lookups: Sequence[Scalar]) -> Scalar:
+        """Loop over the axes that lookups depend on, and over more until the rest make a box."""
+        own, plain = own_extents(op), replace(access, lookups=())
+        looped = [p for p in own if p in scalar.axes_used(scalar.walk(*lookups))]
+        others = [p for p in own if p in access.axes and p not in looped]
+        walked = walk_of(access.address).axes
+        others.sort(key=lambda p: walked.index(p) if p in walked else len(walked))
+        while not (box := box_of(plain, rest := {p: own[p] for p in others}, points(plain, rest))):
+            looped.append(others.pop())
+
+        counts, depth = [Index.of(own[p]) for p in looped], op.depth + len(looped)
+        turns = dict(zip(looped, axes_of(counts, op.depth)))
+        spans = tuple(replace(span, first=span.first.substitute(turns)) for span in box.spans)
+        copy = _copy(replace(box, spans=spans), depth)
+        found = [scalar.substitute(self._computed(op, each, access), turns) for each in lookups]
+        source = scalar.load(replace(copy.reads[0], lookups=access.lookups), *found)
+        valid = (c.substitute(turns) for c in _about(op, frozenset(looped), access.guards))
+        buffer = scratch((*counts, *copy.result.shape), access.tensor.dtype)
+        at, where = (*turns.values(), *copy.at), conditions((*valid, *copy.where))
+        self._open[-1] += in_loops(
+            counts, replace(copy, result=buffer, values=(source,), at=at, where=where)
+        )
+        indices = (*(op.axes[p - op.depth] for p in looped), *box.place_of(access))
+        return scalar.load(Access(buffer, indices, access.guards))
+
+    def _computed(self, op: TileOp, value: Scalar, access: Access) -> Scalar:
+        """`value`, read from a buffer that a map of its own fills."""
+        axes = scalar.axes_used(scalar.walk(value))
+        buffer = scratch(_restricted(op, axes), value.dtype)
+        self._open[-1].append(filling(buffer, value, op.depth, _about(op, axes, access.guards)))
+        return own_element(buffer, op.depth)
+
+
+def _without_repeats(access: Access) -> Access:
+    """A dim with no stride holds one element."""
+    pairs = zip(access.indices, access.tensor.layout)
+    return replace(access, indices=tuple(ZERO if stride == 0 else at for at, stride in pairs))
+
+
+def _shared(loads: dict[Read, _Load]) -> dict[Read, _Load]:
+    """Let each read use an earlier one's load, if the two boxes join."""
+    kept: list[_Load] = []
+    for read, load in loads.items():
+        for other in kept:
+            if other.home == load.home and (box := other.box.joined(load.box)):
+                other.box, loads[read] = box, other
+                break
+        else:
+            kept.append(load)
+    return loads
+
+
+def _plain_box(op: TileOp, access: Access, extents: Extents) -> Box | None:
+    """The box around a read, unless loading exactly what it reads is as little and better laid."""
+    own = own_extents(op)
+    reads = math.prod(own.values()) if access.lookups else points(access, extents)
+    box = box_of(access, extents, reads)
+    tangled = any(len(at.axes & own.keys()) > 1 or at.quotients for at in access.indices)
+    if box and tangled and box.volume >= reads and _loads_exactly(op, access):
+        return None
+    return box
+
+
+def _loads_exactly(op: TileOp, access: Access) -> bool:
+    """Whether one DMA can walk the op's own axes, and stop wherever a condition fails."""
+    own = own_extents(op)
+    steps = linear_steps(access.address, own)
+    if access.lookups or steps is None or steps.keys() != access.axes & own.keys():
+        return False
+    relevant = [*access.guards, *(c for c in op.where if not c.axes.isdisjoint(steps))]
+    _, others = cuts(relevant, own)
+    return (
+        all(step.nonnegative for step in steps.values())
+        and 1 in steps.values()
+        and all(condition.axes.isdisjoint(own) for condition in others)
+        and all(condition.axes & own.keys() <= steps.keys() for condition in relevant)
+    )
+
+
+def _restricted(op: TileOp, axes: frozenset[int]) -> tuple[Index, ...]:
+    """The op's extents, with one for all but `axes`."""
+    return tuple(extent if p in axes else ONE for p, extent in enumerate(op.extents, op.depth))
+
+
+def _about(op: TileOp, axes: frozenset[int], guards: Iterable[Index]) -> tuple[Index, ...]:
+    """The op's conditions and the guards that mention none of its own axes but `axes`."""
+    unrelated = own_extents(op).keys() - axes
+    return conditions(c for c in (*op.where, *guards) if c.axes.isdisjoint(unrelated))
+
+
+def _copy(box: Box, depth: int) -> TileOp:
+    buffer = scratch([span.count for span in box.spans], box.tensor.dtype)
+    own = axes_of(buffer.shape, depth)
+    indices = [span.first + at * span.step for span, at in zip(box.spans, own, strict=True)]
+    where = [c for index, extent in zip(indices, box.tensor.shape) for c in within(index, extent)]
+    return filling(buffer, scalar.read(box.tensor, indices), depth, conditions(where))

@@ -1,0 +1,85 @@
+"""The `keep-results` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from npucc.dialects import scalar
+from npucc.dialects.index import axes_of, within
+from npucc.dialects.stage import Kind
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
+from npucc.dialects.tile import TileKernel, TileOp, ops_in
+from npucc.passes.ascend import steps
+from npucc.passes.ascend.bounds import loop_extents, own_extents, sweep
+from npucc.passes.ascend.steps import KernelPass, Step, own_element, replace_ops, scratch
+
+
+@dataclass(frozen=True)
+class KeepResults(KernelPass):
+    """Keep a tile of each output that the kernel reads back in the scratchpad, and store it once.
+
+        reduce %mean[8 * d0 + d1] ...                 reduce %tile[d1] ...
+        map %y[...] { ... %mean[8 * d0 + d1] }   ->   map %mean[8 * d0 + d1] { %tile[d1] }
+                                                      map %y[...] { ... %tile[d1] }
+
+    A reduce that resumes reads its result back too: it becomes a fresh reduce and a map.
+    """
+
+    target: Target
+
+    def body(self, kernel: TileKernel) -> Iterable[Step]:
+        body = tuple(replace_ops(kernel.body, _without_resume))
+        read = {tensor for op in ops_in(body) for tensor in op.operands}
+        writers = {op.result: (op, path) for op, path in steps.ops_with_paths(body)}
+        room = self.target.scratchpad_bytes // 4
+        for tensor, (op, path) in writers.items():
+            loops = loop_extents(path, len(kernel.grid))
+            if tensor.space is Space.SCRATCH or tensor not in read or loops is None:
+                continue
+            swept = [sweep(index, loops | own_extents(op)) for index in op.at]
+            origin = [each[0] for each in swept if each]
+            tile = scratch([each[1] + 1 for each in swept if each], tensor.dtype)
+            if (size := tile.volume.hint * tensor.dtype.compute.bytes) <= room:
+                room -= size
+                tile = replace(tile, strides=dense_strides(tile.shape, tensor.order))
+                body = _kept(body, Access(tensor, tuple(origin)), tile, len(kernel.grid))
+        return body
+
+
+def _without_resume(op: TileOp) -> Iterator[TileOp]:
+    if not op.resume:
+        yield op
+        return
+    partial = scratch(op.parallel, op.result.dtype)
+    yield replace(op, result=partial, at=op.axes[: partial.rank], resume=False)
+    total = op.combiner.combine(scalar.load(op.write), own_element(partial, op.depth))
+    where = steps.on_parallel_axes(op)
+    yield replace(op, kind=Kind.MAP, values=(total,), reduced=(), where=where, resume=False)
+
+
+def _kept(body: tuple[Step, ...], corner: Access, tile: Tensor, depth: int) -> tuple[Step, ...]:
+    """`body` with `tile` standing for the part of a tensor that starts at `corner`."""
+    tensor = corner.tensor
+
+    def moved(access: Access) -> Access:
+        if access.tensor is not tensor:
+            return access
+        indices = tuple(index - start for index, start in zip(access.indices, corner.indices))
+        return replace(access, tensor=tile, indices=indices)
+
+    def redirected(op: TileOp) -> list[TileOp]:
+        write = moved(op.write)
+        return [replace(op.map_accesses(moved), result=write.tensor, at=write.indices)]
+
+    at = tuple(start + own for start, own in zip(corner.indices, axes_of(tile.shape, depth)))
+    where = [c for index, extent in zip(at, tensor.shape) for c in within(index, extent)]
+    store = replace(
+        steps.filling(tile, own_element(tile, depth), depth, where), result=tensor, at=at
+    )
+    end = max(
+        n for n, step in enumerate(body, 1) if any(op.result is tensor for op in ops_in([step]))
+    )
+    body = tuple(replace_ops(body, redirected))
+    return (*body[:end], store, *body[end:])

@@ -1,0 +1,132 @@
+"""The `reuse-buffers` pass."""
+
+from dataclasses import dataclass, field
+
+from torch_mlir import ir
+from torch_mlir.dialects import memref
+
+from npucc.dialects.ascend import ops
+from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes
+from npucc.passes.base import Pass
+
+_VIEWS = ("memref.reinterpret_cast", "memref.subview", "ascend.bitcast")
+_LANEWISE = ops.Unary | ops.Binary | ops.Select | ops.Cast
+
+
+@dataclass
+class _Life:
+    """When a buffer is in use. Ops are ten ticks apart, read at 0 and write at 1."""
+
+    buffer: ir.Value
+    blocks: list[ir.Block]
+    ticks: list[int] = field(default_factory=list)
+
+    def overlaps(self, other: "_Life") -> bool:
+        return min(self.ticks) <= max(other.ticks) and min(other.ticks) <= max(self.ticks)
+
+
+@dataclass(frozen=True)
+class ReuseBuffers(Pass):
+    """Let values that are never alive together share a buffer, in place where lanes line up.
+
+        %a = memref.alloc() : memref<64xf32, "ub">
+        "ascend.unary"(%x, %a) {function = "exp"}
+        %b = memref.alloc() : memref<64xf32, "ub">
+        "ascend.unary"(%a, %b) {function = "sqrt"}
+
+    becomes
+
+        %a = memref.alloc() : memref<64xf32, "ub">
+        "ascend.unary"(%x, %a) {function = "exp"}
+        "ascend.unary"(%a, %a) {function = "sqrt"}
+    """
+
+    def run(self, module: ir.Module) -> None:
+        for function in module.body:
+            groups: list[list[_Life]] = []
+            lives = _lives(function.regions[0].blocks[0])
+            for life in sorted(lives, key=lambda life: -buffer_bytes(life.buffer)):
+                fitting = (group for group in groups if _may_join(life, group))
+                if (group := next(fitting, None)) is None:
+                    groups.append([life])
+                else:
+                    group.append(life)
+            for group in groups:
+                _share(group)
+
+
+def _lives(body: ir.Block) -> list[_Life]:
+    lives: dict[ir.Value, _Life] = {}
+    clock = 0
+
+    def visit(blocks: list[ir.Block]) -> set[ir.Value]:
+        nonlocal clock
+        touched: set[ir.Value] = set()
+        for op in blocks[-1].operations:
+            start = clock = clock + 10
+            if op.name == "memref.alloc" and ops.space_of(op.result) == Space.UNIFIED:
+                lives[op.result] = _Life(op.result, blocks)
+            elif isinstance(op, ops.DoubleBuffer):
+                lives.pop(op.buffer, None)
+            elif len(op.regions):
+                # What comes from outside a loop must survive all of its turns.
+                for buffer in visit([*blocks, op.regions[0].blocks[0]]):
+                    if len(lives[buffer].blocks) <= len(blocks):
+                        lives[buffer].ticks += [start, clock]
+                        touched.add(buffer)
+            elif op.name not in _VIEWS:
+                for buffer, tick in _uses(op):
+                    if buffer in lives:
+                        lives[buffer].ticks.append(clock + tick)
+                        touched.add(buffer)
+        return touched
+
+    visit([body])
+    return [life for life in lives.values() if life.ticks]
+
+
+def _uses(op: ir.OpView) -> list[tuple[ir.Value, int]]:
+    views = [operand for operand in op.operands if ops.is_buffer(operand)]
+    return [
+        (allocation_of(view), 0 if n + 1 < len(views) and _in_step(op, view, views[-1]) else 1)
+        for n, view in enumerate(views)
+    ]
+
+
+def _in_step(op: ir.OpView, source: ir.Value, destination: ir.Value) -> bool:
+    """Whether each lane is read just before the same lane of the destination is written."""
+
+    def layout(view: ir.Value) -> tuple:
+        return ops.shape_of(view), view.type.get_strides_and_offset()
+
+    return isinstance(op, _LANEWISE) and layout(source) == layout(destination)
+
+
+def _may_join(life: _Life, group: list[_Life]) -> bool:
+    same_type = ops.element_of(life.buffer) == ops.element_of(group[0].buffer)
+    return same_type and not any(map(life.overlaps, group))
+
+
+def _share(group: list[_Life]) -> None:
+    """Move the first and largest buffer where all can see it, and let it stand for the others."""
+    largest, *others = group
+    if not others:
+        return
+    common = [level[0] for level in zip(*(life.blocks for life in group)) if _all_equal(level)]
+    largest.buffer.owner.move_before(common[-1].operations[0])
+    for life in others:
+        alloc, replacement = life.buffer.owner, largest.buffer
+        if replacement.type != life.buffer.type:
+            with ir.InsertionPoint(alloc):
+                replacement = _prefix(replacement, life.buffer.type)
+        life.buffer.replace_all_uses_with(replacement)
+        alloc.erase()
+
+
+def _all_equal(blocks: tuple[ir.Block, ...]) -> bool:
+    return all(block == blocks[0] for block in blocks)
+
+
+def _prefix(buffer: ir.Value, type_: ir.Type) -> ir.Value:
+    return memref.ReinterpretCastOp(type_, buffer, [], [], [], [0], type_.shape, [1]).result

@@ -1,0 +1,105 @@
+"""The `select-instructions` pass."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.scalar import Scalar, select
+from npucc.dialects.stage import Kind
+from npucc.dialects.tile import TileKernel, TileOp
+from npucc.passes.ascend.steps import KernelPass, Step, on_parallel_axes, replace_ops
+
+
+@dataclass(frozen=True)
+class SelectInstructions(KernelPass):
+    """Rewrite the scalar ops that the vector unit lacks with those that it has.
+
+        %c = arith.cmpi sle, %a, %b : i32
+
+    becomes
+
+        %m = arith.maxsi %a, %b : i32
+        %c = arith.cmpi eq, %m, %b : i32
+    """
+
+    def body(self, kernel: TileKernel) -> Iterable[Step]:
+        return replace_ops(kernel.body, lambda op: [_selected(op)])
+
+
+def _selected(op: TileOp) -> TileOp:
+    if op.kind is Kind.CONTRACT:
+        op = replace(op, kind=Kind.REDUCE, values=(op.term,))
+    if 0 in op.reduced:
+        start = op.values[0] if op.kind is Kind.SCATTER else op.combiner.identity(op.result.dtype)
+        where = on_parallel_axes(op)
+        op = replace(op, kind=Kind.MAP, values=(start,), reduced=(), where=where, along=())
+    if op.kind is Kind.MAP and op.result.dtype.is_integer:
+        op = op.map_values(lambda value: value.narrow(op.result.dtype))
+    return op.map_values(lambda value: scalar.rewrite(value, _native))
+
+
+def _native(node: Scalar) -> Scalar:
+    if not node.args or node.op in ("read", "check"):
+        return node
+    source = node.args[-1].dtype
+    rule = _on_bools if source is DType.BOOL else _on_floats if source.is_float else _on_integers
+    match node.op, node.args:
+        case "ne", [a, b]:
+            return ~_native(a.eq(b))
+        case "neg", [a]:
+            return a * -1
+        case "fma", [a, b, c]:
+            return a * b + c
+        case "xor", [a, b] if not _is_ones(b):
+            return (a | b) & ~(a & b)
+    return rule(node)
+
+
+def _is_ones(node: Scalar) -> bool:
+    return node is scalar.const(-1, node.dtype)
+
+
+def _on_floats(node: Scalar) -> Scalar:
+    match node.op, node.args:
+        case "sub", [a, b] if a.op == "const":
+            return b * -1 + a
+    return node
+
+
+def _on_bools(node: Scalar) -> Scalar:
+    match node.op, node.args:
+        case "eq", [a, b]:
+            return (a & b) | ~(a | b)
+        case "lt", [a, b]:
+            return ~a & b
+        case "le", [a, b]:
+            return ~a | b
+        case "select", [condition, a, b]:
+            return (condition & a) | (~condition & b)
+        case "cast", [a]:
+            return select(a, scalar.const(1, node.dtype), 0)
+    return node
+
+
+def _on_integers(node: Scalar) -> Scalar:
+    match node.op, node.args:
+        case "abs", [a]:
+            return scalar.apply("max", a, a * -1)
+        case "lt", [a, b]:
+            return ~_on_integers(b <= a)
+        case "le", [a, b]:
+            return _on_integers(scalar.apply("max", a, b).eq(b))
+        case "eq", [a, b] if a.dtype is DType.I64:
+            return (a - b).cast(DType.F32).eq(0)
+        case "div" | "rem", [a, b]:
+            divisor = b if b.op == "const" else select(_on_integers(b.eq(0)), 1, b)
+            if node.op == "rem":
+                return scalar.apply("rem", a, divisor)
+            return (a.cast(DType.I64) / divisor.cast(DType.I64)).cast(node.dtype)
+        case "narrow", [a] if node.detail.is_unsigned:
+            return a & node.detail.highest
+        case "narrow", [a]:
+            spare = a.dtype.bits - node.detail.bits
+            return a << spare >> spare
+    return node

@@ -1,0 +1,241 @@
+"""Lowers a tile kernel, op by op, for the vector cores."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from contextlib import nullcontext
+
+from npucc.dialects import scalar
+from npucc.dialects.ascend.chip import BLOCK, STATUS_WORDS
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import Index, axis
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind
+from npucc.dialects.tensor import Space, Tensor
+from npucc.dialects.tile import Loop, TileKernel, TileOp
+from npucc.passes.ascend import combining, transfers
+from npucc.passes.ascend.bounds import Extents, at_origin, own_extents, static, static_steps
+from npucc.passes.ascend.builder import STORED_AS, Builder
+from npucc.passes.ascend.elements import narrowed
+from npucc.passes.ascend.frame import FILLER, Constant, Frame, Lanes, Value
+from npucc.passes.ascend.ordering import axis_order
+from npucc.passes.ascend.steps import Step, on_parallel_axes, ops_with_paths
+from npucc.passes.ascend.vectorizer import Placement, Vectorizer
+
+_LOOKUP = 1000  # the position of the first axis that stands for an index read from data
+_LARGE = 4096  # lanes of padding that a buffer is not worth
+
+
+class VectorKernel:
+    """A scratch tensor that one op defines whole is just that op's value, laid out as it comes.
+
+    The others are `shared`: they get a buffer of their own, which ops copy their values into.
+    """
+
+    def __init__(self, builder: Builder, kernel: TileKernel) -> None:
+        self._builder, self._kernel = builder, kernel
+        self._arguments = {tensor: builder.argument(tensor) for tensor in kernel.arguments}
+        self._granule = BLOCK // min(4, *(tensor.dtype.bytes for tensor in kernel.arguments))
+        self._placements: dict[Tensor, Placement] = {}
+        self._results = {op.result for op in kernel.ops}
+        self._shared = _written_in_parts(kernel)
+        checks = (node for op in kernel.ops for node in op.nodes if node.op == "check")
+        self._messages = list(dict.fromkeys(node.detail.message for node in checks))
+
+    def lower(self, cores: int) -> None:
+        builder = self._builder
+        if self._messages:
+            status = builder.argument(Tensor((Index.of(cores * STATUS_WORDS),), DType.I32))
+            self._failures = self._frame({}).dense(Constant(0, "i32"))
+        with builder.grid(self._kernel.grid, cores) as cores:
+            self._tile_nesting = builder.nesting
+            self._steps(self._kernel.body, len(self._kernel.grid))
+        if self._messages:
+            words = builder.view(self._failures.buffer, [STATUS_WORDS])
+            offset = builder.arith("muli", builder.core(), STATUS_WORDS)
+            builder.emit("ascend.store", words, builder.view(status, [STATUS_WORDS], offset=offset))
+        builder.finish("vector", cores, self._messages)
+
+    def _steps(self, body: Iterable[Step], depth: int) -> None:
+        builder = self._builder
+        for step in body:
+            if isinstance(step, Loop):
+                with builder.loop(0, builder.index(step.count)) as builder.axes[depth]:
+                    self._steps(step.body, depth + 1)
+            elif 0 in step.parallel:
+                self._placements[step.result] = self._undefined(step.result)
+            elif any(tensor.space is Space.GLOBAL for tensor in step.operands):
+                self._load(step)
+            else:
+                self._write(step, *self._compute(step))
+
+    def _frame(self, extents: Extents) -> Frame:
+        return Frame(self._builder, extents, self._granule)
+
+    def _undefined(self, tensor: Tensor) -> Placement:
+        buffer = self._builder.alloc(STORED_AS[tensor.dtype], self._granule)
+        return Placement(buffer, [0] * tensor.rank)
+
+    def _load(self, op: TileOp) -> None:
+        builder, (read,) = self._builder, op.values
+        source, extents = self._arguments[read.detail.tensor], own_extents(op)
+        frame = self._frame(transfers.memory_order(read.detail.address, extents))
+        if op.result not in self._shared:
+            fixed = all(p >= op.depth for index in (*read.indices, *op.where) for p in index.axes)
+            if fixed and not read.args and read.detail.tensor not in self._results:
+                with builder.outside_loops():
+                    lanes = frame.new(source.element, frame.extents)
+                    transfers.transfer(
+                        "ascend.load", frame, lanes, source, read.detail.address, op.where
+                    )
+                self._bind(op, lanes)
+                return
+            self._bind(op, frame.new(source.element, frame.extents))
+        place = self._place(op, frame if extents else None, source.element)
+        to = place.address(op.at)
+        uniform = [builder.index(c) for c in op.where if c.axes.isdisjoint(extents)]
+        with builder.when(uniform) if read.args else nullcontext():
+            address, margins = self._looked_up(read)
+            with builder.when(margins):
+                if not extents and op.result in self._shared:
+                    transfers.copy_elements(frame, source, address, place.buffer, to, op.where)
+                    return
+                lanes = Lanes(place.buffer, static_steps(to, extents) or {}, at_origin(to, extents))
+                transfers.transfer("ascend.load", frame, lanes, source, address, op.where)
+
+    def _looked_up(self, read: Scalar) -> tuple[Index, list]:
+        """The address of a read whose lookups the scalar unit makes, and their distance to the ends."""
+        builder, access = self._builder, read.detail
+        address, margins = access.address, []
+        for position, (dim, lookup) in enumerate(zip(access.lookups, read.args), _LOOKUP):
+            place, extent = self._placements[lookup.detail.tensor], access.tensor.shape[dim]
+            at = builder.index(place.address(lookup.detail.indices))
+            found = builder.to_index(transfers.element_at(builder, place.buffer, at))
+            builder.axes[position] = found
+            address += axis(position, extent) * access.tensor.layout[dim]
+            margins += [found, builder.arith("subi", builder.index(extent - 1), found)]
+        return address, margins
+
+    def _vectorizer(
+        self, op: TileOp, values: Iterable[Scalar], extents: Extents, combined: Collection[int] = ()
+    ) -> Vectorizer:
+        reads = [node.detail for node in scalar.walk(*values) if node.op == "read"]
+        addresses = [self._placements[read.tensor].address(read.indices) for read in reads]
+        frame = self._frame(axis_order(extents, [*addresses, op.write.address], combined))
+        foreign = own_extents(op).keys() - extents.keys()
+        where = [condition for condition in op.where if condition.axes.isdisjoint(foreign)]
+        return Vectorizer(frame, self._placements, where, self._report)
+
+    def _compute(self, op: TileOp) -> tuple[Frame, Value]:
+        own, function = own_extents(op), combining.function_of(op)
+        along = [op.depth + dim for dim in op.along if op.depth + dim in own]
+        if op.kind is Kind.SCATTER:
+            return self._scatter(op, along)
+        reduced = combining.reduced_extents(op)
+        term = op.term
+        if op.kind is Kind.REDUCE:
+            counts, masked = combining.ragged_counts(self._builder, op)
+            term = combining.masked(op, masked)
+        vectorizer = self._vectorizer(op, [term], own, [*reduced, *along])
+        frame = vectorizer.frame
+        value = frame.as_number(vectorizer.value(term))
+        if op.kind is Kind.REDUCE:
+            value = combining.reduce(frame, value, function, combining.identity_of(op), counts)
+        elif along:
+            value = combining.scan(frame, value, function, *along)
+        return frame, value
+
+    def _scatter(self, op: TileOp, along: list[int]) -> tuple[Frame, Value]:
+        own, (initial, *others) = own_extents(op), op.values
+        parallel = {p: n for p, n in own.items() if p not in combining.reduced_extents(op)}
+        points = {p: n for p, n in own.items() if p not in along}
+        start = self._vectorizer(op, [initial], parallel)
+        result = start.frame.private(start.frame.as_number(start.value(initial)))
+        sources = self._vectorizer(op, others, points)
+        update, *positions = (sources.frame.as_number(sources.value(value)) for value in others)
+        combining.scatter(self._builder, op, result, points, update, positions)
+        return start.frame, result
+
+    def _report(self, frame: Frame, check: Scalar, failed: Value) -> None:
+        number = Constant(self._messages.index(check.detail.message) + 1, "i32")
+        numbers = frame.select(failed, number, Constant(0, "i32"))
+        counts = {p: frame.extents[p] for p in frame.ordered({*numbers.strides, frame.last})}
+        worst = combining.reduce(frame, numbers, "max", Constant(0, "i32"), counts)
+        assert isinstance(worst, Lanes)
+        failures = frame.flat(self._failures)
+        self._builder.emit(
+            "ascend.binary", failures, frame.shaped(worst, 1), failures, function="max"
+        )
+
+    def _write(self, op: TileOp, frame: Frame, value: Value) -> None:
+        dtype, where = op.result.dtype, on_parallel_axes(op)
+        parallel = {p: n for p, n in own_extents(op).items() if p < op.depth + len(op.parallel)}
+        if op.result.space is Space.GLOBAL:
+            frame = self._frame(transfers.memory_order(op.write.address, parallel))
+            lanes = frame.in_rows(narrowed(frame, frame.in_rows(value), dtype))
+            result = self._arguments[op.result]
+            transfers.transfer("ascend.store", frame, lanes, result, op.write.address, where)
+            return
+        if dtype.is_float and dtype is not DType.F32:
+            value = frame.cast(narrowed(frame, value, dtype), "f32")
+        if op.result not in self._shared:
+            lanes = frame.dense(value)
+            borrowed = any(
+                self._placements[t].buffer is lanes.buffer for t in self._shared & {*op.operands}
+            )
+            self._bind(op, frame.private(lanes, lanes.strides) if borrowed else lanes)
+            return
+        kept = self._frame({p: n for p, n in frame.extents.items() if p in parallel})
+        place = self._place(op, kept if parallel else None, value.element)
+        to = place.address(op.at)
+        frame = self._frame(transfers.memory_order(to, parallel))
+        if frame.has_rows(
+            Lanes(place.buffer, static_steps(to, parallel) or {}, at_origin(to, parallel))
+        ):
+            transfers.transfer("ascend.copy", frame, frame.in_rows(value), place.buffer, to, where)
+        elif not parallel and op.result.volume == 1:
+            self._builder.emit("ascend.copy", frame.flat(frame.dense(value)), place.buffer.memref)
+        else:
+            lanes = frame.dense(value)
+            at = transfers.address_in(lanes, frame.extents)
+            transfers.copy_elements(frame, lanes.buffer, at, place.buffer, to, where)
+
+    def _bind(self, op: TileOp, lanes: Lanes) -> None:
+        strides = [lanes.strides.get(op.depth + dim, 0) for dim in range(op.result.rank)]
+        self._placements[op.result] = Placement(lanes.buffer, strides, lanes.offset)
+
+    def _place(self, op: TileOp, frame: Frame | None, element: str) -> Placement:
+        """The result's buffer. A new one has the rows of `frame`, unless their padding is dear."""
+        tensor = op.result
+        if tensor not in self._placements:
+            ranks = {position: rank for rank, position in enumerate(frame.extents if frame else ())}
+            order = sorted(
+                tensor.order, key=lambda d: max(ranks.get(p, -1) for p in {*op.at[d].axes, -2})
+            )
+            extents = {dim: static(tensor.shape[dim]) for dim in order if tensor.shape[dim] != 1}
+            layout = self._frame(extents | ({FILLER: 1} if FILLER in ranks else {}))
+            volume = static(tensor.volume)
+            is_load = any(operand.space is Space.GLOBAL for operand in op.operands)
+            if not frame or (not is_load and layout.volume(layout.extents) > volume + _LARGE):
+                layout = Frame(self._builder, extents, 1)
+            length = self._frame({}).rounded(layout.volume(layout.extents))
+            with self._builder.outside_loops(keep=self._tile_nesting):
+                buffer = self._builder.alloc(element, length)
+            strides = layout.strides(layout.extents)
+            self._placements[tensor] = Placement(
+                buffer, [strides.get(d, 0) for d in range(tensor.rank)]
+            )
+        return self._placements[tensor]
+
+
+def _written_in_parts(kernel: TileKernel) -> set[Tensor]:
+    """The scratch tensors with several writers, or that a loop fills for ops after it."""
+    paths = dict(ops_with_paths(kernel.body))
+    writers = Counter(op.result for op in paths)
+    homes = {op.result: path for op, path in paths.items()}
+    found = {tensor for tensor, count in writers.items() if count > 1}
+    found |= {op.result for op in paths if op.at != op.axes[: len(op.parallel)]}
+    for op, path in paths.items():
+        found |= {t for t in op.operands if t in homes and path[: len(homes[t])] != homes[t]}
+    return {tensor for tensor in found if tensor.space is Space.SCRATCH}
