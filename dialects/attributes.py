@@ -130,7 +130,7 @@ class Spelling:
 
     def _read_type(self, type_: ir.Type) -> Tensor:
         if isinstance(type_, ir.DynamicType):
-            space, tensor = type_.params
+            space, tensor = (parameter.maybe_downcast() for parameter in type_.params)
             return replace(self._read_type(tensor.value), space=Space(space.value))
         if not isinstance(type_, ir.RankedTensorType):
             raise ValueError(f"{type_} is not a ranked tensor")

@@ -66,13 +66,14 @@ class Scatter(StageOp, name="scatter"):
     combiner: ir.StringAttr
 
 
-class Launch(Npu.Operation, name="launch"):
-    inputs: Sequence[Operand[Any]]
-    outputs: Sequence[Result[Any]]
-    kernel: Any
+class View(Npu.Operation, name="view"):
+    """The same memory with other dims: a launch is a `func.call` with these where types differ."""
+
+    source: Operand[Any]
+    tensor: Result[Any]
 
     def verify_invariants(self) -> bool:
-        return verified(self, lambda reader, op: rules.launch_faults(reader.launch(op)))
+        return verified(self, _view_faults)
 
 
 class Read(Npu.Operation, name="read"):
@@ -103,5 +104,17 @@ class Check(Npu.Operation, name="check"):
     truth: Result[Any]
 
 
+class Position(Npu.Operation, name="position"):
+    """One of a scatter's positions. They are not yielded, since operands must share a type."""
+
+    number: Operand[Any]
+
+
 class Yield(Npu.Operation, name="yield", traits=[ir.IsTerminatorTrait]):
     values: Sequence[Operand[Any]]
+
+
+def _view_faults(reader: Reader, view: ir.Operation) -> Iterable[str]:
+    source, result = reader.tensor(view.operands[0]), reader.tensor(view.result)
+    if (source.dtype, source.volume) != (result.dtype, result.volume):
+        yield "must keep the element type and the number of elements"

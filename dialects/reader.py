@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch_mlir import ir
@@ -58,18 +59,6 @@ class Reader:
             **self._computation(op, (*outer, *parallel)),
         )
 
-    def launch(self, op: ir.Operation) -> Launch:
-        symbols, name = ir.SymbolTable(self.module), op.attributes["kernel"].value
-        kernel = self.units.get(name) or (name in symbols and self.unit(symbols[name].operation))
-        if not isinstance(kernel, Graph) or kernel.shared is None:
-            raise ValueError(f"@{name} is not a kernel")
-        names = (
-            [a.value or None for a in op.attributes["names"]] if "names" in op.attributes else []
-        )
-        results = tuple(map(self.tensor, op.results, names or [None] * len(op.results)))
-        operands = tuple(map(self.tensor, op.operands))
-        return Launch(kernel, operands, results, read_origins(op.location)[0])
-
     def tensor(self, value: ir.Value, name: str | None = None) -> Tensor:
         if (tensor := self.tensors.get(value)) is None:
             tensor = self.tensors[value] = self.spelling.read_type(value.type, name)
@@ -83,17 +72,35 @@ class Reader:
         block, sizes = function.regions[0].blocks[0], self.spelling.sizes
         inputs = tuple(map(self.tensor, block.arguments))
         *ops, terminator = (op.operation for op in block)
-        if unknown := [op.name for op in ops if not op.name.startswith("npu.")]:
-            raise ValueError(f"@{name} holds '{unknown[0]}', which is not in the npu dialect")
-        if ops and ops[0].name == "npu.launch":
-            launches = tuple(map(self.launch, ops))
+        if any(op.name == "func.call" for op in ops):
+            launches = tuple(self._launches(ops))
             outputs = tuple(map(self.tensor, terminator.operands))
             return FusedGraph(inputs, launches, outputs, sizes, name)
+        if unknown := [op.name for op in ops if not op.name.startswith("npu.")]:
+            raise ValueError(f"@{name} holds '{unknown[0]}', which is not in the npu dialect")
         stages = tuple(map(self.stage, ops))
         attributes = function.attributes
         shared = attributes["npu.shared"].value if "npu.shared" in attributes else None
         outputs = tuple(map(self.tensor, terminator.operands))
         return Graph(inputs, stages, outputs, sizes, name, shared)
+
+    def _launches(self, ops: list[ir.Operation]) -> Iterator[Launch]:
+        """The calls. What a result is to the caller is the view that it takes of it, if any."""
+        views = {op.result: op.operands[0] for op in ops if op.name == "npu.view"}
+        results = {result for op in ops if op.name == "func.call" for result in op.results}
+        seen_as = {source: view for view, source in views.items() if source in results}
+        symbols = ir.SymbolTable(self.module)
+        for call in (op for op in ops if op.name == "func.call"):
+            kernel = self.unit(symbols[call.attributes["callee"].value].operation)
+            if not isinstance(kernel, Graph) or kernel.shared is None:
+                raise ValueError(f"@{kernel.name} is called, but is not a kernel")
+            stored = call.attributes["npu.names"] if "npu.names" in call.attributes else ()
+            names = [name.value or None for name in stored] or [None] * len(call.results)
+            for result, name in zip(call.results, names, strict=True):
+                self.tensors[result] = self.tensor(seen_as.get(result, result), name)
+            operands = tuple(self.tensor(views.get(value, value)) for value in call.operands)
+            outputs = tuple(map(self.tensor, call.results))
+            yield Launch(kernel, operands, outputs, read_origins(call.location)[0])
 
     def _tile_kernel(self, kernel: ir.Operation, name: str) -> TileKernel:
         block = kernel.regions[0].blocks[0]
@@ -129,17 +136,21 @@ class Reader:
 
     def _body(self, parent: ir.Operation, extents: Shape) -> tuple[Scalar, ...]:
         done: dict[ir.Value, Scalar] = {}
+        positions: list[Any] = []
         for view in parent.regions[0].blocks[0]:
             op = view.operation
             name, operands = op.name, list(op.operands)
-            args = [done.get(value) for value in operands[name == "npu.read" :]]
+            args: list[Any] = [done.get(value) for value in operands[name == "npu.read" :]]
             if None in args:
                 raise ValueError("a body may use outside values only as the tensor of a read")
             if name == "npu.yield":
-                return tuple(args)  # type: ignore[arg-type]
-            if not operands and not op.results:
-                break
-            done[op.result] = self._scalar(op, name, args, extents)  # type: ignore[arg-type]
+                return (*args, *positions)
+            if name == "npu.position":
+                positions += args
+            elif len(op.results) != 1:
+                raise ValueError(f"a body cannot hold '{name}'")
+            else:
+                done[op.result] = self._scalar(op, name, args, extents)
         raise ValueError("a body must end with npu.yield")
 
     def _scalar(self, op: ir.Operation, name: str, args: list[Scalar], extents: Shape) -> Scalar:

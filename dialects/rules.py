@@ -1,16 +1,16 @@
-"""What makes a stage, launch or tile op valid. Each function yields the rules that are broken."""
+"""What makes a stage or a tile op valid."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from npucc.dialects import scalar
-from npucc.dialects.graph import Launch
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tile import TileOp
 
 
 def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
+    """The rules that `stage` breaks."""
     kind, dtype = stage.kind, stage.result.dtype
     data = 2 if kind in (Kind.CONTRACT, Kind.SCATTER) else 1
     expected = data + len(stage.along) * (kind is Kind.SCATTER)
@@ -45,13 +45,6 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
                 last = None if index.quotients else index.upper
                 if last is not None and (last - extent).nonnegative and _runs(stage):
                     yield f"index {index} passes the end of a dim of {extent} without a guard"
-
-
-def launch_faults(launch: Launch) -> Iterator[str]:
-    given = [tensor.dtype for tensor in (*launch.operands, *launch.results)]
-    taken = [tensor.dtype for tensor in (*launch.kernel.inputs, *launch.kernel.outputs)]
-    if given != taken or len(launch.results) != len(launch.kernel.outputs):
-        yield f"does not match the signature of @{launch.kernel.name}"
 
 
 def _runs(stage: Stage | TileOp) -> bool:

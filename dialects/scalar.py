@@ -176,7 +176,9 @@ def read(tensor: Tensor, indices: Sequence[Index | Scalar]) -> Scalar:
     """An element of `tensor`. An index that is data must already be known to be in range."""
     lookups = {dim: at for dim, at in enumerate(indices) if isinstance(at, Scalar)}
     plain = tuple(ZERO if isinstance(at, Scalar) else at for at in indices)
-    return load(Access(tensor, plain, lookups=tuple(lookups)), *lookups.values())
+    mixed = len({at.dtype for at in lookups.values()}) > 1
+    positions = (at.cast(DType.I64) if mixed else at for at in lookups.values())
+    return load(Access(tensor, plain, lookups=tuple(lookups)), *positions)
 
 
 def load(access: Access, *lookups: Scalar) -> Scalar:

@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 from npucc.dialects.dtypes import DType
 
 KIB = 1024
+_EXACT_MATH = frozenset({"sqrt", "floor", "ceil", "round", "trunc"})
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Target:
     cores: int
     scratchpad_bytes: int
     """What one core can keep near it: a level-2 cache, or the unified buffer."""
+    nearest_bytes: int
+    """The part of that which is free to read again: a level-1 cache, or all of the buffer."""
     alignment: int
     vector_bytes: int
     burst_bytes: int
@@ -27,10 +30,13 @@ class Target:
     bytes_per_cycle: float
     """One core's share of the memory bandwidth."""
     launch_cycles: int
+    """What it takes to start all the cores on a kernel and wait for them."""
+    step_cycles: int
+    """What it takes to start one op on one tile."""
     megahertz: int
     needs_dma: bool = False
     """Whether compute reaches only the scratchpad, whose size is then a hard limit."""
-    native_math: frozenset[str] = frozenset({"sqrt", "floor", "ceil", "round", "trunc", "copysign"})
+    native_math: frozenset[str] = _EXACT_MATH
     refused_dtypes: frozenset[DType] = frozenset()
     registers: int = 0
     cpu: str = ""
@@ -73,14 +79,17 @@ def _cpu(cpu: str, vector_bytes: int, registers: int) -> Target:
         name="cpu",
         cores=4,
         scratchpad_bytes=512 * KIB,
+        nearest_bytes=32 * KIB,
         alignment=64,
         vector_bytes=vector_bytes,
         burst_bytes=256,
         bytes_per_cycle=12,
         launch_cycles=3000,
+        step_cycles=40,
         megahertz=3000,
         registers=registers,
         cpu=cpu,
+        native_math=_EXACT_MATH | {"copysign"} | ({"fma"} if cpu != "x86-64-v2" else set()),
     )
 
 
@@ -89,14 +98,16 @@ def _ascend(chip: str, cores: int, megahertz: int) -> Target:
         name="ascend910b",
         cores=cores,
         scratchpad_bytes=192 * KIB,
+        nearest_bytes=192 * KIB,
         alignment=32,
         vector_bytes=256,
         burst_bytes=128,
         bytes_per_cycle=1.6e12 / (megahertz * 1e6) / cores,
         launch_cycles=4000,
+        step_cycles=300,
         megahertz=megahertz,
         needs_dma=True,
-        native_math=frozenset({"sqrt", "exp", "log", "floor", "ceil", "round", "trunc"}),
+        native_math=_EXACT_MATH | {"exp", "log"},
         refused_dtypes=frozenset({DType.F64}),
         chip=chip,
         fuses_contracts=False,

@@ -48,6 +48,11 @@ class Tensor:
         return dense_strides(self.shape) if self.strides is None else self.strides
 
     @cached_property
+    def order(self) -> list[int]:
+        """The dims, slowest first."""
+        return sorted(range(self.rank), key=lambda dim: -self.layout[dim].hint)
+
+    @cached_property
     def span(self) -> Index:
         """How many elements lie from the first to the last, if there is any element."""
         return self.address([extent - 1 for extent in self.shape]) + 1

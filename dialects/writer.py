@@ -95,15 +95,24 @@ class _Writer:
         self.values[stage.result] = op.result
 
     def _launch(self, launch: Launch) -> None:
+        kernel = launch.kernel
         names = ir.ArrayAttr.get([ir.StringAttr.get(t.name or "") for t in launch.results])
-        op = ir.Operation.create(
-            "npu.launch",
-            self._types(launch.results),
-            self._operands(launch.operands),
-            {"kernel": ir.FlatSymbolRefAttr.get(launch.kernel.name), "names": names},
+        call = ir.Operation.create(
+            "func.call",
+            self._types(kernel.outputs),
+            list(map(self._viewed, self._operands(launch.operands), kernel.inputs)),
+            {"callee": ir.FlatSymbolRefAttr.get(kernel.name), "npu.names": names},
             loc=write_origins(launch.origins),
         )
-        self.values.update(zip(launch.results, op.results, strict=True))
+        self.values.update(zip(launch.results, map(self._viewed, call.results, launch.results)))
+
+    def _viewed(self, value: ir.Value, tensor: Tensor) -> ir.Value:
+        types = self._types([tensor])
+        return (
+            value
+            if [value.type] == types
+            else ir.Operation.create("npu.view", types, [value]).result
+        )
 
     def _computation(
         self,
@@ -125,7 +134,9 @@ class _Writer:
             done: dict[Scalar, ir.Value] = {}
             for node in stage.nodes:
                 done[node] = self._scalar(node, [done[arg] for arg in node.args])
-            ir.Operation.create("npu.yield", operands=[done[value] for value in stage.values])
+            for position in stage.values[2:]:
+                ir.Operation.create("npu.position", operands=[done[position]])
+            ir.Operation.create("npu.yield", operands=[done[value] for value in stage.values[:2]])
         return op
 
     def _scalar(self, node: Scalar, operands: list[ir.Value]) -> ir.Value:

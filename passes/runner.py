@@ -35,8 +35,7 @@ def run_passes(program: ir.Module | Unit, passes: Iterable[Pass]) -> ir.Module |
             except (ArithmeticError, AssertionError, LookupError, TypeError) as error:
                 error.add_note(f"To reproduce: {_reproducer(program, step)}")
                 raise
-            if directory := os.environ.get(DUMP_VARIABLE):
-                _dump(as_module(program), Path(directory), step)
+            dump(program, step.name())
         return program
 
 
@@ -51,10 +50,12 @@ def as_module(program: ir.Module | Unit) -> ir.Module:
     return program if isinstance(program, ir.Module) else to_module(program)
 
 
-def _dump(module: ir.Module, directory: Path, step: Pass) -> None:
-    module.operation.verify()
-    directory.mkdir(parents=True, exist_ok=True)
-    (directory / f"{next(_dump_numbers):04}-{step.name()}.mlir").write_text(str(module))
+def dump(program: ir.Module | Unit, label: str) -> None:
+    if directory := os.environ.get(DUMP_VARIABLE):
+        module = as_module(program)
+        module.operation.verify()
+        Path(directory).mkdir(parents=True, exist_ok=True)
+        Path(directory, f"{next(_dump_numbers):04}-{label}.mlir").write_text(str(module))
 
 
 def _reproducer(program: ir.Module | Unit, step: Pass) -> str:

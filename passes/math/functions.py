@@ -40,13 +40,33 @@ def expand(value: Scalar, native: Set[str]) -> Scalar:
         if node.op == "pow" and power.is_simple(node.args[1]):
             return power.simple_pow(*node.args)
         expansion = _EXPANSIONS[node.dtype].get(node.op)
-        return expansion(*node.args) if expansion else node
+        return finished(expansion(*node.args), node) if expansion else node
+
+    def finished(expansion: Scalar, original: Scalar) -> Scalar:
+        return _with_fma(expansion, original) if "fma" in native else expansion
 
     if "exp" not in native:
-        value = scalar.rewrite(value, _expand_one_plus_exp)
+        value = scalar.rewrite(value, lambda node: finished(_expand_one_plus_exp(node), node))
     while (simpler := scalar.rewrite(value, expanded)) is not value:  # expansions use each other
         value = simpler
     return value
+
+
+def _with_fma(expansion: Scalar, original: Scalar) -> Scalar:
+    """Fuse only the expansion's own products. The user's are rounded as in eager, or else
+    `x * s - max(x * s)` could be far above zero."""
+    if expansion is original:
+        return original
+    users = set(scalar.walk(original))
+
+    def fused(node: Scalar) -> Scalar:
+        if node.op == "add" and node.dtype.is_float and node not in users:
+            for product, addend in (node.args, node.args[::-1]):
+                if product.op == "mul" and product not in users:
+                    return scalar.apply("fma", *product.args, addend)
+        return node
+
+    return scalar.rewrite(expansion, fused)
 
 
 def _expand_one_plus_exp(node: Scalar) -> Scalar:

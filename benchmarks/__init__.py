@@ -1,0 +1,1 @@
+"""Races npucc against its peers. Run `python -m benchmarks --help`."""

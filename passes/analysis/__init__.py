@@ -1,0 +1,1 @@
+"""What passes ask about stages without changing them."""

@@ -1,0 +1,72 @@
+"""How a stage's axes move through memory, at the hinted sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from npucc.dialects.index import Index, Quotient
+from npucc.dialects.stage import Stage
+from npucc.dialects.tensor import Access
+
+_SMALL_GAP = 4  # a stride this short still uses every cache line
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The average step, in elements, of each axis that moves an address: shortest first."""
+
+    steps: tuple[tuple[float, int], ...]
+
+    @property
+    def axes(self) -> list[int]:
+        return [position for _, position in self.steps]
+
+    def measure(self, extents: Sequence[int]) -> tuple[float, float]:
+        """How many elements a box of `extents` touches, and how many of them lie in one run."""
+        runs, run = 1.0, 1.0
+        for step, position in self.steps:
+            if runs == 1 and step <= max(run, _SMALL_GAP):
+                run += step * (extents[position] - 1)
+            else:
+                runs *= extents[position]
+        return runs * run, run
+
+
+@lru_cache(maxsize=4096)
+def walk_of(address: Index) -> Walk:
+    steps = ((abs(_slope(address, position)), position) for position in address.axes)
+    return Walk(tuple(sorted(step for step in steps if step[0])))
+
+
+def hints(extents: Sequence[Index]) -> list[int]:
+    return [max(1, extent.hint) for extent in extents]
+
+
+def points(stage: Stage) -> int:
+    return math.prod(hints(stage.extents))
+
+
+def touched(stage: Stage, access: Access) -> float:
+    """About how many distinct elements `access` reaches."""
+    if access.lookups:
+        return min(points(stage), access.tensor.volume.hint)
+    return math.prod(hints([stage.extents[position] for position in access.axes]))
+
+
+def main_walk(stage: Stage, accesses: Sequence[Access]) -> Walk:
+    """The walk of the first of `accesses` that reaches the most elements."""
+    largest = max(accesses, key=lambda access: touched(stage, access), default=stage.write)
+    return walk_of(largest.address)
+
+
+def _slope(index: Index, position: int) -> float:
+    slope = 0.0
+    for atom, scale in index.parts.items():
+        if isinstance(atom, Quotient):
+            slope += scale.hint * _slope(atom.dividend, position) / max(1, atom.divisor.hint)
+        elif atom is not None and atom.position == position:
+            slope += scale.hint
+    return slope

@@ -1,0 +1,1 @@
+"""From tile kernels to native vector code."""

@@ -1,0 +1,194 @@
+"""Chooses a nest's vector axis, its loop order, and how many points one step holds in registers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from npucc.dialects import scalar
+from npucc.dialects.index import Index
+from npucc.dialects.stage import Kind
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Access
+from npucc.passes.analysis.cost import instructions
+from npucc.passes.analysis.locality import walk_of
+from npucc.passes.cpu.memory import LONGEST_SHUFFLE
+from npucc.passes.cpu.nests import Nest
+
+_STEP_INSTRUCTIONS = 96  # enough to fill the pipeline; more only costs compile time
+_WHOLE_ROW_INSTRUCTIONS = 400  # worth spending to make the masks at a row's ends constant
+_SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
+
+
+@dataclass(frozen=True)
+class Blocking:
+    order: tuple[int, ...]
+    """All the axes, outermost first; the serial ones are innermost."""
+    vector: int | None
+    copies: dict[int, int]
+    """How many points, or vectors, of an axis each step takes; one if it is not listed."""
+    transposed: int | None = None
+    """An axis with as many copies as lanes, along which some reads are contiguous."""
+
+
+def choose_blocking(nest: Nest, target: Target) -> Blocking:
+    return _Planner(nest, target).blocking()
+
+
+class _Planner:
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.nest, self.target, self.lanes = nest, target, target.vector_bytes // 4
+        self.extents = {n: max(1, extent.hint) for n, extent in nest.extents.items()}
+        self.length = math.prod(self.extents[n] for n in nest.serial)
+        self.arithmetic = instructions(nest.nodes) + len(nest.accumulating)
+        self.body = self.arithmetic + len(nest.reads) + 1
+        self.kind = nest.ops[-1].kind
+
+    def blocking(self) -> Blocking:
+        nest = self.nest
+        vector = min([None, *self._candidates()], key=self._cost)
+        order = [*self._slowest_first(nest.parallel), *self._slowest_first(list(nest.serial))]
+        if self.kind is Kind.SCATTER:
+            return Blocking((*order[: len(nest.parallel)], *nest.serial), vector, {})
+        if vector is None:
+            return Blocking(tuple(order), None, {})
+        order.remove(vector)
+        order.insert(len(order) if vector in nest.serial else len(nest.parallel) - 1, vector)
+        if vector in nest.serial:
+            return Blocking(tuple(order), vector, self._row_copies(vector, order))
+        if nest.serial:
+            return Blocking(tuple(order), vector, self._column_copies(vector, order))
+        if (across := self._transposable(vector)) is not None:
+            return Blocking(tuple(order), vector, {across: self.lanes}, across)
+        return Blocking(tuple(order), vector, self._map_copies(vector))
+
+    def _candidates(self) -> list[int]:
+        nest = self.nest
+        if self.kind is Kind.SCATTER:
+            moving = scalar.axes_used(scalar.walk(*nest.ops[0].values[1:]))
+            return [position for position in nest.parallel if position not in moving]
+        return nest.parallel if self.kind is Kind.SCAN else list(nest.extents)
+
+    def _cost(self, vector: int | None) -> float:
+        """Instructions for each point of the nest."""
+        if vector is None:
+            return self.body + 3 * bool(self.nest.serial)
+        step = self.arithmetic + 1 + sum(self._read_cost(a, vector) for a in self.nest.reads)
+        finish = 0.0
+        for op in self.nest.ops:
+            if op.kind not in (Kind.REDUCE, Kind.CONTRACT):
+                step += self._write_cost(op.write, vector)
+            elif vector in self.nest.serial:
+                finish += 4 / self.length
+            else:
+                step += self._write_cost(op.write, vector) / self.length
+        extent = self.extents[vector]
+        return step * math.ceil(extent / self.lanes) / extent + finish
+
+    def _read_cost(self, access: Access, vector: int) -> float:
+        stride = _stride(access.address, vector)
+        if access.lookups and stride == 0:
+            return 3 * self.lanes
+        if stride is None or abs(stride) > LONGEST_SHUFFLE:
+            return 2 * self.lanes + 2 * self.lanes * (access.address.stride(vector) is None)
+        return 0.5 if stride == 0 else 1 if stride == 1 else 2 * abs(stride)
+
+    def _write_cost(self, access: Access, vector: int) -> float:
+        stride = _stride(access.address, vector)
+        if stride == 1:
+            return 1
+        fields = math.prod(self.extents[n] for n in self._fields(access, vector))
+        return 2 * fields if fields == stride else 2.5 * self.lanes
+
+    def _fields(self, access: Access, vector: int) -> list[int]:
+        """The short axes that fill the gaps between one lane's address and the next."""
+        stride = _stride(access.address, vector) or 0
+        if stride > LONGEST_SHUFFLE + 1:
+            return []
+        inner = (n for n in self.nest.parallel if 0 < (_stride(access.address, n) or 0) < stride)
+        return [position for position in inner if self._is_whole(position)]
+
+    def _is_whole(self, position: int) -> bool:
+        """Whether the axis has the same known length on every tile."""
+        bounded = any(position in condition.axes for condition in self.nest.where)
+        return self.nest.extents[position].constant is not None and not bounded
+
+    def _slowest_first(self, axes: list[int]) -> list[int]:
+        accesses = [*self.nest.reads, *(op.write for op in self.nest.ops)]
+        main = max(
+            accesses, key=lambda a: math.prod(self.extents.get(n, 1) for n in a.address.axes)
+        )
+        walked = walk_of(main.address).axes
+        return sorted(axes, key=lambda n: -walked.index(n) if n in walked else -len(walked))
+
+    def _vectors(self, position: int) -> int:
+        return math.ceil(self.extents[position] / self.lanes)
+
+    def _affordable(self, most: int) -> int:
+        """A power of two copies of the body, whose accumulators leave half the registers free."""
+        widths = sum(op.result.dtype.compute.bytes / 4 for op in self.nest.accumulating)
+        copies = min(
+            most, _STEP_INSTRUCTIONS / self.body, self.target.registers / 2 / max(1, widths)
+        )
+        return 1 << max(0, int(math.log2(copies)))
+
+    def _map_copies(self, vector: int) -> dict[int, int]:
+        copies = {n: self.extents[n] for n in self._fields(self.nest.ops[-1].write, vector)}
+        edges = any(vector in guard.axes for access in self.nest.reads for guard in access.guards)
+        budget = _WHOLE_ROW_INSTRUCTIONS if edges else _STEP_INSTRUCTIONS
+        row = self._vectors(vector)
+        if self._is_whole(vector) and row * self.body * math.prod(copies.values()) <= budget:
+            return copies | {vector: row}
+        return copies | {vector: 1 if copies else self._affordable(2 if edges else 4)}
+
+    def _column_copies(self, vector: int, order: list[int]) -> dict[int, int]:
+        """Lanes are separate results: take several vectors of them, or several rows of them."""
+        if self.kind is Kind.SCAN:
+            return {}
+        if (rows := self._reusing_axis(vector, order)) is not None:
+            columns = min(self._vectors(vector), self.target.registers // 8)
+            return {vector: columns, rows: min(self.extents[rows], 6)}
+        room = self._affordable(8)
+        columns = min(room, self._vectors(vector))
+        return {
+            vector: columns,
+            order[-1]: max(1, min(room // columns, self.extents[order[-1]] // 4)),
+        }
+
+    def _row_copies(self, vector: int, order: list[int]) -> dict[int, int]:
+        """Lanes are parts of one result: short rows share the work of combining their lanes."""
+        nest = self.nest
+        bounding = {n for c in nest.where if not c.axes.isdisjoint(nest.serial) for n in c.axes}
+        rows = [n for n in order if n in nest.parallel and n not in bounding]
+        room = self._affordable(8)
+        if (
+            rows
+            and self._vectors(vector) * self.length / self.extents[vector] <= _SHORT_ROW_VECTORS
+        ):
+            count = min(max(room, 2), self.lanes, self.extents[rows[-1]])
+            return {rows[-1]: count, vector: max(1, min(room // count, self._vectors(vector) // 2))}
+        return {vector: min(room, 1 << max(0, self._vectors(vector).bit_length() - 3))}
+
+    def _reusing_axis(self, vector: int, order: list[int]) -> int | None:
+        """For a contraction, an axis whose points all use the same vector loads."""
+        if self.kind is not Kind.CONTRACT:
+            return None
+        walked = {n for a in self.nest.reads if vector in a.address.axes for n in a.address.axes}
+        return next(
+            (n for n in reversed(order) if n in self.nest.parallel and n not in walked), None
+        )
+
+    def _transposable(self, vector: int) -> int | None:
+        for access in self.nest.reads:
+            stride = access.address.stride(vector)
+            if stride is not None and abs(stride.hint) > LONGEST_SHUFFLE and not access.lookups:
+                for position in self.nest.parallel:
+                    long = self.extents[position] >= self.lanes and self.body <= _STEP_INSTRUCTIONS
+                    if long and access.address.stride(position) == 1:
+                        return position
+        return None
+
+
+def _stride(address: Index, position: int) -> int | None:
+    stride = address.stride(position)
+    return None if stride is None else stride.constant

@@ -1,0 +1,57 @@
+"""Converts between what memory holds and the compute types."""
+
+from __future__ import annotations
+
+from torch_mlir.dialects.arith import CmpFPredicate, CmpIPredicate
+
+from npucc.dialects.attributes import integer
+from npucc.dialects.dtypes import DType
+from npucc.passes.cpu.builder import Builder, Value
+
+_SIGNLESS = {8: DType.I8, 16: DType.I16, 32: DType.I32, 64: DType.I64}
+
+
+def stored_as(dtype: DType) -> DType:
+    """The type that loads and stores move. LLVM's own bf16 calls helpers that are not linked."""
+    return dtype if dtype.is_float and dtype is not DType.BF16 else _SIGNLESS[dtype.bits]
+
+
+def widen(builder: Builder, raw: Value, dtype: DType) -> Value:
+    op = builder.elementwise
+    if dtype is DType.BOOL:
+        return builder.compare(CmpIPredicate.ne, raw, 0)
+    if dtype is DType.BF16:
+        bits = op("arith.shli", op("arith.extui", raw, dtype=DType.I32), 16)
+        return op("arith.bitcast", bits, dtype=DType.F32)
+    if raw.dtype is dtype.compute:
+        return raw
+    name = "arith.extf" if dtype.is_float else "arith.extui" if dtype.is_unsigned else "arith.extsi"
+    return op(name, raw, dtype=dtype.compute)
+
+
+def shrink(builder: Builder, value: Value, dtype: DType) -> Value:
+    """The inverse of `widen`, for a value that `dtype` holds exactly."""
+    op, raw = builder.elementwise, stored_as(dtype)
+    if dtype is DType.BF16:
+        value = op("arith.shrui", op("arith.bitcast", value, dtype=DType.I32), 16)
+    if value.dtype is raw:
+        return value
+    name = (
+        "arith.extui" if dtype is DType.BOOL else "arith.truncf" if raw.is_float else "arith.trunci"
+    )
+    return op(name, value, dtype=raw)
+
+
+def narrow(builder: Builder, value: Value, dtype: DType) -> Value:
+    """The nearest value that `dtype` holds, in the compute type."""
+    if dtype is not DType.BF16:
+        return widen(builder, shrink(builder, value, dtype), dtype)
+    op = builder.elementwise
+    bits = op("arith.bitcast", value, dtype=DType.I32)
+    odd = op("arith.andi", op("arith.shrui", bits, 16), 1)
+    rounded = op("arith.addi", op("arith.addi", bits, 0x7FFF), odd)
+    # Rounding could carry a NaN into the sign, so set all its bits instead.
+    unordered = {"predicate": integer(int(CmpFPredicate.UNO))}
+    nan = op("arith.cmpf", value, value, dtype=DType.BOOL, attributes=unordered)
+    rounded = op("arith.ori", rounded, op("arith.extsi", nan, dtype=DType.I32))
+    return op("arith.bitcast", op("arith.andi", rounded, -(2**16)), dtype=DType.F32)

@@ -1,0 +1,97 @@
+"""Computes scalar expressions, on vectors where they differ from lane to lane."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from torch_mlir import ir
+
+from npucc.dialects import arithmetic, scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.targets import Target
+from npucc.passes.cpu import elements
+from npucc.passes.cpu.builder import Value
+from npucc.passes.cpu.memory import Memory
+
+
+def given(value: Value) -> Scalar:
+    """A scalar that stands for a value which has already been computed."""
+    assert value.dtype is not None
+    return Scalar("given", value.dtype, (), value)
+
+
+class Evaluator:
+    def __init__(
+        self, memory: Memory, status: Value, messages: Sequence[str], target: Target
+    ) -> None:
+        """A failed check stores its message's number, counting from one, at `status`."""
+        self.memory, self.indices, self.builder = memory, memory.indices, memory.builder
+        self.status, self.messages = status, messages
+        self.lanes, self.fuses = target.vector_bytes // 4, "fma" in target.native_math
+        # Without this flag, x86 spends more on the sign of a zero than on the maximum.
+        self._any_zero = {"fastmath": ir.Attribute.parse("#arith.fastmath<nsz>")}
+
+    def value(self, root: Scalar) -> Value:
+        return self.values([root])[0]
+
+    def values(
+        self, roots: Sequence[Scalar], known: dict[Scalar, Value] | None = None
+    ) -> list[Value]:
+        """Compute the roots in lockstep, so that independent chains overlap in the pipeline."""
+        done = dict(known or {})
+        for nodes in itertools.zip_longest(*map(scalar.walk, roots)):
+            for node in nodes:
+                if node is not None and node not in done:
+                    done[node] = self._compute(node, [done[arg] for arg in node.args])
+        return [done[root] for root in roots]
+
+    def _compute(self, node: Scalar, args: list[Value]) -> Value:
+        builder, detail = self.builder, node.detail
+        match node.op:
+            case "given":
+                return detail  # type: ignore[no-any-return]
+            case "const":
+                return builder.constant(detail, node.dtype)
+            case "index":
+                return self.indices.value(detail, node.dtype)
+            case "holds":
+                return self.indices.holds([detail])
+            case "read":
+                return self.memory.load(detail, args, self.lanes)
+            case "narrow":
+                return elements.narrow(builder, args[0], detail)
+            case "check":
+                self._report(args[0], detail)
+                return args[0]
+            case "div" | "rem" if node.dtype.is_integer:
+                args[1] = self._safe_divisor(node, *args)
+            case "fma" if not self.fuses:
+                return self.value(given(args[0]) * given(args[1]) + given(args[2]))
+        name, attributes = arithmetic.spell(node)
+        if node.op in ("max", "min") and node.dtype.is_float:
+            attributes = self._any_zero
+        return builder.elementwise(name, *args, dtype=node.dtype, attributes=attributes)
+
+    def _safe_divisor(self, node: Scalar, dividend: Value, divisor: Value) -> Value:
+        """One in place of a divisor that would trap, which a lane past the end may well hold."""
+        if node.args[1].op == "const" and node.args[1].detail not in (0, -1):
+            return divisor
+        top, bottom = given(dividend), given(divisor)
+        traps = bottom.eq(0) | (bottom.eq(-1) & top.eq(node.dtype.lowest))
+        return self.value(scalar.select(traps, 1, bottom))
+
+    def _report(self, passed: Value, check: scalar.Check) -> None:
+        builder = self.builder
+        failed = self.value(~given(passed) & scalar.holds(*check.guards))
+        if failed.lanes:
+            either = {"kind": ir.Attribute.parse("#vector.kind<or>")}
+            failed = builder.pure("vector.reduction", DType.BOOL, 0, [failed], either)
+        number = builder.constant(self.messages.index(check.message) + 1, DType.I32)
+
+        def report() -> list[Value]:
+            builder.store("llvm.store", number, self.status)
+            return []
+
+        builder.branch(failed, [], report)

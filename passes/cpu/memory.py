@@ -1,0 +1,195 @@
+"""Loads and stores: whole vectors where lanes are neighbours, shuffles where they are near."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch_mlir.dialects.arith import CmpIPredicate
+
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import Index, axis, conditions, within
+from npucc.dialects.tensor import Access, Space, Tensor
+from npucc.passes.cpu import elements, shuffles
+from npucc.passes.cpu.builder import Value
+from npucc.passes.cpu.indices import LANE, Indices, at_lane, constant_lanes
+
+MARGIN_BYTES = 512
+"""Readable bytes around the scratchpad, so that a vector may hang over a buffer's end unmasked."""
+LONGEST_SHUFFLE = 7
+"""The longest stride for which loading everything between the lanes beats loading each lane."""
+
+
+class Memory:
+    def __init__(self, indices: Indices, bases: dict[Tensor, Value], harmless: Value) -> None:
+        """`harmless` is where a load goes when its guards fail."""
+        self.indices, self.builder = indices, indices.builder
+        self.bases, self.harmless = bases, harmless
+
+    def load(self, access: Access, lookups: Sequence[Value], lanes: int) -> Value:
+        """A vector of `lanes`, or a scalar if they would all be the same."""
+        tensor, address, guards = access.tensor, access.address, access.guards
+        stride = None if (step := address.stride(LANE)) is None else step.constant
+        moved = self._looked_up(access, lookups)
+        if moved is None and _is_mapped(tensor, address):
+            guards = ()
+        if moved is not None and moved.lanes:
+            stride = None
+
+        if stride == 0:
+            raw = self._scalar(tensor, address, moved, bool(guards))
+        elif stride == 1:
+            raw = self._vector(tensor, address, moved, guards, lanes)
+        elif stride is not None and abs(stride) <= LONGEST_SHUFFLE and moved is None:
+            raw = self._strided(tensor, address, stride, guards, lanes)
+        else:
+            each = [
+                self._scalar(
+                    tensor,
+                    at_lane(address, n),
+                    moved and self.builder.extract(moved, n),
+                    bool(guards),
+                )
+                for n in range(lanes)
+            ]
+            raw = self.builder.pure("vector.from_elements", each[0].dtype, lanes, each)
+        return elements.widen(self.builder, raw, tensor.dtype)
+
+    def store(
+        self, access: Access, value: Value, lanes: int, lookups: Sequence[Value] = ()
+    ) -> None:
+        """Store the lanes whose guards hold. `value` must already be narrowed."""
+        builder, tensor, address = self.builder, access.tensor, access.address
+        raw = elements.shrink(builder, value, tensor.dtype)
+        pointer = partial(self.pointer, tensor, moved=self._looked_up(access, lookups))
+        count = _leading_lanes(access.guards, lanes)
+        if LANE not in address.axes:
+            builder.store("llvm.store", raw, pointer(address))
+        elif address.stride(LANE) != 1:
+            for n in range(lanes if count is None else count):
+                write = partial(
+                    builder.store,
+                    "llvm.store",
+                    builder.extract(raw, n),
+                    pointer(at_lane(address, n)),
+                )
+                if count is None and (guards := conditions(at_lane(g, n) for g in access.guards)):
+                    builder.branch(
+                        self.indices.holds(guards), [], lambda write=write: write() or []
+                    )  # type: ignore[misc]
+                else:
+                    write()
+        elif count is None:
+            mask, raw = self.indices.holds(access.guards), builder.broadcast(raw, lanes)
+            builder.store("llvm.intr.masked.store", raw, pointer(at_lane(address, 0)), mask)
+        else:
+            raw = builder.broadcast(raw, lanes)
+            raw = raw if count == lanes else shuffles.pick(builder, [raw], range(count))
+            builder.store("llvm.store", raw, pointer(at_lane(address, 0)))
+
+    def store_all(self, writes: Sequence[tuple[Access, Value]], lanes: int) -> None:
+        """Store several vectors, interleaving those that together fill a run of memory."""
+        pending = {access.address: (access, value) for access, value in writes}
+        while pending:
+            address, (access, value) = next(iter(pending.items()))
+            stride = (address.stride(LANE) or Index.of(0)).constant or 0
+            fields = [address + field for field in range(min(stride, LONGEST_SHUFFLE + 1))]
+            if (
+                stride < 2
+                or len(fields) < stride
+                or access.guards
+                or not pending.keys() >= {*fields}
+            ):
+                self.store(*pending.pop(address), lanes)
+                continue
+            vectors = [self.builder.broadcast(pending.pop(field)[1], lanes) for field in fields]
+            for start in range(0, stride * lanes, lanes):
+                places = [n % stride * lanes + n // stride for n in range(start, start + lanes)]
+                run = flat_access(access.tensor, at_lane(address, 0) + start + axis(LANE, lanes))
+                self.store(run, shuffles.pick(self.builder, vectors, places), lanes)
+
+    def pointer(self, tensor: Tensor, address: Index, moved: Value | None = None) -> Value:
+        pointer, dtype = self.bases[tensor], elements.stored_as(tensor.dtype)
+        for term in [
+            *([moved] if moved else []),
+            *(self.indices.terms(address) if address != 0 else []),
+        ]:
+            pointer = self.builder.offset(pointer, term, dtype)
+        return pointer
+
+    def _scalar(self, tensor: Tensor, address: Index, moved: Value | None, guarded: bool) -> Value:
+        builder, pointer = self.builder, self.pointer(tensor, address, moved)
+        if guarded and (moved or not _is_mapped(tensor, address)):
+            offset = self.indices.value(address)
+            offset = builder.elementwise("arith.addi", offset, moved) if moved else offset
+            size = builder.elementwise("arith.maxsi", self.indices.value(tensor.span), 0)
+            pointer = self._or_harmless(builder.compare(CmpIPredicate.ult, offset, size), pointer)
+        return builder.load("llvm.load", elements.stored_as(tensor.dtype), 0, pointer)
+
+    def _vector(
+        self,
+        tensor: Tensor,
+        address: Index,
+        moved: Value | None,
+        guards: Sequence[Index],
+        lanes: int,
+    ) -> Value:
+        builder, dtype = self.builder, elements.stored_as(tensor.dtype)
+        pointer = self.pointer(tensor, at_lane(address, 0), moved)
+        if uniform := [guard for guard in guards if LANE not in guard.axes]:
+            pointer = self._or_harmless(self.indices.holds(uniform), pointer)
+        if varying := [guard for guard in guards if LANE in guard.axes]:
+            mask, zeros = self.indices.holds(varying), builder.constant((0,) * lanes, dtype)
+            return builder.load("llvm.intr.masked.load", dtype, lanes, pointer, mask, zeros)
+        return builder.load("llvm.load", dtype, lanes, pointer)
+
+    def _strided(
+        self, tensor: Tensor, address: Index, stride: int, guards: Sequence[Index], lanes: int
+    ) -> Value:
+        """Load the run that the lanes lie in, and not an element beyond it."""
+        lowest, length = (
+            at_lane(address, 0 if stride > 0 else lanes - 1),
+            abs(stride) * (lanes - 1) + 1,
+        )
+        starts = [min(start, length - lanes) for start in range(0, length, lanes)]
+        pieces = []
+        for start in starts:
+            run, needed = lowest + start + axis(LANE, lanes), guards
+            if any(LANE in guard.axes for guard in guards):
+                needed = () if _is_mapped(tensor, run) else within(run, tensor.span)
+            pieces.append(self._vector(tensor, run, None, needed, lanes))
+        offsets = range(0, length, abs(stride))[:: 1 if stride > 0 else -1]
+        places = [n // lanes * lanes + n - starts[n // lanes] for n in offsets]
+        return shuffles.pick(self.builder, pieces, places)
+
+    def _looked_up(self, access: Access, lookups: Sequence[Value]) -> Value | None:
+        """How many elements the data in `lookups` adds to the address."""
+        op, moved = self.builder.elementwise, None
+        for dim, value in zip(access.lookups, lookups, strict=True):
+            wide = value if value.dtype is DType.I64 else op("arith.extsi", value, dtype=DType.I64)
+            step = op("arith.muli", wide, self.indices.value(access.tensor.layout[dim]))
+            moved = step if moved is None else op("arith.addi", moved, step)
+        return moved
+
+    def _or_harmless(self, condition: Value, pointer: Value) -> Value:
+        return self.builder.pure("llvm.select", None, 0, [condition, pointer, self.harmless])
+
+
+def flat_access(tensor: Tensor, address: Index, guards: tuple[Index, ...] = ()) -> Access:
+    """An access to `address`, in a tensor that has a dim of stride one."""
+    dim = tensor.layout.index(Index.of(1))
+    indices = tuple(address if each == dim else Index.of(0) for each in range(tensor.rank))
+    return Access(tensor, indices, guards)
+
+
+def _is_mapped(tensor: Tensor, address: Index) -> bool:
+    margin = MARGIN_BYTES // tensor.dtype.bytes if tensor.space is Space.SCRATCH else 0
+    return (address + margin).below(tensor.span + 2 * margin)
+
+
+def _leading_lanes(guards: Sequence[Index], lanes: int) -> int | None:
+    """How many lanes pass, if that is known. A store is only ever guarded at its end."""
+    masks = [constant_lanes(guard) for guard in guards]
+    if not all(masks):
+        return None
+    return min([lanes, *(sum(value >= 0 for value in mask or ()) for mask in masks)])

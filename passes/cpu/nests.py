@@ -1,0 +1,136 @@
+"""Gathers neighbouring tile ops that can run in one loop nest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from npucc.dialects import scalar
+from npucc.dialects.index import ZERO, Index, axis, conditions
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind
+from npucc.dialects.tensor import Access
+from npucc.dialects.tile import TileOp
+from npucc.passes.kernel.merge_axes import evenly_spaced
+
+_MOST_NODES = 200  # beyond this, sharing a loop only spills registers
+_REDUCTIONS = (Kind.REDUCE, Kind.CONTRACT)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Ops over the same axes, none of which reads what another writes.
+
+    Results accumulate over the axes in `serial`; the other axes are independent.
+    """
+
+    ops: tuple[TileOp, ...]
+    extents: dict[int, Index]
+    serial: tuple[int, ...]
+    where: tuple[Index, ...]
+
+    @cached_property
+    def nodes(self) -> list[Scalar]:
+        return scalar.walk(*(value for op in self.ops for value in op.values))
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return [node.detail for node in self.nodes if node.op == "read"]
+
+    @cached_property
+    def parallel(self) -> list[int]:
+        return [position for position in self.extents if position not in self.serial]
+
+    @property
+    def accumulating(self) -> list[TileOp]:
+        return [op for op in self.ops if op.kind in (*_REDUCTIONS, Kind.SCAN)]
+
+    def substitute(self, axes: dict[int, Index]) -> Nest:
+        """Replace axes everywhere; the caller changes the extents to suit."""
+        ops = tuple(
+            replace(op.substitute(axes), at=tuple(index.substitute(axes) for index in op.at))
+            for op in self.ops
+        )
+        return replace(self, ops=ops, where=conditions(c.substitute(axes) for c in self.where))
+
+
+def gather(ops: Sequence[TileOp]) -> Iterator[Nest]:
+    group: list[TileOp] = []
+    for op in (part for op in ops for part in _parts(op)):
+        if group and (joined := _joined(group, op)) is not None:
+            group.append(joined)
+            continue
+        if group:
+            yield _nest(group)
+        group = [op]
+    if group:
+        yield _nest(group)
+
+
+def _parts(op: TileOp) -> list[TileOp]:
+    """A scatter is a map that fills the tile, then updates that do not walk the scattered dims."""
+    if op.kind is not Kind.SCATTER:
+        return [op]
+    first_source = op.depth + len(op.parallel)
+    where = tuple(c for c in op.where if all(position < first_source for position in c.axes))
+    fill = replace(op, kind=Kind.MAP, values=op.values[:1], reduced=(), where=where, along=())
+    scattered = {position for dim in op.along for position in op.at[dim].axes}
+    parallel = tuple(
+        Index.of(1) if n in scattered else x for n, x in enumerate(op.parallel, op.depth)
+    )
+    at = tuple(ZERO if dim in op.along else index for dim, index in enumerate(op.at))
+    return [fill, replace(op, values=op.values[1:], parallel=parallel, at=at)]
+
+
+def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
+    """`op`, taking the group's results from registers, if it can share the group's loops."""
+    members = [*group, op]
+    own = set(range(op.depth, op.depth + len(op.extents)))
+    alike = all((each.extents, each.where) == (op.extents, op.where) for each in group)
+    simple = all(each.kind in (Kind.MAP, Kind.REDUCE) and not each.resume for each in members)
+    ranks = {len(each.parallel) for each in members if each.kind is Kind.REDUCE}
+    if not (alike and simple and len(ranks) < 2) or any(len(c.axes & own) > 1 for c in op.where):
+        return None
+    written = {each.result: each for each in group}
+    for access in op.reads:
+        source = written.get(access.tensor)
+        if source and (source.kind is not Kind.MAP or access != source.write):
+            return None
+
+    def forwarded(node: Scalar) -> Scalar:
+        source = written.get(node.detail.tensor) if node.op == "read" else None
+        return node if source is None else source.term.narrow(source.result.dtype)
+
+    op = op.map_values(lambda value: scalar.rewrite(value, forwarded))
+    size = len(scalar.walk(*op.values, *(each.term for each in group)))
+    return op if size <= _MOST_NODES and op.result not in written else None
+
+
+def _nest(ops: Sequence[TileOp]) -> Nest:
+    first = min(ops, key=lambda op: len(op.parallel))
+    extents = {n: extent for n, extent in enumerate(first.extents, first.depth) if extent != 1}
+    serial = {n for n in extents if n >= first.depth + len(first.parallel)}
+    serial |= {n for dim in first.along for n in first.at[dim].axes}
+    nest = Nest(tuple(ops), extents, tuple(sorted(serial)), first.where)
+    while (pair := next(_mergeable(nest), None)) is not None:
+        extents = {n: extent for n, extent in nest.extents.items() if n != pair[0]}
+        extents[pair[1]] *= nest.extents[pair[0]]
+        merged = nest.substitute({pair[0]: ZERO, pair[1]: axis(pair[1], extents[pair[1]])})
+        nest = replace(
+            merged, extents=extents, serial=tuple(n for n in nest.serial if n != pair[0])
+        )
+    return nest
+
+
+def _mergeable(nest: Nest) -> Iterator[tuple[int, int]]:
+    """Pairs of axes that every address and condition walks as one."""
+    indices = [*nest.where, *(op.write.address for op in nest.ops)]
+    indices += [index for access in nest.reads for index in (access.address, *access.guards)]
+    indices += [index for node in nest.nodes if node.op != "read" for index in node.indices]
+    ordered = nest.ops[0].kind is Kind.SCATTER
+    serial = itertools.pairwise(nest.serial) if ordered else itertools.permutations(nest.serial, 2)
+    for pair in (*itertools.permutations(nest.parallel, 2), *serial):
+        if all(evenly_spaced(index, pair, nest.extents[pair[1]]) for index in indices):
+            yield pair

@@ -1,0 +1,1 @@
+"""Passes on the whole graph, up to and including fusion."""

@@ -1,0 +1,67 @@
+"""The `fuse` pass."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+from npucc.dialects.graph import FusedGraph, Graph, Launch
+from npucc.dialects.reader import Unit
+from npucc.dialects.targets import Target
+from npucc.passes.analysis.locality import main_walk, points
+from npucc.passes.base import UnitPass
+from npucc.passes.graph.grouping import Group, Grouping
+from npucc.passes.graph.reshaping import Replacements
+
+
+@dataclass(frozen=True)
+class Fuse(UnitPass):
+    """Groups stages that share parallel axes into kernels, through reductions and broadcasts.
+
+        %m = reduce<4> max over 8 { %x[d0, d1] }         %y = launch @softmax_0(%x)
+        %y = map<4x8> { %x[d0, d1] - %m[d0] }       ->   func @softmax_0 {shared = 1} { ... }
+
+    Each kernel's shared axes come first, and identical kernels become one function.
+    """
+
+    target: Target
+
+    def apply(self, unit: Unit) -> list[Unit]:
+        if not isinstance(unit, Graph) or unit.shared is not None:
+            return [unit]
+        grouping = Grouping(unit, self.target)
+        kernels: dict[Hashable, Graph] = {}
+        launches = []
+        for group in grouping.in_order():
+            results = tuple(tensor for tensor in group.results if grouping.escapes(tensor, group))
+            kernel = _outline(group, replace(unit, inputs=tuple(group.operands), outputs=results))
+            name = f"{_label(group)}_{len(kernels)}"
+            kernel = kernels.setdefault(kernel.fingerprint, replace(kernel, name=name))
+            origins = dict.fromkeys(origin for stage in group.members for origin in stage.origins)
+            launches.append(Launch(kernel, tuple(group.operands), results, tuple(origins)))
+        return [FusedGraph(unit.inputs, tuple(launches), unit.outputs, unit.sizes, unit.name)]
+
+
+def _outline(group: Group, signature: Graph) -> Graph:
+    """The group as a kernel, with its shared axes in the order in which memory holds them."""
+    heaviest = max(group.members, key=points)
+    walked = main_walk(heaviest, [*heaviest.reads, heaviest.write]).axes
+    shared = group.members[heaviest]
+    speed = [walked.index(position) if position in walked else len(walked) for position in shared]
+    slowest_first = sorted(range(len(shared)), key=lambda axis: -speed[axis])
+
+    replacements, stages = Replacements(), []
+    for stage, positions in group.members.items():
+        order = [positions[axis] for axis in slowest_first]
+        order += [dim for dim in range(stage.result.rank) if dim not in positions]
+        stages.append(replacements.permute(replacements.update(stage), order))
+    return replace(replacements.finish(signature, stages), shared=len(shared))
+
+
+def _label(group: Group) -> str:
+    """The name of the torch op that does most of the work."""
+    heaviest = max(group.members, key=lambda stage: (bool(stage.reduced), points(stage)))
+    op = heaviest.origins[-1].op if heaviest.origins else "kernel"
+    words = [word for word in op.split(".") if word not in ("torch", "aten", "prims", "npucc")]
+    return re.sub(r"\W", "_", words[0], flags=re.ASCII).strip("_")

@@ -1,0 +1,185 @@
+"""Decides which stages share a kernel. The reason for each refusal is logged at debug level."""
+
+from __future__ import annotations
+
+import heapq
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from graphlib import TopologicalSorter
+
+from npucc.dialects.graph import Graph
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Access, Tensor
+from npucc.passes.analysis import tiling
+from npucc.passes.analysis.locality import points, touched
+
+logger = logging.getLogger("npucc.fusion")
+
+_MOST_STAGES = 32
+_RECENT_SIBLINGS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Stages in order, each with the positions of the axes that they all share."""
+
+    members: dict[Stage, tuple[int, ...]]
+
+    @cached_property
+    def results(self) -> dict[Tensor, Stage]:
+        return {stage.result: stage for stage in self.members}
+
+    @cached_property
+    def operands(self) -> list[Tensor]:
+        used = (tensor for stage in self.members for tensor in stage.operands)
+        return [tensor for tensor in dict.fromkeys(used) if tensor not in self.results]
+
+    def accesses(self) -> Iterator[tuple[Stage, Access]]:
+        for stage in self.members:
+            yield from ((stage, access) for access in (*stage.reads, stage.write))
+
+    def walked_dims(self, stage: Stage, access: Access) -> dict[int, int]:
+        """For each dim that a shared axis walks whole and in step, which shared axis that is."""
+        shared = self.members[stage]
+        return {
+            dim: shared.index(position)
+            for dim, index in enumerate(access.indices)
+            if (position := index.as_axis) in shared
+            and stage.extents[position] == access.tensor.shape[dim]
+            and dim not in access.lookups
+        }
+
+
+class Grouping:
+    """Merges each stage with its producers' groups, then with its siblings', while that pays."""
+
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self.graph, self.target = graph, target
+        self.outputs = set(graph.outputs)
+        self.places = {stage: place for place, stage in enumerate(graph.stages)}
+        self.groups: dict[Tensor, Group] = {}
+        self._tilings: dict[Group, tiling.Tiling] = {}
+        for stage in graph.stages:
+            if stage.result.volume != 0:
+                self._add(stage)
+
+    def in_order(self) -> Iterator[Group]:
+        """The groups in an order in which they can run, as near to the graph's own as may be."""
+        needs = {group: self._producers(group) for group in self.groups.values()}
+        sorter, ready = TopologicalSorter(needs), list[tuple[int, Group]]()
+        sorter.prepare()
+        while sorter.is_active():
+            for group in sorter.get_ready():
+                heapq.heappush(ready, (self._last(group), group))
+            _, group = heapq.heappop(ready)
+            sorter.done(group)
+            yield group
+
+    def escapes(self, tensor: Tensor, group: Group) -> bool:
+        readers = self.graph.consumers[tensor]
+        return tensor in self.outputs or any(stage not in group.members for stage in readers)
+
+    def _add(self, stage: Stage) -> None:
+        axes = tuple(dim for dim in range(stage.result.rank) if dim not in stage.along)
+        self.groups[stage.result] = Group({stage: axes})
+        tried: set[Group] = set()
+        for tensor in self._neighbours(stage):
+            own, other = self.groups[stage.result], self.groups[tensor]
+            if other is own or other in tried:
+                continue
+            tried.add(other)
+            merged = self._merged(other, own)
+            if refusal := self._refusal(merged, other, own):
+                ops = [origin.op for origin in stage.origins]
+                logger.debug("%s stays apart from %s: %s", ops, tensor.name, refusal)
+            else:
+                self.groups.update(dict.fromkeys(merged.results, merged))
+
+    def _neighbours(self, stage: Stage) -> list[Tensor]:
+        """The results of its producers, largest first, then of others that read what it reads."""
+        produced = sorted(filter(self.groups.get, stage.operands), key=lambda t: -t.volume.hint)
+        streamed = (a.tensor for a in stage.reads if touched(stage, a) >= points(stage))
+        siblings = []
+        for tensor in dict.fromkeys(streamed):
+            readers = self.graph.consumers[tensor]
+            place = readers.index(stage)
+            siblings += readers[max(0, place - _RECENT_SIBLINGS) : place]
+        return produced + [
+            other.result for other in reversed(siblings) if other.result in self.groups
+        ]
+
+    def _merged(self, first: Group, second: Group) -> Group:
+        """Both groups, sharing the axes on which every tensor that links them is walked in step."""
+        links = first.results.keys() & second.operands | second.results.keys() & first.operands
+        if not links:
+            common = [tensor for tensor in first.operands if tensor in second.operands]
+            links = set(sorted(common, key=lambda tensor: -tensor.volume.hint)[:1])
+
+        pairs: set[tuple[int, int]] | None = None
+        theirs = [(s, a) for s, a in second.accesses() if a.tensor in links]
+        for stage, access in first.accesses():
+            for other, other_access in theirs:
+                if other_access.tensor is access.tensor:
+                    left = first.walked_dims(stage, access)
+                    right = second.walked_dims(other, other_access)
+                    found = {(left[dim], right[dim]) for dim in left.keys() & right.keys()}
+                    pairs = found if pairs is None else pairs & found
+        one_to_one = {b: a for a, b in sorted(dict(sorted(pairs or ())).items())}
+        members = {
+            s: tuple(axes[a] for a in one_to_one.values()) for s, axes in first.members.items()
+        }
+        members |= {s: tuple(axes[b] for b in one_to_one) for s, axes in second.members.items()}
+        return Group(dict(sorted(members.items(), key=lambda member: self.places[member[0]])))
+
+    def _refusal(self, merged: Group, first: Group, second: Group) -> str | None:
+        target, members = self.target, merged.members
+        if len(members) > _MOST_STAGES:
+            return "the kernel would be too long"
+        if not target.fuses_contracts and any(stage.kind is Kind.CONTRACT for stage in members):
+            return "a contraction runs on another core"
+        if self._waits_through_another(first, second) or self._waits_through_another(second, first):
+            return "another kernel must run between them"
+        local = [stage for stage in members if not self.escapes(stage.result, merged)]
+        private = (
+            extent
+            for stage in local
+            for dim, extent in enumerate(stage.result.shape)
+            if dim not in members[stage]
+        )
+        if target.needs_dma and any(extent.constant is None for extent in private):
+            return "an intermediate has no static size"
+        steps = tiling.describe(members, {stage.result for stage in local})
+        best = self._tilings[merged] = tiling.choose(steps, target)
+        if tiling.local_bytes(steps, best.sizes) > tiling.local_limit(target):
+            return "the intermediates do not fit the scratchpad"
+        if best.cycles > 1.05 * (self._cycles(first) + self._cycles(second)):
+            return "they would share too few axes to run well"
+        return None
+
+    def _cycles(self, group: Group) -> float:
+        if group not in self._tilings:
+            self._tilings[group] = tiling.choose(tiling.describe(group.members, ()), self.target)
+        return self._tilings[group].cycles
+
+    def _waits_through_another(self, early: Group, late: Group) -> bool:
+        start = self.places[next(iter(early.members))]
+        seen = {group for group in self._producers(late) if group is not early}
+        stack = list(seen)
+        while stack:
+            group = stack.pop()
+            if group is early:
+                return True
+            if self._last(group) > start or len(group.members) > 1:
+                fresh = [each for each in self._producers(group) if each not in seen]
+                seen.update(fresh)
+                stack += fresh
+        return False
+
+    def _producers(self, group: Group) -> list[Group]:
+        return [self.groups[tensor] for tensor in group.operands if tensor in self.groups]
+
+    def _last(self, group: Group) -> int:
+        return self.places[next(reversed(group.members))]

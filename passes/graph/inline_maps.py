@@ -1,0 +1,86 @@
+"""The `inline-maps` pass."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from npucc.dialects import scalar
+from npucc.dialects.graph import Graph
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.tensor import Tensor
+from npucc.passes.analysis.cost import instructions
+from npucc.passes.analysis.locality import points, touched
+from npucc.passes.base import GraphPass
+
+_LARGEST_BODY = 160  # nodes; this also keeps the pass linear on long chains
+_EXTRA_READ = 4  # instructions that one more full-size read is worth
+_STORE_AND_LOAD = 4  # instructions that keeping an element is worth
+_CHEAP = 2  # instructions that are not worth a stage, even when broadcast
+
+
+@dataclass(frozen=True)
+class InlineMaps(GraphPass):
+    """Computes a map where it is read, unless doing so repeats too much work.
+
+        %t = map<8x4> { %x[d1, d0] }
+        %e = map<8x4> { exp(%t[d0, d1]) }            ->   %s = reduce<8> sum over 4 {
+        %s = reduce<8> sum over 4 { %e[d0, d1] }               exp(%x[d1, d0]) }
+
+    Views go first, so that the readers behind them are counted as what they are.
+    """
+
+    def transform(self, graph: Graph) -> Graph:
+        graph = _inline(graph, lambda stage, readers: _is_view(stage))
+        outputs = set(graph.outputs)
+        return _inline(graph, lambda s, readers: s.result not in outputs and _pays(s, readers))
+
+
+def _inline(graph: Graph, wanted: Callable[[Stage, Sequence[Stage]], bool]) -> Graph:
+    inlined: dict[Tensor, Stage] = {}
+    stages = []
+    for stage in graph.stages:
+        if sources := [inlined[tensor] for tensor in stage.operands if tensor in inlined]:
+            origins = (*(origin for source in sources for origin in source.origins), *stage.origins)
+            stage = stage.map_values(lambda v: scalar.rewrite(v, lambda n: _expand(n, inlined)))
+            stage = replace(stage, origins=tuple(dict.fromkeys(origins)))
+        stages.append(stage)
+        if stage.kind is Kind.MAP and wanted(stage, graph.consumers[stage.result]):
+            inlined[stage.result] = stage
+    return graph.with_stages(stages)
+
+
+def _expand(node: Scalar, inlined: dict[Tensor, Stage]) -> Scalar:
+    if node.op != "read" or node.args or (source := inlined.get(node.detail.tensor)) is None:
+        return node
+    value = source.values[0].narrow(source.result.dtype)
+    if node.detail.indices != source.axes:
+        value = scalar.substitute(value, dict(enumerate(node.detail.indices)))
+    return scalar.protected(value, node.detail.guards)
+
+
+def _is_view(stage: Stage) -> bool:
+    """Whether the stage only moves elements, widens them, or makes them from nothing."""
+    value = stage.values[0].narrow(stage.result.dtype)
+    return not value.args
+
+
+def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
+    if len(stage.nodes) > _LARGEST_BODY or any(r.kind is Kind.CONTRACT for r in readers):
+        return False
+    size = points(stage)
+    evaluations: dict[bool, float] = defaultdict(float)
+    for reader in readers:
+        for access in reader.reads:
+            if access.tensor is stage.result:
+                if access.lookups:
+                    return False
+                evaluations[touched(reader, access) < points(reader)] += points(reader) / size
+    cost = instructions(scalar.walk(stage.values[0].narrow(stage.result.dtype)))
+    full_size = sum(touched(stage, access) >= size for access in stage.reads)
+    if evaluations[True] and (cost > _CHEAP or full_size > _CHEAP):
+        return False
+    cost += _EXTRA_READ * max(0, full_size - 1)
+    return cost * (evaluations[False] - 1) <= _STORE_AND_LOAD

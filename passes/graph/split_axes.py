@@ -1,0 +1,74 @@
+"""The `split-axes` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import Axis, Index
+from npucc.dialects.stage import Stage
+from npucc.dialects.tensor import Tensor
+from npucc.passes.base import GraphPass
+from npucc.passes.graph.reshaping import Replacements, fixed_dims
+
+_SWEEPS = 4  # a split travels any distance forwards in one sweep, but one stage backwards
+
+
+@dataclass(frozen=True)
+class SplitAxes(GraphPass):
+    """Splits axes until a reshape between two stages is no more than a renaming of axes.
+
+        map<32> { %x[d0] - %mean[d0 floordiv 8] }   ->   map<4x8> { %x[8 * d0 + d1] - %mean[d0] }
+
+    That removes the divisions, and lets fusion see that both stages share the outer axis.
+    """
+
+    def transform(self, graph: Graph) -> Graph:
+        for _ in range(_SWEEPS):
+            wishes = dict(wish for stage in graph.stages for wish in _wishes(stage))
+            replacements = Replacements()
+            stages = [_split(graph, stage, wishes, replacements) for stage in graph.stages]
+            if tuple(stages) == graph.stages:
+                break
+            graph = replacements.finish(graph, stages)
+        return graph
+
+
+def _split(
+    graph: Graph, original: Stage, wishes: dict[tuple[Tensor, int], Index], new: Replacements
+) -> Stage:
+    stage = new.update(original)
+    inner = dict(_divisors(stage, graph))
+    inner |= {d: wishes[t, d] for t in [original.result] for d in range(t.rank) if (t, d) in wishes}
+    fixed = fixed_dims(graph, original) if inner else set()
+    factors = []
+    for position, extent in enumerate(stage.extents):
+        outer = extent.exact_div(inner[position]) if position in inner.keys() - fixed else None
+        factors.append((extent,) if outer is None or outer == 1 else (outer, inner[position]))
+    return new.refactor(stage, factors) if any(len(parts) > 1 for parts in factors) else stage
+
+
+def _divisors(stage: Stage, graph: Graph) -> Iterator[tuple[int, Index]]:
+    """Each axis that the stage divides evenly, and by what."""
+    for node in stage.nodes:
+        # Nothing is fused into an input, so only what survives in its address matters.
+        flat = node.op == "read" and node.detail.tensor in graph.inputs
+        for index in (node.detail.address, *node.detail.guards) if flat else node.indices:
+            for quotient in index.quotients:
+                for atom, scale in quotient.dividend.parts.items():
+                    plain = isinstance(atom, Axis) and scale == 1
+                    if plain and atom.extent.exact_div(quotient.divisor) is not None:
+                        yield atom.position, quotient.divisor
+
+
+def _wishes(stage: Stage) -> Iterator[tuple[tuple[Tensor, int], Index]]:
+    """Each dim that the stage walks with several axes, and the size of the inner part."""
+    for access in stage.reads:
+        for dim, index in enumerate(access.indices):
+            if len(index.axes) < 2 or index.quotients or None in index.parts:
+                continue
+            atom, scale = max(index.parts.items(), key=lambda part: part[1].hint)
+            whole = isinstance(atom, Axis) and atom.extent * scale == access.tensor.shape[dim]
+            if whole and scale != 1 and (index - Index.of(atom) * scale).below(scale):
+                yield (access.tensor, dim), scale

@@ -1,0 +1,145 @@
+"""The `split-reductions` pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import Index, axes_of, axis, product, within
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Combiner, Kind, Stage
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Tensor, dense_strides
+from npucc.passes.analysis.locality import hints, main_walk, points
+from npucc.passes.base import GraphPass
+
+_CHUNK_POINTS = 4096  # small enough to be read twice from the nearest cache
+_CHUNK_ROWS = 64  # so the partial results are a small share of what was read
+_LONGEST_COLUMN = 8192  # a longer sum down a column would lose accuracy
+
+
+@dataclass(frozen=True)
+class SplitReductions(GraphPass):
+    """Cuts a long reduction into chunks and a merge, and expands `spread` into two sums.
+
+        %s = reduce<> sum over 8192 {        %p = reduce<2> sum over 4096 { %x[4096 * d0 + d1] }
+               %x[d0] }                 ->   %s = reduce<> sum over 2 { %p[d0] }
+
+    That gives every core work when there are few results. A variance takes the deviations from
+    each chunk's own mean while the chunk is near, so it reads memory once and does not cancel.
+    """
+
+    target: Target
+
+    def transform(self, graph: Graph) -> Graph:
+        spreads = {_subject(s) for s in graph.stages if s.combiner is Combiner.SPREAD}
+        stages = (self._split(stage, _subject(stage) in spreads) for stage in graph.stages)
+        return graph.with_stages(stage for group in stages for stage in group)
+
+    def _split(self, stage: Stage, read_twice: bool) -> Iterator[Stage]:
+        cut = self._cut(stage, read_twice) if stage.kind is Kind.REDUCE else None
+        if cut is None:
+            count = _number(product(stage.reduced), stage.result.dtype)
+            yield from _two_passes(stage, count) if stage.combiner is Combiner.SPREAD else [stage]
+            return
+        chunked, count = _chunked(stage, *cut)
+        chunks = chunked.result.shape[:1]
+        own = (axis(stage.result.rank, chunks[0]), *stage.write.indices)
+        partial = scalar.read(chunked.result, own)
+        merge = replace(stage, values=(partial,), reduced=chunks, where=())
+        if stage.combiner is not Combiner.SPREAD:
+            yield from self._split(chunked, read_twice)
+            yield from self._split(merge, read_twice=False)
+            return
+
+        # Chan's rule: the spread within the chunks, plus that of their means.
+        sums = _summing(chunked)
+        total = _summing(merge, scalar.read(sums.result, own))
+        yield from self._split(sums, read_twice)
+        if self._cut(chunked, read_twice) is None:
+            yield from _two_passes(chunked, count)
+        else:
+            yield from self._split(chunked, read_twice)
+        yield total
+        count = scalar.substitute(count, {0: own[0]})
+        everything = _number(product(stage.reduced), stage.result.dtype)
+        mean = scalar.read(total.result, stage.write.indices) / everything
+        shift = scalar.read(sums.result, own) / count - mean
+        yield replace(merge, values=(partial + count * shift * shift,), combiner=Combiner.SUM)
+
+    def _cut(self, stage: Stage, read_twice: bool) -> tuple[int, int] | None:
+        """The reduced axis to cut and the chunk size, if cutting is worth it."""
+        target, rank, extents = self.target, stage.result.rank, hints(stage.extents)
+        walked = main_walk(stage, stage.reads).axes
+        reduced = [position for position in walked if position >= rank]
+        if not reduced or stage.where:
+            return None
+        # A core takes a strip of `width` neighbouring results, so that it reads whole bursts.
+        columns = math.prod(extents[position] for position in walked[: walked.index(reduced[0])])
+        width = min(columns, target.burst_bytes // 4 * (1 if target.needs_dma else 8))
+        strips = math.prod(extents[:rank]) // columns * (columns // width)
+        length = math.prod(extents[rank:])
+
+        idle = strips < 0.8 * math.ceil(strips / target.cores) * target.cores
+        slow = points(stage) * 4 / target.bytes_per_cycle > 8 * target.launch_cycles
+        too_long = read_twice and length * width * 4 > target.scratchpad_bytes // 2
+        inexact = columns > 1 and length > _LONGEST_COLUMN and stage.combiner is Combiner.SUM
+        rows = max(_CHUNK_ROWS, _CHUNK_POINTS // width)
+        if not ((idle and slow) or too_long or inexact) or length < 2 * rows:
+            return None
+        extent = stage.extents[reduced[-1]]
+        size = max(1, rows * extents[reduced[-1]] // length)
+        even = (n for n in range(size, size // 2, -1) if (extent.constant or 1) % n == 0)
+        return reduced[-1], next((n for n in even if n % 8 == 0 or size < 64), size)
+
+
+def _subject(stage: Stage) -> Hashable:
+    return stage.values, stage.extents, stage.result.rank
+
+
+def _number(index: Index, dtype: DType) -> Scalar:
+    return scalar.index_value(index).cast(dtype)
+
+
+def _chunked(stage: Stage, position: int, size: int) -> tuple[Stage, Scalar]:
+    """`stage` with the chunks of one reduced axis as a new first dim, and the points in a chunk."""
+    rank, extent, dtype = stage.result.rank, stage.extents[position], stage.result.dtype
+    extents = [extent.ceil_div(size), *stage.extents]
+    extents[position + 1] = Index.of(size)
+    chunk, *axes = axes_of(extents)
+    axes[position] += chunk * size
+    shape = tuple(extents[: rank + 1])
+    strides = (stage.result.volume, *dense_strides(stage.result.shape, stage.result.order))
+    ragged = within(axes[position], extent)
+    chunked = replace(
+        stage.substitute(dict(enumerate(axes))),
+        result=Tensor(shape, dtype, strides),
+        reduced=tuple(extents[rank + 1 :]),
+        where=ragged,
+    )
+    rows = _number(Index.of(size), dtype)
+    if ragged:
+        rows = scalar.apply("min", scalar.index_value(extent - chunk * size), size).cast(dtype)
+    others = product(x for n, x in enumerate(stage.extents) if rank <= n != position)
+    return chunked, rows * _number(others, dtype)
+
+
+def _like(tensor: Tensor) -> Tensor:
+    return Tensor(tensor.shape, tensor.dtype, dense_strides(tensor.shape, tensor.order))
+
+
+def _summing(stage: Stage, value: Scalar | None = None) -> Stage:
+    values = stage.values if value is None else (value,)
+    return replace(stage, result=_like(stage.result), values=values, combiner=Combiner.SUM)
+
+
+def _two_passes(stage: Stage, count: Scalar) -> list[Stage]:
+    total, own = _summing(stage), stage.write.indices
+    value = scalar.read(total.result, own) / count
+    mean = Stage(Kind.MAP, _like(stage.result), (value,), origins=stage.origins)
+    deviation = stage.term - scalar.read(mean.result, own)
+    return [total, mean, replace(stage, values=(deviation * deviation,), combiner=Combiner.SUM)]

@@ -1,0 +1,1 @@
+"""Passes on one kernel, up to and including tiling."""

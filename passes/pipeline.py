@@ -1,0 +1,71 @@
+"""The order in which passes run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import lru_cache, wraps
+from typing import TypeVar
+
+from npucc.dialects.graph import Graph
+from npucc.dialects.targets import Target
+from npucc.passes.base import Pass
+from npucc.passes.graph.assign_layouts import AssignLayouts
+from npucc.passes.graph.forward_copies import ForwardCopies
+from npucc.passes.graph.fuse import Fuse
+from npucc.passes.graph.inline_maps import InlineMaps
+from npucc.passes.graph.simplify import Simplify
+from npucc.passes.graph.split_axes import SplitAxes
+from npucc.passes.graph.split_reductions import SplitReductions
+from npucc.passes.graph.unroll_windows import UnrollWindows
+from npucc.passes.kernel.merge_axes import MergeAxes
+from npucc.passes.kernel.schedule import Schedule
+from npucc.passes.kernel.tile import Tile
+from npucc.passes.math.expand_math import ExpandMath
+
+T = TypeVar("T")
+_REMEMBERED_KERNELS = 512
+
+
+def graph_passes(target: Target) -> list[Pass]:
+    """From freshly lowered stages to few, large ones that all have layouts."""
+    return [
+        Simplify(),
+        UnrollWindows(),
+        InlineMaps(),
+        SplitAxes(),
+        ForwardCopies(),
+        AssignLayouts(),
+        SplitReductions(target),
+        Simplify(),
+        UnrollWindows(),
+        InlineMaps(),
+    ]
+
+
+def fusion_passes(target: Target) -> list[Pass]:
+    return [Fuse(target)]
+
+
+def schedule_passes(target: Target) -> list[Pass]:
+    """From a kernel to the same kernel with tile sizes."""
+    return [MergeAxes(), Schedule(target)]
+
+
+def kernel_passes(target: Target) -> list[Pass]:
+    """From a kernel, scheduled or not, to a tile kernel in the math that the target has."""
+    return [*schedule_passes(target), Tile(), ExpandMath(target)]
+
+
+@dataclass(frozen=True)
+class _Identical:
+    fingerprint: Hashable
+    kernel: Graph = field(compare=False)
+
+
+def once_per_kernel(compile_: Callable[[Graph, Target], T]) -> Callable[[Graph, Target], T]:
+    """Remember what `compile_` gave for identical kernels, whatever they are called."""
+    remembered = lru_cache(_REMEMBERED_KERNELS)(lambda key, target: compile_(key.kernel, target))
+    return wraps(compile_)(
+        lambda kernel, target: remembered(_Identical(kernel.fingerprint, kernel), target)
+    )
