@@ -4,7 +4,7 @@
 #each = affine_map<(d0) -> (d0)>
 #eight = affine_map<() -> (8)>
 #once = affine_map<() -> ()>
-!buffer = tensor<8xf32, {strides = affine_map<() -> (1)>}>
+!buffer = !npu_tile.buffer<"global", tensor<8xf32, {strides = affine_map<() -> (1)>}>>
 
 // The Ascend has an exp. Elsewhere 2^n is two factors, so that results can be denormal.
 // NPU: math.exp

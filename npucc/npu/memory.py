@@ -1,0 +1,163 @@
+"""The device's memory: each npu storage points at the bytes of a CPU storage, its host.
+
+Strides, offsets and aliasing are therefore real, and a tensor changes sides without a copy.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_map, tree_map_only
+
+from npucc.runtime.errors import UnsupportedError
+
+aten = torch.ops.aten
+
+DEVICE = torch._C._acc.create_empty_tensor((0,), torch.uint8).device  # before it has its name
+CPU = torch.device("cpu")
+
+
+def is_npu(value: Any) -> bool:
+    """Whether the value is the device, or a tensor or storage on it."""
+    device = value.device if isinstance(value, Tensor | UntypedStorage) else value
+    return isinstance(device, torch.device) and device.type == DEVICE.type
+
+
+def require_device(device: torch.device) -> None:
+    if device.index not in (None, DEVICE.index):
+        raise RuntimeError(f"there is no {device}: npucc has one device, {DEVICE}")
+
+
+def host_alias(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the same bytes."""
+    blank = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    return _lay_out(blank, _host_of(tensor.untyped_storage()), like=tensor)
+
+
+class HostCall:
+    """One call of a function on CPU tensors, made on behalf of npu tensors."""
+
+    def __init__(self) -> None:
+        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the npu tensor
+        self._storages: dict[UntypedStorage, UntypedStorage] = {}  # by host
+
+    def run(self, function: Callable[..., Any], args: Sequence, kwargs: Mapping[str, Any]) -> Any:
+        """The function's results, still on the host."""
+        args, kwargs = tree_map(self._to_host, (args, kwargs))
+        try:
+            with torch._C._DisableAutocast():
+                return function(*args, **kwargs)
+        finally:
+            self._follow_resizes()
+
+    def to_device(self, results: Any) -> Any:
+        """The results as npu tensors, which alias the arguments wherever the host's do."""
+        return tree_map_only(Tensor, self._to_device, results)
+
+    def _to_host(self, value: Any) -> Any:
+        if not is_npu(value):
+            return value
+        if isinstance(value, torch.device):
+            require_device(value)
+            return CPU
+        if id(value) not in self._aliases:
+            alias = host_alias(value)
+            self._aliases[id(value)] = value, alias
+            self._storages[alias.untyped_storage()] = value.untyped_storage()
+        return self._aliases[id(value)][1]
+
+    def _to_device(self, result: Tensor) -> Tensor:
+        for tensor, alias in self._aliases.values():
+            if alias is result:
+                return tensor
+        if result.layout != torch.strided or result.is_quantized or result.is_nested:
+            raise UnsupportedError(f"{DEVICE} holds no sparse, quantized or nested tensors")
+        host = result.untyped_storage()
+        if host not in self._storages:
+            self._storages[host] = _storage_over(host)
+        blank = torch._C._acc.create_empty_tensor((0,), result.dtype)
+        return _lay_out(blank, self._storages[host], like=result)
+
+    def _follow_resizes(self) -> None:
+        for host, storage in self._storages.items():
+            _follow(storage, host)
+        for tensor, alias in self._aliases.values():
+            if (tensor.shape, tensor.stride()) != (alias.shape, alias.stride()):
+                _lay_out(tensor, tensor.untyped_storage(), like=alias)
+
+
+def install(library: torch.library.Library) -> None:
+    """Take over the ways to allocate that bypass the dispatcher.
+
+    A device written in Python cannot give torch an allocator, and torch would call the null one.
+    """
+    storage_class: Any = UntypedStorage
+    storage_class.__new__ = _new_storage
+    storage_class.new = lambda storage: UntypedStorage(device=storage.device)
+    storage_class.resize_ = _resize_storage
+    library.impl("_lazy_clone", Tensor.clone, "PrivateUse1")
+    library.impl("set_", lambda x: x.set_(UntypedStorage(device=DEVICE)), "PrivateUse1")
+    library.impl("set_.source_Storage_storage_offset", _set, "PrivateUse1")
+
+
+def _new_storage(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> UntypedStorage:
+    if device is not None and is_npu(torch.device(device)):
+        require_device(torch.device(device))
+        return _storage_over(UntypedStorage(*args, **kwargs))
+    return torch._C.StorageBase.__new__(cls, *args, device=device, **kwargs)  # type: ignore[call-arg]
+
+
+def _resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
+    if not is_npu(storage):
+        return torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+    _follow(storage, _host_of(storage).resize_(size))
+    return storage
+
+
+def _set(tensor: Tensor, storage: UntypedStorage, *layout: Any) -> Tensor:
+    if not is_npu(storage):
+        raise RuntimeError(f"a tensor on {DEVICE} cannot use a storage on {storage.device}")
+    host = _host_of(storage)
+    alias = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(host, *layout)
+    _follow(storage, host)
+    return _lay_out(tensor, storage, like=alias, keep_signs=True)
+
+
+def _lay_out(
+    tensor: Tensor, storage: UntypedStorage, like: Tensor, keep_signs: bool = False
+) -> Tensor:
+    """Point a tensor at a storage. The CPU's kernel only writes metadata, so it serves both."""
+    layout = like.storage_offset(), like.shape, like.stride()
+    aten.set_.source_Storage_storage_offset._op_dk(torch.DispatchKey.CPU, tensor, storage, *layout)
+    if not keep_signs:
+        torch._C._set_conj(tensor, like.is_conj())
+        torch._C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def _borrow(storage: UntypedStorage, device: torch.device) -> UntypedStorage:
+    construct = torch._C._construct_storage_from_data_pointer
+    return construct(storage.data_ptr(), device, storage.nbytes())
+
+
+def _storage_over(host: UntypedStorage) -> UntypedStorage:
+    storage = _borrow(host, DEVICE)
+    # torch keeps a storage's attributes for as long as the storage. Holding a tensor, and not just
+    # the host, is what tells the runtime's pool that the memory is in use.
+    vars(storage)["owner"] = torch.empty(0, dtype=torch.uint8, device=CPU).set_(host)
+    return storage
+
+
+def _host_of(storage: UntypedStorage) -> UntypedStorage:
+    """Slices of a storage and tensors from DLPack have no host, but their bytes are the CPU's."""
+    owner = vars(storage).get("owner")
+    return _borrow(storage, CPU) if owner is None else owner.untyped_storage()
+
+
+def _follow(storage: UntypedStorage, host: UntypedStorage) -> None:
+    """Move a storage, and so every view of it, to where its host is after a resize."""
+    if (storage.data_ptr(), storage.nbytes()) != (host.data_ptr(), host.nbytes()):
+        # torch swaps two storages only if their sizes agree or one is empty.
+        for step in (UntypedStorage(), host):
+            storage._swap_data_ptr_(_borrow(step, DEVICE))  # type: ignore[attr-defined]

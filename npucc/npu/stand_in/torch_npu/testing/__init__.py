@@ -1,0 +1,1 @@
+"""The helpers that torch_npu's tests are written with."""

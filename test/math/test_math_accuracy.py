@@ -1,0 +1,113 @@
+"""The error of compiled float functions in units in the last place, against a wider type."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+import npucc
+
+SPECIALS = [0, 0.5, 1, 2, 3, 1e-45, 1e-39, 88.72, 88.73, 103.9, 709.78, 745.1, 3e38, math.inf]
+SPECIALS += [-value for value in map(float, SPECIALS)] + [math.nan, 7.729178919452372e28]
+
+
+def power(exponent):
+    return lambda x: x**exponent, lambda x: np.power(x, np.full_like(x, np.float32(exponent)))
+
+
+# The function in torch and in NumPy, then the bound in f32 and in f64.
+UNARY = {
+    "exp": (torch.exp, np.exp, 3, 2),
+    "exp_at_most_zero": (lambda x: torch.exp(-x.abs()), lambda x: np.exp(-abs(x)), 3, 2),
+    "one_plus_exp": (lambda x: 1 + torch.exp(x), lambda x: 1 + np.exp(x), 3, 2),
+    "expm1": (torch.expm1, np.expm1, 2, 3),
+    "log": (torch.log, np.log, 2, 2),
+    "log1p": (torch.log1p, np.log1p, 2, 2),
+    "tanh": (torch.tanh, np.tanh, 7, 3),
+    "erf": (torch.erf, np.vectorize(math.erf), 8, 3),
+    "sin": (torch.sin, np.sin, 4, 1),
+    "cos": (torch.cos, np.cos, 4, 1),
+    "atan": (torch.atan, np.arctan, 3, 1),
+    "pow_of_roots": (*power(-0.75), 4, 4),
+    "pow_of_squares": (*power(5), 4, 4),
+    "pow_of_a_constant": (*power(-2.375), 3, 1),
+}
+
+CASES = [("cpu", np.float32), ("cpu", np.float64), ("ascend910b", np.float32)]
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def compiled(function, inputs, target):
+    tensors = tuple(map(torch.from_numpy, inputs))
+    return npucc.compile(Function(function), tensors, target=target)(*tensors)
+
+
+def points(dtype, count=20_000):
+    """Special values, every exponent, and the ranges where these functions do something."""
+    random = np.random.default_rng(0)
+    any_bits = np.frombuffer(random.bytes(count * dtype().nbytes), dtype)
+    ranges = [random.uniform(-limit, limit, count) for limit in (1, 5, 110, 750)]
+    return np.concatenate([SPECIALS, any_bits, *ranges]).astype(dtype)
+
+
+def assert_within(actual, exact, bound, name):
+    actual = actual.numpy()
+    rounded = exact.astype(actual.dtype)
+    finite, zero = np.isfinite(rounded), rounded == 0
+    np.testing.assert_array_equal(actual[~finite], rounded[~finite], name)
+    np.testing.assert_array_equal(np.signbit(actual[zero]), np.signbit(rounded[zero]), name)
+    ulp = np.spacing(np.nextafter(abs(rounded), 0))
+    assert (abs(actual - exact) / ulp)[finite].max() <= bound, name
+
+
+@pytest.fixture(autouse=True)
+def quiet_numpy():
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.mark.parametrize(("target", "dtype"), CASES)
+def test_unary_functions(target, dtype):
+    x = points(dtype)
+    copies = [x.copy() for _ in UNARY]  # so that no function borrows another's expansion
+    results = compiled(lambda *xs: [f(x) for (f, *_), x in zip(UNARY.values(), xs)], copies, target)
+    for (name, (_, reference, single, double)), result in zip(UNARY.items(), results):
+        bound = single if dtype is np.float32 else double
+        assert_within(result, reference(x.astype(np.longdouble)), bound, name)
+
+
+@pytest.mark.parametrize("target", ["cpu", "ascend910b"])
+def test_binary_functions(target):
+    random = np.random.default_rng(1)
+    grid, anywhere = np.meshgrid(SPECIALS, SPECIALS), points(np.float32)
+    near_one = random.uniform(0.6, 1.5, 20_000)
+    full_range = random.uniform(-150, 128, near_one.size) / np.log2(near_one)
+    x = np.concatenate([grid[0].flat, anywhere, near_one]).astype(np.float32)
+    y = np.concatenate([grid[1].flat, random.permutation(anywhere), full_range]).astype(np.float32)
+    pairs = {
+        torch.pow: (np.power, 6),
+        torch.atan2: (np.arctan2, 3),
+        torch.copysign: (np.copysign, 0),
+    }
+    results = compiled(lambda x, y: [function(x, y) for function in pairs], [x, y], target)
+    for (reference, bound), result in zip(pairs.values(), results):
+        assert_within(
+            result, reference(x.astype(float), y.astype(float)), bound, reference.__name__
+        )
+
+
+@pytest.mark.parametrize("target", ["cpu", "ascend910b"])
+def test_tanh_and_erf_saturate_exactly(target):
+    x = np.linspace(-12, 12, 100_001, dtype=np.float32)
+    for result in compiled(lambda x: (x.tanh(), x.erf()), [x], target):
+        assert result.abs().max() == 1
+        assert torch.equal(result[abs(x) > 9.1], torch.from_numpy(np.sign(x[abs(x) > 9.1])))
