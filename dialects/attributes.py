@@ -68,7 +68,7 @@ def read_origins(location: ir.Location) -> tuple[tuple[Origin, ...], str | None]
     places, name = [location], None
     if isinstance(location, ir.FusedLoc):
         places = list(location.locations)
-        name = location.metadata.value if isinstance(location.metadata, ir.StringAttr) else None
+        name = None if location.metadata is None else ir.StringAttr(location.metadata).value
     origins = []
     for place in places:
         if isinstance(place, ir.NameLoc) and isinstance(module := place.child_loc, ir.NameLoc):

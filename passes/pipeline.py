@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
+from npucc.passes.ascend.prepare_contracts import PrepareContracts
 from npucc.passes.base import Pass
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.forward_copies import ForwardCopies
@@ -40,6 +41,7 @@ def graph_passes(target: Target) -> list[Pass]:
         Simplify(),
         UnrollWindows(),
         InlineMaps(),
+        *([] if target.fuses_contracts else [PrepareContracts()]),
     ]
 
 
