@@ -24,7 +24,6 @@ _ALSO_DECOMPOSED = [
     aten._upsample_nearest_exact2d,
     aten._upsample_nearest_exact3d,
     aten.addmv,
-    aten.diagonal_scatter,
     aten.dist,
     aten.elu,
     aten.grid_sampler_2d,

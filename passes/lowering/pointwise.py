@@ -175,6 +175,14 @@ elementwise("log2")(lambda x: logarithm(2, x))
 elementwise("log10")(lambda x: logarithm(10, x))
 
 
+@elementwise("hypot")
+def hypot(x: Array, y: Array) -> Array:
+    large, small = abs(x).maximum(abs(y)), abs(x).minimum(abs(y))
+    ratio = where(large.eq(0), 0, small / large)  # the squares themselves could overflow
+    infinite = abs(x).eq(math.inf) | abs(y).eq(math.inf)
+    return where(infinite, math.inf, large * (1 + ratio * ratio).sqrt())
+
+
 @elementwise("cosh")
 def cosh(x: Array) -> Array:
     root = (abs(x) * 0.5).exp()  # squared last, so that it overflows only when the result does

@@ -145,6 +145,18 @@ def select_scatter(out: Out, x: Array, source: Array, dim: int, index: Int) -> A
     return slice_scatter(out, x, source.unsqueeze(dim), dim, index, None, 1)
 
 
+@lowering("diagonal_scatter")
+def diagonal_scatter(
+    out: Out, x: Array, source: Array, offset: int, first: int, second: int
+) -> Array:
+    row, column = x.axes[first], x.axes[second]
+    others = [index for dim, index in enumerate(x.axes) if dim not in x.dims([first, second])]
+    step = row - max(-offset, 0)
+    inside = (column - row - offset, row + offset - column, *within(step, source.shape[-1]))
+    value = source.cast(x.dtype)[(*others, step)]
+    return Array(x.shape, x.dtype, scalar.guarded(inside, value, x.value))
+
+
 @lowering("slice_backward")
 def slice_backward(out: Out, grad: Array, sizes: Any, *where: Any) -> Array:
     return slice_scatter(out, as_array(0, out.dtype).broadcast(out.shape), grad, *where)
