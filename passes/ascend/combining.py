@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch_mlir import ir
 
@@ -52,7 +52,11 @@ def ragged_counts(builder: Builder, op: TileOp) -> tuple[dict[int, Number], list
         if ends and (ends[0][1] - 1).nonnegative:
             position, end = ends[0]
             counts[position] = builder.arith("minsi", builder.index(end), counts[position])
-        elif condition.axes.isdisjoint(own) or not condition.axes.isdisjoint(reduced) or not any(cut.ends for cut in found.values()):
+        elif (
+            condition.axes.isdisjoint(own)
+            or not condition.axes.isdisjoint(reduced)
+            or not any(cut.ends for cut in found.values())
+        ):
             others.append(condition)
     return counts, others
 
@@ -65,6 +69,13 @@ def masked(op: TileOp, where: Sequence[Index]) -> Scalar:
     return scalar.select(valid, op.term, identity)
 
 
+def _source(frame: Frame, value: Value, combined: Iterable[int]) -> Lanes:
+    """The vendor's temporary is as large as the source's buffer, so leave a large one first."""
+    lanes = frame.dense(value, {*value.strides, *combined, frame.last})
+    is_part = lanes.buffer.length > 2 * frame.volume(lanes.strides)
+    return frame.private(lanes, lanes.strides) if is_part else lanes
+
+
 def reduce(
     frame: Frame, value: Value, function: str, identity: Constant, counts: Mapping[int, Number]
 ) -> Value:
@@ -72,7 +83,7 @@ def reduce(
     if not counts:
         return value
     builder, last = frame.builder, frame.last
-    lanes = frame.dense(value, {*value.strides, *counts, last})
+    lanes = _source(frame, value, counts)
     for position in frame.ordered(counts):
         kept = [p for p in lanes.strides if p != position]
         # The vendor's conversion to CPU code adds to what the destination holds.
@@ -94,7 +105,7 @@ def reduce(
 
 def scan(frame: Frame, value: Value, function: str, position: int) -> Lanes:
     """The running total along the frame's first or last axis."""
-    lanes = frame.dense(value, {*value.strides, position, frame.last})
+    lanes = _source(frame, value, [position])
     length, dim = frame.padded[position], int(position == frame.last)
     others = frame.volume(lanes.strides) // length
     shape = (others, length) if dim else (length, others)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Any
@@ -97,7 +98,7 @@ def _fitted(kernel: Graph, target: Target, name: str) -> tuple[ir.Module, tuple[
             if (needed := _footprint(module)[Space.UNIFIED]) <= capacity:
                 largest = max(tiled.ops, key=lambda op: product(op.extents).hint)
                 return module, tuple(extent.hint for extent in largest.extents)
-            budget = int(budget * min(0.7, capacity / needed))
+            budget = int(budget * min(0.75, math.sqrt(capacity / needed)))
     raise CompileError(
         f"kernel {name} needs {needed} bytes of scratchpad with its smallest tiles, "
         f"and the target has {capacity}"

@@ -170,7 +170,7 @@ class Frame:
         """Whether rows along the last axis are contiguous and start on a block."""
         steps = [step for position, step in lanes.strides.items() if position != self.last]
         return (
-            lanes.strides.get(self.last) == 1
+            lanes.strides.get(self.last, self.last == FILLER) == 1
             and self.aligned(lanes)
             and all(step > 0 and step % per_block(lanes.element) == 0 for step in steps)
         )
@@ -178,13 +178,21 @@ class Frame:
     def needs_gather(self, lanes: Lanes) -> bool:
         reach = sum(step * (self.padded[p] - 1) for p, step in lanes.strides.items())
         inside = lanes.offset.below(lanes.buffer.length - reach)
-        return not self.is_dense(lanes) and not (self.has_rows(lanes) and inside)
+        in_rows = self.last in lanes.strides and self.has_rows(lanes)
+        return not self.is_dense(lanes) and not (in_rows and inside)
 
     def dense(self, value: Value, axes: Collection[int] | None = None) -> Lanes:
         """`value` laid out densely over `axes`, by default those that it depends on."""
         axes = self.ordered(value.strides if axes is None else axes)
         if value.element == "i1" and (isinstance(value, Constant) or axes != [*value.strides]):
-            return self.compare("gt", self.dense(self.as_number(value), axes), 0.0)
+            return self.builder.remember(
+                (
+                    value.buffer if isinstance(value, Lanes) else value.value,
+                    *self.strides(axes).items(),
+                    self.volume(axes),
+                ),
+                lambda: self.compare("gt", self.dense(self.as_number(value), axes), 0.0),
+            )
         if isinstance(value, Constant):
             result = self.new(value.element, axes)
             self.builder.emit("ascend.broadcast", self.flat(value), self.flat(result))
@@ -210,9 +218,9 @@ class Frame:
 
     def in_rows(self, value: Value) -> Lanes:
         """`value` over all axes, as DMA can take it."""
-        if isinstance(value, Lanes) and self.extents.keys() <= value.strides.keys() | {FILLER}:
-            if self.has_rows(value) or (not value.strides and self.aligned(value)):
-                return value
+        complete = self.extents.keys() <= {*value.strides, FILLER}
+        if isinstance(value, Lanes) and complete and self.has_rows(value):
+            return value
         return self.dense(value, self.extents)
 
     def take(self, source: Buffer, indices: Lanes, start: Number = 0, length: int = 0) -> Lanes:
@@ -223,6 +231,16 @@ class Frame:
         window = self.builder.view(source, [length or source.length], offset=start)
         self.builder.emit("ascend.gather", window, self.flat(indices), self.flat(result))
         return result
+
+    def window(self, source: Buffer, places: Lanes, start: Index, length: int) -> Lanes:
+        """As `take`, but the window may hang over the buffer's ends, where any element will do."""
+        first = self.builder.index(start)
+        if start.below(source.length - length + 1):
+            return self.take(source, places, first, length)
+        shift = first if isinstance(first, int) else self.arange("i32", (), first, 0)
+        return self.take(
+            source, self.clamp(self.binary("add", places, shift), 0, source.length - 1)
+        )
 
     def whole(self, buffer: Buffer) -> tuple[Frame, Lanes]:
         """A frame in which to work on every element of a buffer."""
@@ -285,11 +303,9 @@ class Frame:
             table = self.builder.remember(
                 ("places", steps, back, length), lambda: self._places(axes, steps, back, length)
             )
-        places, start = Lanes(table, self.strides(axes)), lanes.offset + back
-        if start.below(lanes.buffer.length - length + 1):
-            return self.take(lanes.buffer, places, self.builder.index(start), length)
-        shifted = self.binary("add", places, self.arange("i32", (), self.builder.index(start), 0))
-        return self.take(lanes.buffer, self.clamp(shifted, 0, lanes.buffer.length - 1))
+        return self.window(
+            lanes.buffer, Lanes(table, self.strides(axes)), lanes.offset + back, length
+        )
 
     def _places(
         self, axes: list[int], steps: tuple[tuple[int, int], ...], back: int, length: int

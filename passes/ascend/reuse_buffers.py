@@ -7,9 +7,10 @@ from torch_mlir.dialects import memref
 
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import Space
-from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes
+from npucc.dialects.ascend.footprint import allocation_of
 from npucc.passes.base import Pass
 
+_SMALL = 64  # elements
 _VIEWS = ("memref.reinterpret_cast", "memref.subview", "ascend.bitcast")
 _LANEWISE = ops.Unary | ops.Binary | ops.Select | ops.Cast
 
@@ -46,7 +47,7 @@ class ReuseBuffers(Pass):
         for function in module.body:
             groups: list[list[_Life]] = []
             lives = _lives(function.regions[0].blocks[0])
-            for life in sorted(lives, key=lambda life: -buffer_bytes(life.buffer)):
+            for life in sorted(lives, key=lambda life: -ops.shape_of(life.buffer)[0]):
                 fitting = (group for group in groups if _may_join(life, group))
                 if (group := next(fitting, None)) is None:
                     groups.append([life])
@@ -104,8 +105,13 @@ def _in_step(op: ir.OpView, source: ir.Value, destination: ir.Value) -> bool:
 
 
 def _may_join(life: _Life, group: list[_Life]) -> bool:
-    same_type = ops.element_of(life.buffer) == ops.element_of(group[0].buffer)
-    return same_type and not any(map(life.overlaps, group))
+    """The vendor sizes its temporaries by whole buffers, so a small value avoids a large one."""
+    mine, theirs = life.buffer, group[0].buffer
+    return (
+        ops.element_of(mine) == ops.element_of(theirs)
+        and ops.shape_of(theirs)[0] <= max(2 * ops.shape_of(mine)[0], _SMALL)
+        and not any(map(life.overlaps, group))
+    )
 
 
 def _share(group: list[_Life]) -> None:

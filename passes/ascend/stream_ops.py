@@ -11,8 +11,8 @@ from npucc.dialects.index import ONE, ZERO, Index, axes_of, axis, conditions
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel, TileOp
-from npucc.passes.analysis.locality import main_walk
 from npucc.passes.ascend import steps
+from npucc.passes.ascend.ordering import axis_order
 from npucc.passes.ascend.steps import KernelPass, Step, filling, in_loops, own_element, scratch
 
 _BYTES_PER_POINT = 16  # a value, and the copies of it that are loaded, combined and stored
@@ -62,8 +62,9 @@ class StreamOps(KernelPass):
         """Halve the slowest axis of the result, and then of the updates, until each fits."""
         room = self.target.scratchpad_bytes // _BYTES_PER_POINT
         sizes = [e.constant or max(e.hint, _SHORTEST_DYNAMIC) for e in op.extents]
-        walked = [p - op.depth for p in main_walk(op, [op.write, *op.reads]).axes if p >= op.depth]
-        slowest_first = [n for n in range(len(sizes)) if n not in walked] + walked[::-1]
+        addresses = [access.address for access in (op.write, *op.reads)]
+        order = axis_order(dict(enumerate(sizes, op.depth)), addresses)
+        slowest_first = [position - op.depth for position in order]
         result = [n for n in slowest_first if n < len(op.parallel)]
         updates = [n for n in slowest_first if n not in op.along]
         for axes in (result, updates):

@@ -90,6 +90,8 @@ def transfer(
     near_steps = {position: Index.of(step) for position, step in near.strides.items()}
     with inside(builder, frame.extents, where) as (ranges, joint):
         assert not joint, f"a transfer cannot follow the conditions {joint}"
+        if op == "ascend.copy" and frame.last == FILLER:
+            ranges[FILLER] = Range(0, per_block(near.element))
         dims = _merged(builder, ranges, (near_steps | {FILLER: ONE}, steps))
         sizes, *strides = zip(*dims)
         views = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack
 
 from npucc.dialects import scalar
 from npucc.dialects.ascend.chip import BLOCK, STATUS_WORDS
@@ -15,16 +15,16 @@ from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space, Tensor
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.passes.ascend import combining, transfers
-from npucc.passes.ascend.bounds import Extents, at_origin, own_extents, static, static_steps
+from npucc.passes.ascend.bounds import Extents, own_extents
 from npucc.passes.ascend.builder import STORED_AS, Builder
 from npucc.passes.ascend.elements import narrowed
-from npucc.passes.ascend.frame import FILLER, Constant, Frame, Lanes, Value
+from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.ordering import axis_order
+from npucc.passes.ascend.placement import Placement, allocate
 from npucc.passes.ascend.steps import Step, on_parallel_axes, ops_with_paths
-from npucc.passes.ascend.vectorizer import Placement, Vectorizer
+from npucc.passes.ascend.vectorizer import Vectorizer
 
 _LOOKUP = 1000  # the position of the first axis that stands for an index read from data
-_LARGE = 4096  # lanes of padding that a buffer is not worth
 
 
 class VectorKernel:
@@ -78,31 +78,32 @@ class VectorKernel:
         return Placement(buffer, [0] * tensor.rank)
 
     def _load(self, op: TileOp) -> None:
-        builder, (read,) = self._builder, op.values
-        source, extents = self._arguments[read.detail.tensor], own_extents(op)
+        builder, (read,), extents = self._builder, op.values, own_extents(op)
+        source = self._arguments[read.detail.tensor]
         frame = self._frame(transfers.memory_order(read.detail.address, extents))
-        if op.result not in self._shared:
-            fixed = all(p >= op.depth for index in (*read.indices, *op.where) for p in index.axes)
-            if fixed and not read.args and read.detail.tensor not in self._results:
-                with builder.outside_loops():
-                    lanes = frame.new(source.element, frame.extents)
-                    transfers.transfer(
-                        "ascend.load", frame, lanes, source, read.detail.address, op.where
-                    )
-                self._bind(op, lanes)
-                return
-            self._bind(op, frame.new(source.element, frame.extents))
-        place = self._place(op, frame if extents else None, source.element)
-        to = place.address(op.at)
-        uniform = [builder.index(c) for c in op.where if c.axes.isdisjoint(extents)]
-        with builder.when(uniform) if read.args else nullcontext():
+        with ExitStack() as stack:
+            if self._is_same_for_all_tiles(op):
+                stack.enter_context(builder.outside_loops())
+            if op.result not in self._shared:
+                self._bind(op, frame.new(source.element, frame.extents))
+            place = self._place(op, frame.extents if extents else None, source.element)
+            if read.args:
+                uniform = [builder.index(c) for c in op.where if c.axes.isdisjoint(extents)]
+                stack.enter_context(builder.when(uniform))
             address, margins = self._looked_up(read)
-            with builder.when(margins):
-                if not extents and op.result in self._shared:
-                    transfers.copy_elements(frame, source, address, place.buffer, to, op.where)
-                    return
-                lanes = Lanes(place.buffer, static_steps(to, extents) or {}, at_origin(to, extents))
+            stack.enter_context(builder.when(margins))
+            if place.padded:
+                lanes = place.lanes(op.at, extents)
                 transfers.transfer("ascend.load", frame, lanes, source, address, op.where)
+            else:
+                to = place.address(op.at)
+                transfers.copy_elements(frame, source, address, place.buffer, to, op.where)
+
+    def _is_same_for_all_tiles(self, load: TileOp) -> bool:
+        (read,) = load.values
+        axes = [position for index in (*read.indices, *load.where) for position in index.axes]
+        changes = read.args or read.detail.tensor in self._results or load.result in self._shared
+        return not changes and min(axes, default=load.depth) >= load.depth
 
     def _looked_up(self, read: Scalar) -> tuple[Index, list]:
         """The address of a read whose lookups the scalar unit makes, and their distance to the ends."""
@@ -186,16 +187,12 @@ class VectorKernel:
             )
             self._bind(op, frame.private(lanes, lanes.strides) if borrowed else lanes)
             return
-        kept = self._frame({p: n for p, n in frame.extents.items() if p in parallel})
-        place = self._place(op, kept if parallel else None, value.element)
+        rows = {p: n for p, n in frame.extents.items() if p in parallel}
+        place = self._place(op, rows, value.element)
         to = place.address(op.at)
         frame = self._frame(transfers.memory_order(to, parallel))
-        if frame.has_rows(
-            Lanes(place.buffer, static_steps(to, parallel) or {}, at_origin(to, parallel))
-        ):
+        if place.padded and frame.has_rows(place.lanes(op.at, parallel)):
             transfers.transfer("ascend.copy", frame, frame.in_rows(value), place.buffer, to, where)
-        elif not parallel and op.result.volume == 1:
-            self._builder.emit("ascend.copy", frame.flat(frame.dense(value)), place.buffer.memref)
         else:
             lanes = frame.dense(value)
             at = transfers.address_in(lanes, frame.extents)
@@ -205,28 +202,11 @@ class VectorKernel:
         strides = [lanes.strides.get(op.depth + dim, 0) for dim in range(op.result.rank)]
         self._placements[op.result] = Placement(lanes.buffer, strides, lanes.offset)
 
-    def _place(self, op: TileOp, frame: Frame | None, element: str) -> Placement:
-        """The result's buffer. A new one has the rows of `frame`, unless their padding is dear."""
-        tensor = op.result
-        if tensor not in self._placements:
-            ranks = {position: rank for rank, position in enumerate(frame.extents if frame else ())}
-            order = sorted(
-                tensor.order, key=lambda d: max(ranks.get(p, -1) for p in {*op.at[d].axes, -2})
-            )
-            extents = {dim: static(tensor.shape[dim]) for dim in order if tensor.shape[dim] != 1}
-            layout = self._frame(extents | ({FILLER: 1} if FILLER in ranks else {}))
-            volume = static(tensor.volume)
-            is_load = any(operand.space is Space.GLOBAL for operand in op.operands)
-            if not frame or (not is_load and layout.volume(layout.extents) > volume + _LARGE):
-                layout = Frame(self._builder, extents, 1)
-            length = self._frame({}).rounded(layout.volume(layout.extents))
+    def _place(self, op: TileOp, rows: Extents | None, element: str) -> Placement:
+        if op.result not in self._placements:
             with self._builder.outside_loops(keep=self._tile_nesting):
-                buffer = self._builder.alloc(element, length)
-            strides = layout.strides(layout.extents)
-            self._placements[tensor] = Placement(
-                buffer, [strides.get(d, 0) for d in range(tensor.rank)]
-            )
-        return self._placements[tensor]
+                self._placements[op.result] = allocate(self._frame({}), op, rows, element)
+        return self._placements[op.result]
 
 
 def _written_in_parts(kernel: TileKernel) -> set[Tensor]:

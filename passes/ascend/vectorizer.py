@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
@@ -15,26 +15,17 @@ from npucc.passes.ascend.bounds import at_origin, static_steps, sweep
 from npucc.passes.ascend.builder import Buffer, Number, memref_type
 from npucc.passes.ascend.elements import COMPUTED_AS, held_as, widened
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
+from npucc.passes.ascend.placement import Placement
 from npucc.runtime.errors import UnsupportedError
 
 _EXACT_IN_F32 = 2**22
 _UNARY = {"abs": "abs", "exp": "exp", "log": "ln", "sqrt": "sqrt"}
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "rint", "trunc": "trunc"}
-_BINARY = {name: name for name in ["add", "sub", "mul", "div", "max", "min", "and", "or", "shl", "shr"]} | {"rem": "mod"}
+_BINARY = {
+    name: name for name in ["add", "sub", "mul", "div", "max", "min", "and", "or", "shl", "shr"]
+} | {"rem": "mod"}
 _MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge"}
 _COMMUTATIVE = ("add", "mul", "max", "min", "and", "or")
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Where a scratch tensor's elements are, with a stride for each of its dims."""
-
-    buffer: Buffer
-    strides: Sequence[int]
-    offset: Index = ZERO
-
-    def address(self, indices: Iterable[Index]) -> Index:
-        return self.offset + dot(indices, map(Index.of, self.strides))
 
 
 class Vectorizer:
@@ -66,7 +57,7 @@ class Vectorizer:
             case "index":
                 return self._index(node.detail, element)
             case "holds":
-                return self._holds(node.detail)
+                return self._once(node.detail, "holds", self._holds)
             case "read":
                 lanes = self._read(node.detail, args)
                 return frame.compare("gt", lanes, 0.0) if node.dtype is DType.BOOL else lanes
@@ -170,16 +161,33 @@ class Vectorizer:
             if frame.needs_gather(lanes):
                 lanes = Lanes(self._widened_buffer(tensor), steps, offset)
             return frame.dense(widened(frame, lanes, tensor.dtype))
+        source = self._widened_buffer(tensor)
+        if not lookups and (swept := sweep(address, frame.extents)):
+            lowest, width = swept
+            places = self._once(
+                address - lowest, "places", lambda at: self._places(self._index(at, "i32"), width)
+            )
+            return frame.window(source, places, lowest, width + 1)
         places = self._index(address, "i32")
         for dim, lookup in zip(access.lookups, lookups, strict=True):
             lookup = lookup if lookup.element == "i32" else frame.cast(lookup, "i32", "wrap")
             places = frame.binary("add", places, frame.binary("mul", lookup, place.strides[dim]))
         if lookups:
             places = frame.select(self._real_lanes(access), places, Constant(0, "i32"))
-        places = frame.dense(places, {*places.strides, frame.last})
-        return frame.take(
-            self._widened_buffer(tensor), frame.clamp(places, 0, place.buffer.length - 1)
-        )
+        return frame.take(source, self._places(places, source.length - 1))
+
+    def _places(self, places: Lanes, highest: int) -> Lanes:
+        """A gather needs every lane's index to be defined and in range, even in the padding."""
+        frame = self.frame
+        return frame.clamp(frame.dense(places, {*places.strides, frame.last}), 0, highest)
+
+    def _once(self, index: Index, purpose: str, compute: Callable[[Index], Lanes]) -> Lanes:
+        """`compute(index)`, outside the loops if it is the same on every tile."""
+        frame, builder = self.frame, self._builder
+        with builder.outside_loops() if index.axes <= frame.extents.keys() else nullcontext():
+            return builder.remember(
+                (purpose, index, *frame.extents.items()), lambda: compute(index)
+            )
 
     def _real_lanes(self, access: Access) -> Value:
         """Neither padding nor excluded, so that an index computed from data is defined."""

@@ -36,7 +36,6 @@ def _has_symbol(core_type: str, name: str) -> bool:
 # What is left for the last step, `hivmc`, once every instruction has become a library call.
 _LOWERED = {"pointer_cast", "get_block_idx", "set_mask_norm", "bitcast"}
 _SYNCHRONIZING = {"set_flag", "wait_flag", "pipe_barrier"}
-_BITS = {"i1": 1, "ui8": 8, "bf16": 16}
 
 
 @dataclass(frozen=True)
@@ -47,21 +46,19 @@ class Verdict:
     def has_scalar_loop(self) -> bool:
         return "memref.store" in self.text
 
-    @property
-    def unified_bytes(self) -> int:
-        """The end of the highest buffer that the vendor placed in the unified buffer."""
-        places = re.findall(
-            r"pointer_cast\(%c(\d+)_i64\w*\) : memref<(\d+)x(\w+), [^>]*<ub>", self.text
-        )
-        ends = (int(at) + int(n) * (_BITS.get(t) or int(t[1:])) // 8 for at, n, t in places)
-        return max(ends, default=0)
-
 
 def accepted(kernel) -> Verdict:
-    """Run the whole HIVM pipeline, and check what it would otherwise let through."""
+    """Run the whole HIVM pipeline, and check what it would otherwise let through.
+
+    It is given a unified buffer of just the size that npucc says the kernel needs.
+    """
     properties = kernel.properties
     spec = f"--hacc-append-device-spec=target={properties['chip']}"
-    text = optimize(kernel.files["hivm.mlir"].decode(), spec, "--optimize-hivm-pipeline")
+    text = optimize(kernel.files["hivm.mlir"].decode(), spec)
+    bits = 8 * min(max(properties["scratch_bytes"], 32), 192 * 1024)
+    text, found = re.subn(r'("UB_SIZE", )\d+', rf"\g<1>{bits}", text)
+    assert found == 1
+    text = optimize(text, "--optimize-hivm-pipeline")
     unlowered = set(re.findall(r"hivm\.hir\.(\w+)", text)) - _LOWERED - _SYNCHRONIZING
     assert not unlowered, f"{kernel.name} is left with {unlowered}"
     called = set(re.findall(r"call @(\w+)", text))
