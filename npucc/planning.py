@@ -7,6 +7,8 @@ from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.index import Index
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
+from npucc.passes.analysis.cost import work
+from npucc.passes.cpu import native
 from npucc.passes.memory.arena import plan_arena
 from npucc.progress import Progress
 from npucc.runtime.cpu.executor import OBJECT_FILE
@@ -63,18 +65,15 @@ def _expression(index: Index) -> Expression:
 
 
 def _native_kernel(kernel: Graph, target: Target) -> Kernel:
-    from npucc.passes.analysis.cost import work
-    from npucc.passes.cpu.native import compile_kernel
-
-    native = compile_kernel(kernel, target)
+    compiled = native.compile_kernel(kernel, target)
     properties = {
-        "tile_sizes": list(native.tile_sizes),
-        "tiles": _expression(native.tiles),
-        "scratch_bytes": _expression(native.scratch_bytes),
+        "tile_sizes": list(compiled.tile_sizes),
+        "tiles": _expression(compiled.tiles),
+        "scratch_bytes": _expression(compiled.scratch_bytes),
         "work": _expression(work(kernel)),
-        "messages": list(native.messages),
+        "messages": list(compiled.messages),
     }
-    return Kernel(kernel.name, {OBJECT_FILE: native.code}, properties)
+    return Kernel(kernel.name, {OBJECT_FILE: compiled.code}, properties)
 
 
 def _ascend_kernel(kernel: Graph, target: Target) -> Kernel:

@@ -12,11 +12,10 @@ import numpy as np
 
 from npucc.runtime.arrays import Arrays, Form, NumpyArrays, viewed
 from npucc.runtime.artifact import Artifact
-from npucc.runtime.calls import Call, calls_by_size
+from npucc.runtime.calls import Call, by_size, calls_by_size
 from npucc.runtime.errors import InputError
 from npucc.runtime.executor import Executor
 from npucc.runtime.executors import executor_for
-from npucc.runtime.expressions import Evaluator
 from npucc.runtime.files import PathLike
 from npucc.runtime.memory import aligned_copy
 
@@ -46,6 +45,7 @@ class Program:
         self.plan, self.signature = artifact.plan, artifact.signature
         self.device, self._result_spec = device, result_spec
         self._state_lock = threading.Lock()
+        self._sizes_at = by_size(functools.partial(self.signature.checked_sizes, self.plan))
         self._interfaces: dict[type, tuple[Arrays, Callable[[tuple[int, ...]], Call]]] = {}
         self._plain_calls: dict[type, Call] = {}
         self._plain_arity = self.signature.positional if self._is_plain() else -1
@@ -57,7 +57,7 @@ class Program:
         try:
             call = self._plain_calls[type(args[0])]
         except KeyError:
-            call = self._plain_calls[type(args[0])] = self._interface(args)[1](())
+            call = self._plain_calls[type(args[0])] = self._plain_call(args)
         return call(*args)[0] if self._returns_one else call(*args)
 
     def save(self, path: PathLike) -> None:
@@ -82,7 +82,7 @@ class Program:
         return self._interface(inputs)[0]
 
     def __repr__(self) -> str:
-        names = ", ".join(str(each.key) for each in self.signature.parameters.children)
+        names = ", ".join(self.signature.parameters.keys)
         return (
             f"<npucc.Program({names}) for {self.plan.target}: {len(self.plan.launches)} launches>"
         )
@@ -98,7 +98,7 @@ class Program:
         return (
             parameters == ["array"] * signature.positional
             and bool(parameters)
-            and not (signature.size_sources or signature.mutations)
+            and not signature.mutations
             and [(each.kind, each.value) for each in results]
             == [("array", position) for position in range(len(self.plan.outputs))]
         )
@@ -119,13 +119,25 @@ class Program:
             self._interfaces[kind] = arrays, calls_by_size(self.executor, arrays)
         return self._interfaces[kind]
 
+    def _plain_call(self, inputs: Sequence[Any]) -> Call:
+        call_at, sizes_at = self._interface(inputs)[1], self._sizes_at
+        if not self.signature.size_sources:
+            return call_at(())
+        solve = self.signature.free_sizes
+
+        def call(*inputs: Any) -> tuple[Any, ...]:
+            sizes_at(free_sizes := solve(inputs, ()))
+            return call_at(free_sizes)(*inputs)
+
+        return call
+
     def _general_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         inputs, integers = self.signature.flatten(args, kwargs)
         free_sizes = self.signature.free_sizes(inputs, integers)
         arrays, call_at = self._interface(inputs)
-        call = call_at(free_sizes)
-        sizes = Evaluator(self.plan.all_sizes(free_sizes))
-        self.signature.check_sizes(integers, sizes)
+        sizes, call = self._sizes_at(free_sizes), call_at(free_sizes)
+        if integers:
+            self.signature.check_integers(integers, sizes)
         if self.signature.mutations:
             outputs = self._call_and_mutate(call, arrays, inputs)
         else:

@@ -1,6 +1,7 @@
 """Torch tensors as the arguments and results of a compiled call."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,10 @@ _guards: Any = torch._C._dynamo.guards
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _guard(*tensors: torch.Tensor) -> Callable[..., bool]:
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class _TensorBlock(Block):
@@ -71,8 +76,10 @@ class Tensors(Arrays):
         return is_plain and form.is_laid_out_as(value.stride())
 
     def guard(self, values: Sequence[Any]) -> Callable[..., bool]:
-        guards = _guards.TensorGuards(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return guards.check
+        if len(set(map(id, values))) == len(values):
+            return _guard(*values)
+        each = list(map(_guard, values))  # torch's guard refuses a tensor that it sees twice
+        return lambda *arguments: all(map(operator.call, each, arguments))
 
     def allocator(self, form: Form) -> Callable[[], torch.Tensor]:
         dtype = getattr(torch, form.dtype)

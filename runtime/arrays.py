@@ -1,5 +1,6 @@
 """The kind of array that a call takes and returns. NumPy's is here; torch's is npucc.tensors."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npucc.runtime.cpu.driver import driver
+from npucc.runtime.cpu.ndarrays import pattern_of
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import POOLED_BYTES, ArrayBlock, borrow
 from npucc.runtime.plan import ALIGNMENT, Layout, Plan
@@ -112,18 +114,7 @@ class NumpyArrays(Arrays):
         )
 
     def guard(self, values: Sequence[Any]) -> Callable[..., bool]:
-        expected = [(at, type(x), x.dtype, x.shape, x.strides) for at, x in enumerate(values)]
-
-        def accepts(*arguments: Any) -> bool:
-            for position, kind, dtype, shape, strides in expected:
-                each = arguments[position]
-                if type(each) is not kind or each.dtype != dtype:
-                    return False
-                if each.shape != shape or each.strides != strides or not each.flags.aligned:
-                    return False
-            return True
-
-        return accepts
+        return functools.partial(driver().arrays_match, *pattern_of(values))
 
     def allocator(self, form: Form) -> Callable[[], np.ndarray]:
         dtype, shape, address_of = numpy_dtype(form.dtype), form.shape, self.address_of

@@ -11,12 +11,13 @@ from npucc.runtime.executor import Executor
 Call = Callable[..., tuple[Any, ...]]
 """Takes one array for each of a plan's inputs, and returns a fresh one for each output."""
 
-_REMEMBERED_SHAPES = 128
+by_size = functools.lru_cache(maxsize=128)
+"""Remembers what a function of the free sizes gave for the most recent ones."""
 
 
 def calls_by_size(executor: Executor, arrays: Arrays) -> Callable[[tuple[int, ...]], Call]:
     """A function from the values of a plan's free sizes to its call at those sizes."""
-    return functools.lru_cache(_REMEMBERED_SHAPES)(functools.partial(_call, executor, arrays))
+    return by_size(functools.partial(_call, executor, arrays))
 
 
 def _call(executor: Executor, arrays: Arrays, free_sizes: tuple[int, ...]) -> Call:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from npucc.runtime.errors import InputError
 from npucc.runtime.expressions import Evaluator
+from npucc.runtime.plan import Plan
 
 Kind = Literal["array", "argument", "size", "constant", "tuple", "list", "dict", "named", "record"]
 _LEAVES = ("array", "argument", "size", "constant")
@@ -48,23 +49,27 @@ class Tree:
         """What `value` holds at each leaf. Raises InputError if its structure differs."""
         if self.kind in _LEAVES:
             return [value]
-        return [
-            leaf
-            for child, item in zip(self.children, self._items(value, path))
-            for leaf in child.values(item, _joined(path, child.key))
-        ]
+        found = []
+        for child, item in zip(self.children, self._items(value, path)):
+            is_leaf = child.kind in _LEAVES
+            found += [item] if is_leaf else child.values(item, _joined(path, child.key))
+        return found
 
     def _items(self, value: Any, path: str) -> Sequence[Any]:
-        keys = [child.key for child in self.children]
+        keys = self.keys
         if self.kind in ("tuple", "list", "named"):
-            if isinstance(value, tuple | list) and len(value) == len(keys):
+            if isinstance(value, (tuple, list)) and len(value) == len(keys):
                 return value
             raise InputError(f"{path} must be a sequence of {len(keys)} items")
-        if isinstance(value, Mapping) and value.keys() == set(keys):
+        if isinstance(value, (dict, Mapping)) and value.keys() == set(keys):
             return [value[key] for key in keys]
         if self.kind == "record" and all(hasattr(value, str(key)) for key in keys):
             return [getattr(value, str(key)) for key in keys]
         raise InputError(f"{path} must be a mapping with the keys {keys}")
+
+    @functools.cached_property
+    def keys(self) -> list[Any]:
+        return [child.key for child in self.children]
 
     def build(self, leaves: Iterator[Any]) -> Any:
         """The nested value that holds these leaves, in order."""
@@ -149,7 +154,7 @@ class Signature:
         ]
 
     def by_name(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        names = self._names
+        names = self.parameters.keys
         given = dict(zip(names[: self.positional], args), **kwargs)
         if len(given) != len(args) + len(kwargs) or given.keys() != set(names):
             by_name = [f"{name}=..." for name in names[self.positional :]]
@@ -189,10 +194,16 @@ class Signature:
             sizes.append((extent - source.offset) // source.scale)
         return tuple(sizes)
 
-    def check_sizes(self, integers: Sequence[int], sizes: Evaluator) -> None:
+    def checked_sizes(self, plan: Plan, free_sizes: tuple[int, ...]) -> Evaluator:
+        """Raises InputError for sizes that the program is not right for."""
+        sizes = Evaluator(plan.all_sizes(free_sizes))
         for condition in self.conditions:
             if not sizes[condition.expression]:
                 raise InputError(f"the program was traced only for {condition.text}")
+        return sizes
+
+    def check_integers(self, integers: Sequence[int], sizes: Evaluator) -> None:
+        """An integer argument may be tied to an axis or to another one."""
         leaves = ((path, leaf) for path, leaf in self._parameter_leaves if leaf.kind == "size")
         for given, (path, leaf) in zip(integers, leaves):
             if given != sizes[leaf.value]:
@@ -219,7 +230,3 @@ class Signature:
     @functools.cached_property
     def _parameter_leaves(self) -> list[tuple[str, Tree]]:
         return list(self.parameters.leaves())
-
-    @functools.cached_property
-    def _names(self) -> list[str]:
-        return [str(parameter.key) for parameter in self.parameters.children]

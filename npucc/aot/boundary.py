@@ -55,8 +55,7 @@ class Boundary:
         free = sizes.free_sizes(self._exported, self._captured, arguments)
         plan = replace(plan, sizes=(*(size for size, _ in free), *plan.sizes[len(free) :]))
         sources = tuple(source for _, source in free)
-        example = plan.all_sizes([source.example for source in sources])
-        conditions = tuple(sizes.conditions(guards, self._captured, arguments, example))
+        conditions = tuple(sizes.conditions(guards, self._captured, arguments, free))
         signature = Signature(parameters, positional, result, sources, conditions, state, mutations)
 
         names = dict(zip(inputs, [*paths, *state]))

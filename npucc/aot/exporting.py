@@ -1,6 +1,8 @@
 """From a model and example arguments to the functional graph that is compiled ahead of time."""
 
+import contextlib
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx.proxy import _register_stack_trace_anchor
 from torch.utils._pytree import tree_map_only
 
 from npucc.capture import functionalize, nodes
@@ -20,7 +23,14 @@ class _Function(torch.nn.Module):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.forward = function
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        with contextlib.suppress(ValueError):  # built-in functions have none
+            call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
+        _register_stack_trace_anchor(inspect.unwrap(function))  # or its source lines are dropped
+        self.forward = call
 
 
 def export(

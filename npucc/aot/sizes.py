@@ -1,6 +1,7 @@
 """What a call's arguments must satisfy when an exported program has dynamic sizes."""
 
 import ast
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -61,18 +62,32 @@ def _extents(arguments: Arguments) -> Iterator[tuple[str, SizeSource, torch.SymI
 
 
 def conditions(
-    guards: Sequence[str], captured: Captured, arguments: Arguments, example: Sequence[int]
+    guards: Sequence[str],
+    captured: Captured,
+    arguments: Arguments,
+    free: Sequence[tuple[Size, SizeSource]],
 ) -> Iterator[Condition]:
     """What tracing took for granted, as when the model branches on a size.
 
     torch keeps each as Python source about the arguments: `L['x'].size()[0] % 2 == 0`.
     """
+    example = Evaluator([source.example for _, source in free])
+    # Only a named Dim starts below 2. Export has proved the guards on those for their whole range,
+    # but for ones like `size != 1`, which are artefacts of tracing.
+    proved = {
+        f"s{position}"
+        for position, (size, source) in enumerate(free)
+        if size.lower < 2 and source.axis is not None
+    }
     for guard in dict.fromkeys(guards):
         text = _Rewriter(arguments, lambda name, _: name).rewritten(guard)
         rewriter = _Rewriter(arguments, lambda _, value: f"({captured.expression(value)})")
         expression = rewriter.rewritten(guard)
+        mentioned = set(re.findall(r"\bs\d+\b", expression))
+        if mentioned and mentioned <= proved:
+            continue
         try:
-            Evaluator(example)[expression]
+            example[expression]
         except ValueError:
             raise UnsupportedError(f"a program cannot check the condition {text}") from None
         yield Condition(text, expression)

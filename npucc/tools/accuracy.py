@@ -56,7 +56,7 @@ def check(
 def _as_exported(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """As tensors, and by position or by name just as when the model was exported."""
     given = signature.by_name(args, kwargs)
-    names = [str(parameter.key) for parameter in signature.parameters.children]
+    names = signature.parameters.keys
     given = tree_map_only(np.ndarray, lambda array: Tensors().from_numpy(array.copy()), given)
     by_position, by_name = names[: signature.positional], names[signature.positional :]
     return tuple(given[name] for name in by_position), {name: given[name] for name in by_name}

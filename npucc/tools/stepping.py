@@ -19,8 +19,10 @@ class Stepper:
     def __init__(self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._plan = plan = program.plan
         given, integers = program.signature.flatten(args, kwargs)
-        self.layout = plan.layout(program.signature.free_sizes(given, integers))
-        program.signature.check_sizes(integers, self.layout.values)
+        free_sizes = program.signature.free_sizes(given, integers)
+        sizes = program.signature.checked_sizes(plan, free_sizes)
+        program.signature.check_integers(integers, sizes)
+        self.layout = plan.layout(free_sizes)
         arguments = [aligned_bytes(self.layout.nbytes[each]) for each in plan.inputs + plan.outputs]
         self._memory = program.executor.memory(self.layout, arguments)
         arrays = program.arrays_for(given)

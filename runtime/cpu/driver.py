@@ -10,11 +10,11 @@ import ctypes
 import functools
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from npucc.runtime.cpu import teams
+from npucc.runtime.cpu import ndarrays, teams
 from npucc.runtime.cpu.emitter import WORD_BYTES, Emitter, object_code
 from npucc.runtime.cpu.jit import Linker
 
@@ -44,7 +44,9 @@ class Driver(NamedTuple):
     check fails, the result is that of `fail(launch, check)`.
     """
     array_address: Callable[[object], int]
-    """The data pointer of what must be a NumPy array, twenty times faster than `.ctypes.data`."""
+    """The data pointer of what must be a NumPy array."""
+    arrays_match: Callable[..., bool]
+    """Takes `ndarrays.pattern_of(arrays)`, and then as many values as it has arrays."""
     worker: int
 
 
@@ -56,11 +58,13 @@ def driver() -> Driver:
     _emit_launch(Emitter(module, "launch", 3))
     _emit_walk(Emitter(module, "walk", 5))
     _emit_run(Emitter(module, "run", 3))
-    _emit_array_address(Emitter(module, "array_address", 2))
+    ndarrays.emit(module)
     linker = Linker()
-    run, address, worker = linker.link(object_code(module), "run", "array_address", "worker")
+    symbols = "run", "array_address", "arrays_match", "worker"
+    *functions, worker = linker.link(object_code(module), *symbols)
     linker.keep_forever()
-    return Driver(_builtin(run, _METH_FASTCALL), _builtin(address, _METH_O), worker)
+    run, address, match = map(_builtin, functions, (_METH_FASTCALL, _METH_O, _METH_FASTCALL))
+    return Driver(run, address, match, worker)
 
 
 class _MethodDefinition(ctypes.Structure):
@@ -72,18 +76,12 @@ class _MethodDefinition(ctypes.Structure):
     ]
 
 
-def _builtin(address: int, flags: int) -> Callable[..., int]:
+def _builtin(address: int, flags: int) -> Callable[..., Any]:
     definition = _MethodDefinition(b"npucc_driver", address, flags, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # it must outlive the builtin
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
     new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
     return new_function(ctypes.addressof(definition), None, None)
-
-
-def _emit_array_address(f: Emitter) -> None:
-    _, array = f.arguments
-    data = f.load(array, object.__basicsize__ // WORD_BYTES)  # the first field after PyObject's
-    f.ret(f.call("PyLong_FromVoidPtr", data))
 
 
 def _emit_run(f: Emitter) -> None:

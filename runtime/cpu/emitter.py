@@ -62,7 +62,7 @@ class Emitter:
         return self._builder.select(condition, _word(if_true), _word(if_false))
 
     def c_int(self, value: ir.Value) -> ir.Value:
-        """The value of a call that returns an int, whose upper half is undefined."""
+        """A C int that was returned or loaded as a word, whose upper half is undefined."""
         return self._builder.sext(self._builder.trunc(value, ir.IntType(32)), WORD)
 
     def stack(self, words: Word) -> ir.Value:
