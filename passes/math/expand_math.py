@@ -8,6 +8,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.passes.base import UnitPass
 from npucc.passes.math.functions import expand
+from npucc.passes.math.ranges import at_most_zero
 
 Body = tuple[TileOp | Loop, ...]
 
@@ -35,10 +36,14 @@ class ExpandMath(UnitPass):
         return [unit]
 
     def _expand(self, body: Body) -> Body:
-        expand_value = partial(expand, native=self.target.native_math)
-        return tuple(
-            replace(step, body=self._expand(step.body))
-            if isinstance(step, Loop)
-            else step.map_values(expand_value)
-            for step in body
-        )
+        steps: list[TileOp | Loop] = []
+        earlier: list[TileOp] = []
+        for step in body:
+            if isinstance(step, Loop):
+                steps.append(replace(step, body=self._expand(step.body)))
+                earlier = []  # the loop may have changed what they read or wrote
+            else:
+                native, known = self.target.native_math, at_most_zero(step, earlier)
+                steps.append(step.map_values(partial(expand, native=native, at_most_zero=known)))
+                earlier.append(step)
+        return tuple(steps)

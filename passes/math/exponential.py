@@ -31,10 +31,12 @@ _UNDERFLOW_BITS = 60
 
 def exp(x: Scalar) -> Scalar:
     form = format_of(x)
-    if _is_at_most_zero(x):
-        return _exp_in_one_factor(apply("max", x, _underflow(form)), _UNDERFLOW_BITS + 1)
     exponent, r = _reduce(clamp(x, _underflow(form), _overflow(form)), 2 * form.bias)
     return scaled_exp(exponent, r)
+
+
+def exp_at_most_zero(x: Scalar) -> Scalar:
+    return _exp_in_one_factor(apply("max", x, _underflow(format_of(x))), _UNDERFLOW_BITS + 1)
 
 
 def exp_beside_one(x: Scalar) -> Scalar:
@@ -87,22 +89,3 @@ def _underflow(form: Format) -> float:
 
 def _overflow(form: Format) -> float:
     return (form.bias + 1.25) * math.log(2)
-
-
-def _is_at_most_zero(x: Scalar) -> bool:
-    """Whether the expression shows that x is never above zero, as in exp(-|x|) or exp(-x^2 / 2)."""
-    return _sign(x, depth=4) < 0
-
-
-def _sign(x: Scalar, depth: int) -> int:
-    """1 if x is never below zero, -1 if it is never above, and 0 if that is not known."""
-    if x.op == "const":
-        return 1 if x.detail > 0 else -1
-    if x.op in ("abs", "sqrt") or (x.op == "mul" and x.args[0] is x.args[1]):
-        return 1
-    if depth == 0 or x.op not in ("neg", "mul", "min"):
-        return 0
-    signs = [_sign(arg, depth - 1) for arg in x.args]
-    if x.op == "min":
-        return min(signs)
-    return -signs[0] if x.op == "neg" else math.prod(signs)

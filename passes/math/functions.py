@@ -5,7 +5,15 @@ from collections.abc import Callable, Set
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar
-from npucc.passes.math import exponential, floats, logarithm, power, sigmoids, trigonometry
+from npucc.passes.math import (
+    exponential,
+    floats,
+    logarithm,
+    power,
+    remainder,
+    sigmoids,
+    trigonometry,
+)
 
 _EITHER: dict[str, Callable[..., Scalar]] = {
     "copysign": floats.copysign,
@@ -24,6 +32,7 @@ _EXPANSIONS: dict[DType, dict[str, Callable[..., Scalar]]] = {
         "cos": trigonometry.cos,
         "erf": sigmoids.single_erf,
         "pow": power.single_pow,
+        "rem": remainder.rem,
         "sin": trigonometry.sin,
         "tanh": sigmoids.single_tanh,
     },
@@ -31,7 +40,7 @@ _EXPANSIONS: dict[DType, dict[str, Callable[..., Scalar]]] = {
 }
 
 
-def expand(value: Scalar, native: Set[str]) -> Scalar:
+def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozenset()) -> Scalar:
     """`value`, with the float functions that are not `native` replaced by simpler ops."""
 
     def expanded(node: Scalar) -> Scalar:
@@ -46,7 +55,7 @@ def expand(value: Scalar, native: Set[str]) -> Scalar:
         return _with_fma(expansion, original) if "fma" in native else expansion
 
     if "exp" not in native:
-        value = scalar.rewrite(value, lambda node: finished(_expand_one_plus_exp(node), node))
+        value = scalar.rewrite(value, lambda node: finished(_cheap_exp(node, at_most_zero), node))
     while (simpler := scalar.rewrite(value, expanded)) is not value:  # expansions use each other
         value = simpler
     return value
@@ -69,7 +78,10 @@ def _with_fma(expansion: Scalar, original: Scalar) -> Scalar:
     return scalar.rewrite(expansion, fused)
 
 
-def _expand_one_plus_exp(node: Scalar) -> Scalar:
+def _cheap_exp(node: Scalar, at_most_zero: Set[Scalar]) -> Scalar:
+    """Expand an exp of which only part of the range matters."""
+    if node.op == "exp" and node.args[0] in at_most_zero:
+        return exponential.exp_at_most_zero(node.args[0])
     if node.op == "add":
         for one, term in (node.args, node.args[::-1]):
             if one.op == "const" and one.detail == 1 and term.op == "exp":

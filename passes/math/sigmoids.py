@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from npucc.dialects.scalar import Scalar, apply, select
+from npucc.passes.math.exponential import exp_at_most_zero
 from npucc.passes.math.floats import clamp, polynomial
 
 # fmt: off
@@ -46,7 +47,7 @@ def double_tanh(x: Scalar) -> Scalar:
 
 def double_erf(x: Scalar) -> Scalar:
     size = apply("min", abs(x), 6)
-    tail = apply("exp", -(size * size)) * polynomial((size - 3) / (size + 3), _ERF_TAIL)
+    tail = exp_at_most_zero(-(size * size)) * polynomial((size - 3) / (size + 3), _ERF_TAIL)
     near_zero = x * polynomial(size * size, _ERF_NEAR_ZERO)
     return select(size < 1, near_zero, apply("copysign", 1 - tail, x))
 

@@ -34,6 +34,9 @@ UNARY = {
     "pow_of_a_constant": (*power(-2.375), 3, 1),
 }
 
+# The simulator stands in for the chip's exp and log with NumPy's, which are within 4 ulp.
+ON_THE_CHIPS_OWN = {"exp", "exp_at_most_zero", "one_plus_exp", "log", "log1p"}
+
 CASES = [("cpu", np.float32), ("cpu", np.float64), ("ascend910b", np.float32)]
 
 
@@ -82,6 +85,8 @@ def test_unary_functions(target, dtype):
     results = compiled(lambda *xs: [f(x) for (f, *_), x in zip(UNARY.values(), xs)], copies, target)
     for (name, (_, reference, single, double)), result in zip(UNARY.items(), results):
         bound = single if dtype is np.float32 else double
+        if target != "cpu" and name in ON_THE_CHIPS_OWN:
+            bound += 4
         assert_within(result, reference(x.astype(np.longdouble)), bound, name)
 
 
@@ -97,6 +102,7 @@ def test_binary_functions(target):
         torch.pow: (np.power, 6),
         torch.atan2: (np.arctan2, 3),
         torch.copysign: (np.copysign, 0),
+        torch.fmod: (np.fmod, 0),
     }
     results = compiled(lambda x, y: [function(x, y) for function in pairs], [x, y], target)
     for (reference, bound), result in zip(pairs.values(), results):
@@ -111,3 +117,21 @@ def test_tanh_and_erf_saturate_exactly(target):
     for result in compiled(lambda x: (x.tanh(), x.erf()), [x], target):
         assert result.abs().max() == 1
         assert torch.equal(result[abs(x) > 9.1], torch.from_numpy(np.sign(x[abs(x) > 9.1])))
+
+
+@pytest.mark.parametrize(
+    "shift",
+    [
+        lambda x, y: x.amax(1, True),
+        lambda x, y: x.amax(0, True),
+        lambda x, y: x.amax(1),
+        lambda x, y: x.amin(1, True),
+        lambda x, y: y.amax(1, True),
+        lambda x, y: x[:, :8].amax(1, True),
+        lambda x, y: x.tril().amax(1, True),
+    ],
+)
+def test_only_a_values_own_maximum_bounds_it(shift):
+    x, y = torch.randn(2, 24, 24, generator=torch.Generator().manual_seed(0)) * 60
+    result = compiled(lambda x, y: (x - shift(x, y)).exp(), [x.numpy(), y.numpy()], "cpu")
+    assert_within(result, np.exp((x - shift(x, y)).double().numpy()), 3, "exp")

@@ -73,3 +73,28 @@
     }) {at = #each, parallel = #eight} : (!buffer) -> ()
   }) {extents = #once} : () -> ()
 }) {sym_name = "pow"} : () -> ()
+
+// So does a value less its own maximum.
+// CPU: combiner = "max"
+// CPU-NOT: arith.minimumf
+// CPU: arith.shli
+// CPU-NOT: arith.shli
+// CHECK: sym_name = "softmax"
+!top = !npu_tile.buffer<"scratch", tensor<f32, {strides = affine_map<() -> ()>}>>
+"npu_tile.kernel"() ({
+^bb0(%in: !buffer, %out: !buffer):
+  "npu_tile.grid"() ({
+    %top = "npu_tile.alloc"() : () -> !top
+    "npu_tile.reduce"(%top) ({
+      %x = "npu.read"(%in) {at = #each} : (!buffer) -> f32
+      "npu.yield"(%x) : (f32) -> ()
+    }) {at = affine_map<(d0) -> ()>, combiner = "max", parallel = #once, reduced = #eight} : (!top) -> ()
+    "npu_tile.map"(%out) ({
+      %x = "npu.read"(%in) {at = #each} : (!buffer) -> f32
+      %most = "npu.read"(%top) {at = affine_map<(d0) -> ()>} : (!top) -> f32
+      %below = arith.subf %x, %most : f32
+      %y = math.exp %below : f32
+      "npu.yield"(%y) : (f32) -> ()
+    }) {at = #each, parallel = #eight} : (!buffer) -> ()
+  }) {extents = #once} : () -> ()
+}) {sym_name = "softmax"} : () -> ()
