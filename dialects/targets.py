@@ -74,7 +74,7 @@ class Target:
         return target
 
 
-def _cpu(cpu: str, vector_bytes: int, registers: int) -> Target:
+def _cpu(cpu: str, vector_bytes: int, registers: int, *math: str) -> Target:
     return Target(
         name="cpu",
         cores=4,
@@ -89,7 +89,7 @@ def _cpu(cpu: str, vector_bytes: int, registers: int) -> Target:
         megahertz=3000,
         registers=registers,
         cpu=cpu,
-        native_math=_EXACT_MATH | {"copysign"} | ({"fma"} if cpu != "x86-64-v2" else set()),
+        native_math=_EXACT_MATH | {"copysign", *math},
     )
 
 
@@ -115,10 +115,10 @@ def _ascend(chip: str, cores: int, megahertz: int) -> Target:
 
 
 TARGETS = {
-    "x86-64-v2": _cpu("x86-64-v2", vector_bytes=16, registers=16),
-    "x86-64-v3": _cpu("x86-64-v3", vector_bytes=32, registers=16),
-    "x86-64-v4": _cpu("x86-64-v4", vector_bytes=64, registers=32),
-    "armv8-a": _cpu("generic", vector_bytes=16, registers=32),
+    "x86-64-v2": _cpu("x86-64-v2", 16, 16),
+    "x86-64-v3": _cpu("x86-64-v3", 32, 16, "fma"),
+    "x86-64-v4": _cpu("x86-64-v4", 64, 32, "fma"),
+    "armv8-a": _cpu("generic", 16, 32, "fma", "max"),
     "ascend910b": _ascend("Ascend910B2", cores=48, megahertz=1800),
     "ascend910b2": _ascend("Ascend910B2", cores=48, megahertz=1800),
     "ascend910b3": _ascend("Ascend910B3", cores=40, megahertz=1800),

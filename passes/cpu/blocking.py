@@ -15,7 +15,7 @@ from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.memory import LONGEST_SHUFFLE
 from npucc.passes.cpu.nests import Nest
 
-_STEP_INSTRUCTIONS = 96  # enough to fill the pipeline; more only costs compile time
+_STEP_INSTRUCTIONS = 128  # enough to fill the pipeline; more only costs compile time
 _WHOLE_ROW_INSTRUCTIONS = 400  # worth spending to make the masks at a row's ends constant
 _SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
 
@@ -27,8 +27,12 @@ class Blocking:
     vector: int | None
     copies: dict[int, int]
     """How many points, or vectors, of an axis each step takes; one if it is not listed."""
-    transposed: int | None = None
-    """An axis with as many copies as lanes, along which some reads are contiguous."""
+    turns: int = 1
+    """How many accumulators each result has, so that one addition need not wait for the last."""
+    batch: int = 4
+    """How many points are computed together before they are stored."""
+    transposed: bool = False
+    """Whether the block is a square, along whose other side some reads are contiguous."""
 
 
 def choose_blocking(nest: Nest, target: Target) -> Blocking:
@@ -54,13 +58,17 @@ class _Planner:
             return Blocking(tuple(order), None, {})
         order.remove(vector)
         order.insert(len(order) if vector in nest.serial else len(nest.parallel) - 1, vector)
-        if vector in nest.serial:
-            return Blocking(tuple(order), vector, self._row_copies(vector, order))
         if nest.serial:
-            return Blocking(tuple(order), vector, self._column_copies(vector, order))
+            plan = self._row_copies if vector in nest.serial else self._column_copies
+            copies = plan(vector, order)
+            turns = 1 if nest.is_idempotent else math.prod(copies.get(n, 1) for n in nest.serial)
+            return Blocking(tuple(order), vector, copies, turns)
         if (across := self._transposable(vector)) is not None:
-            return Blocking(tuple(order), vector, {across: self.lanes}, across)
-        return Blocking(tuple(order), vector, self._map_copies(vector))
+            return Blocking(tuple(order), vector, {across: self.lanes}, transposed=True)
+        fields = {n: self.extents[n] for n in self._fields(nest.ops[-1].write, vector)}
+        if fields:
+            return Blocking(tuple(order), vector, fields, batch=math.prod(fields.values()))
+        return Blocking(tuple(order), vector, {vector: self._map_copies(vector)})
 
     def _candidates(self) -> list[int]:
         nest = self.nest
@@ -132,14 +140,12 @@ class _Planner:
         )
         return 1 << max(0, int(math.log2(copies)))
 
-    def _map_copies(self, vector: int) -> dict[int, int]:
-        copies = {n: self.extents[n] for n in self._fields(self.nest.ops[-1].write, vector)}
+    def _map_copies(self, vector: int) -> int:
         edges = any(vector in guard.axes for access in self.nest.reads for guard in access.guards)
         budget = _WHOLE_ROW_INSTRUCTIONS if edges else _STEP_INSTRUCTIONS
-        row = self._vectors(vector)
-        if self._is_whole(vector) and row * self.body * math.prod(copies.values()) <= budget:
-            return copies | {vector: row}
-        return copies | {vector: 1 if copies else self._affordable(2 if edges else 4)}
+        if self._is_whole(vector) and self._vectors(vector) * self.body <= budget:
+            return self._vectors(vector)
+        return self._affordable(2 if edges else 4)
 
     def _column_copies(self, vector: int, order: list[int]) -> dict[int, int]:
         """Lanes are separate results: take several vectors of them, or several rows of them."""
@@ -166,7 +172,8 @@ class _Planner:
             and self._vectors(vector) * self.length / self.extents[vector] <= _SHORT_ROW_VECTORS
         ):
             count = min(max(room, 2), self.lanes, self.extents[rows[-1]])
-            return {rows[-1]: count, vector: max(1, min(room // count, self._vectors(vector) // 2))}
+            along = max(room // count, 2 * nest.is_idempotent, 1)
+            return {rows[-1]: count, vector: max(1, min(along, self._vectors(vector) // 2))}
         return {vector: min(room, 1 << max(0, self._vectors(vector).bit_length() - 3))}
 
     def _reusing_axis(self, vector: int, order: list[int]) -> int | None:

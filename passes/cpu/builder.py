@@ -123,9 +123,22 @@ class Builder:
         spread = [self.broadcast(value, lanes) for value in values]
         return self.pure(name, dtype or like, lanes, spread, attributes)
 
-    def compare(self, predicate: int, left: Value | int, right: Value | int) -> Value:
+    def compare(self, predicate: int, left: Value, right: Value | int) -> Value:
+        name = "arith.cmpf" if left.dtype and left.dtype.is_float else "arith.cmpi"
         attributes = {"predicate": integer(int(predicate))}
-        return self.elementwise("arith.cmpi", left, right, dtype=DType.BOOL, attributes=attributes)
+        return self.elementwise(name, left, right, dtype=DType.BOOL, attributes=attributes)
+
+    def opaque(self, value: Value) -> Value:
+        """A float constant that stays in a register or on the stack.
+
+        LLVM would otherwise rebuild it, in two instructions, at every use in a busy loop.
+        """
+        attributes = {
+            "intrin": ir.StringAttr.get("llvm.arithmetic.fence"),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0]),
+            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        }
+        return self.pure("llvm.call_intrinsic", value.dtype, value.lanes, [value], attributes)
 
     def broadcast(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:

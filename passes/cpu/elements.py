@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch_mlir.dialects.arith import CmpFPredicate, CmpIPredicate
 
-from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
 from npucc.passes.cpu.builder import Builder, Value
 
@@ -51,7 +50,6 @@ def narrow(builder: Builder, value: Value, dtype: DType) -> Value:
     odd = op("arith.andi", op("arith.shrui", bits, 16), 1)
     rounded = op("arith.addi", op("arith.addi", bits, 0x7FFF), odd)
     # Rounding could carry a NaN into the sign, so set all its bits instead.
-    unordered = {"predicate": integer(int(CmpFPredicate.UNO))}
-    nan = op("arith.cmpf", value, value, dtype=DType.BOOL, attributes=unordered)
+    nan = builder.compare(CmpFPredicate.UNO, value, value)
     rounded = op("arith.ori", rounded, op("arith.extsi", nan, dtype=DType.I32))
     return op("arith.bitcast", op("arith.andi", rounded, -(2**16)), dtype=DType.F32)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from torch_mlir import ir
@@ -13,6 +14,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import Target
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
+from npucc.passes.cpu.extrema import extreme
 from npucc.passes.cpu.memory import Memory
 
 
@@ -29,9 +31,7 @@ class Evaluator:
         """A failed check stores its message's number, counting from one, at `status`."""
         self.memory, self.indices, self.builder = memory, memory.indices, memory.builder
         self.status, self.messages = status, messages
-        self.lanes, self.fuses = target.vector_bytes // 4, "fma" in target.native_math
-        # Without this flag, x86 spends more on the sign of a zero than on the maximum.
-        self._any_zero = {"fastmath": ir.Attribute.parse("#arith.fastmath<nsz>")}
+        self.lanes, self.native = target.vector_bytes // 4, target.native_math
 
     def value(self, root: Scalar) -> Value:
         return self.values([root])[0]
@@ -41,11 +41,34 @@ class Evaluator:
     ) -> list[Value]:
         """Compute the roots in lockstep, so that independent chains overlap in the pipeline."""
         done = dict(known or {})
-        for nodes in itertools.zip_longest(*map(scalar.walk, roots)):
+        walks = [scalar.walk(root) for root in roots]
+        chained = set() if "max" in self.native else _links_of_extrema(walks, roots)
+        for nodes in itertools.zip_longest(*walks):
             for node in nodes:
-                if node is not None and node not in done:
+                if node is None or node in done or node in chained:
+                    continue
+                if _is_extremum(node) and "max" not in self.native:
+                    done[node] = self._extremum(node, chained, done)
+                else:
                     done[node] = self._compute(node, [done[arg] for arg in node.args])
         return [done[root] for root in roots]
+
+    def _extremum(self, node: Scalar, chained: set[Scalar], done: dict[Scalar, Value]) -> Value:
+        def leaves(node: Scalar) -> list[Scalar]:
+            return [x for arg in node.args for x in (leaves(arg) if arg in chained else [arg])]
+
+        operands = leaves(node)
+        values = self._pinned(operands, [done[leaf] for leaf in operands])
+        known = [leaf.op == "const" and not math.isnan(leaf.detail) for leaf in operands]
+        unknown = [value for value, number in zip(values, known) if not number] or values[:1]
+        return extreme(self.builder, node.op, unknown, list(itertools.compress(values, known)))
+
+    def _pinned(self, nodes: Sequence[Scalar], values: Sequence[Value]) -> list[Value]:
+        builder, lanes = self.builder, max(value.lanes for value in values)
+        return [
+            builder.opaque(builder.broadcast(value, lanes)) if lanes and x.op == "const" else value
+            for x, value in zip(nodes, values, strict=True)
+        ]
 
     def _compute(self, node: Scalar, args: list[Value]) -> Value:
         builder, detail = self.builder, node.detail
@@ -67,11 +90,11 @@ class Evaluator:
                 return args[0]
             case "div" | "rem" if node.dtype.is_integer:
                 args[1] = self._safe_divisor(node, *args)
-            case "fma" if not self.fuses:
+            case "fma" if "fma" not in self.native:
                 return self.value(given(args[0]) * given(args[1]) + given(args[2]))
+            case "add" | "sub" | "mul" | "fma" if node.dtype.is_float:
+                args = self._pinned(node.args, args)
         name, attributes = arithmetic.spell(node)
-        if node.op in ("max", "min") and node.dtype.is_float:
-            attributes = self._any_zero
         return builder.elementwise(name, *args, dtype=node.dtype, attributes=attributes)
 
     def _safe_divisor(self, node: Scalar, dividend: Value, divisor: Value) -> Value:
@@ -95,3 +118,14 @@ class Evaluator:
             return []
 
         builder.branch(failed, [], report)
+
+
+def _is_extremum(node: Scalar) -> bool:
+    return node.op in ("max", "min") and node.dtype.is_float
+
+
+def _links_of_extrema(walks: Sequence[Sequence[Scalar]], roots: Sequence[Scalar]) -> set[Scalar]:
+    """The maxima that only other maxima use, and likewise the minima."""
+    nodes = set(itertools.chain(*walks))
+    needed = {arg for node in nodes for arg in node.args if arg.op != node.op}
+    return set(filter(_is_extremum, nodes)) - needed - set(roots)

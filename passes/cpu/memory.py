@@ -7,6 +7,7 @@ from functools import partial
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
+from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index, axis, conditions, within
 from npucc.dialects.tensor import Access, Space, Tensor
@@ -14,6 +15,7 @@ from npucc.passes.cpu import elements, shuffles
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.indices import LANE, Indices, at_lane, constant_lanes
 
+LINE_BYTES = 64
 MARGIN_BYTES = 512
 """Readable bytes around the scratchpad, so that a vector may hang over a buffer's end unmasked."""
 LONGEST_SHUFFLE = 7
@@ -107,6 +109,14 @@ class Memory:
                 places = [n % stride * lanes + n // stride for n in range(start, start + lanes)]
                 run = flat_access(access.tensor, at_lane(address, 0) + start + axis(LANE, lanes))
                 self.store(run, shuffles.pick(self.builder, vectors, places), lanes)
+
+    def prefetch(self, tensor: Tensor, addresses: Sequence[Index]) -> None:
+        """Ask for the cache lines at `addresses`, once each. They need not be mapped."""
+        per_line = LINE_BYTES // tensor.dtype.bytes
+        lines = {(at - at.offset, at.offset // per_line): at for at in reversed(addresses)}
+        hints = {"rw": integer(0, 32), "hint": integer(3, 32), "cache": integer(1, 32)}
+        for address in reversed(lines.values()):
+            self.builder.effect("llvm.intr.prefetch", [self.pointer(tensor, address)], hints)
 
     def pointer(self, tensor: Tensor, address: Index, moved: Value | None = None) -> Value:
         pointer, dtype = self.bases[tensor], elements.stored_as(tensor.dtype)

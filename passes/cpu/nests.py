@@ -10,9 +10,11 @@ from functools import cached_property
 from npucc.dialects import scalar
 from npucc.dialects.index import ZERO, Index, axis, conditions
 from npucc.dialects.scalar import Scalar
-from npucc.dialects.stage import Kind
+from npucc.dialects.stage import Combiner, Kind
+from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
+from npucc.passes.cpu.prefetching import Prefetches, plan_prefetches
 from npucc.passes.kernel.merge_axes import evenly_spaced
 
 _MOST_NODES = 200  # beyond this, sharing a loop only spills registers
@@ -30,6 +32,7 @@ class Nest:
     extents: dict[int, Index]
     serial: tuple[int, ...]
     where: tuple[Index, ...]
+    prefetches: tuple[Access, ...] = ()
 
     @cached_property
     def nodes(self) -> list[Scalar]:
@@ -47,26 +50,35 @@ class Nest:
     def accumulating(self) -> list[TileOp]:
         return [op for op in self.ops if op.kind in (*_REDUCTIONS, Kind.SCAN)]
 
+    @property
+    def is_idempotent(self) -> bool:
+        """Whether it reduces, and a point that is taken twice changes no result."""
+        extrema = (op.combiner in (Combiner.MAX, Combiner.MIN) for op in self.accumulating)
+        return any(op.kind is Kind.REDUCE for op in self.ops) and all(extrema)
+
     def substitute(self, axes: dict[int, Index]) -> Nest:
         """Replace axes everywhere; the caller changes the extents to suit."""
         ops = tuple(
             replace(op.substitute(axes), at=tuple(index.substitute(axes) for index in op.at))
             for op in self.ops
         )
-        return replace(self, ops=ops, where=conditions(c.substitute(axes) for c in self.where))
+        where = conditions(condition.substitute(axes) for condition in self.where)
+        ahead = tuple(a.map_indices(lambda index: index.substitute(axes)) for a in self.prefetches)
+        return replace(self, ops=ops, where=where, prefetches=ahead)
 
 
-def gather(ops: Sequence[TileOp]) -> Iterator[Nest]:
+def gather(ops: Sequence[TileOp], target: Target) -> Iterator[Nest]:
+    prefetches = plan_prefetches(ops, target)
     group: list[TileOp] = []
     for op in (part for op in ops for part in _parts(op)):
         if group and (joined := _joined(group, op)) is not None:
             group.append(joined)
             continue
         if group:
-            yield _nest(group)
+            yield _nest(group, prefetches)
         group = [op]
     if group:
-        yield _nest(group)
+        yield _nest(group, prefetches)
 
 
 def _parts(op: TileOp) -> list[TileOp]:
@@ -108,12 +120,13 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
     return op if size <= _MOST_NODES and op.result not in written else None
 
 
-def _nest(ops: Sequence[TileOp]) -> Nest:
+def _nest(ops: Sequence[TileOp], prefetches: Prefetches) -> Nest:
     first = min(ops, key=lambda op: len(op.parallel))
     extents = {n: extent for n, extent in enumerate(first.extents, first.depth) if extent != 1}
     serial = {n for n in extents if n >= first.depth + len(first.parallel)}
     serial |= {n for dim in first.along for n in first.at[dim].axes}
-    nest = Nest(tuple(ops), extents, tuple(sorted(serial)), first.where)
+    ahead = tuple(access for op in ops for access in prefetches.get(op.result, ()))
+    nest = Nest(tuple(ops), extents, tuple(sorted(serial)), first.where, ahead)
     while (pair := next(_mergeable(nest), None)) is not None:
         extents = {n: extent for n, extent in nest.extents.items() if n != pair[0]}
         extents[pair[1]] *= nest.extents[pair[0]]
@@ -127,6 +140,7 @@ def _nest(ops: Sequence[TileOp]) -> Nest:
 def _mergeable(nest: Nest) -> Iterator[tuple[int, int]]:
     """Pairs of axes that every address and condition walks as one."""
     indices = [*nest.where, *(op.write.address for op in nest.ops)]
+    indices += [access.address for access in nest.prefetches]
     indices += [index for access in nest.reads for index in (access.address, *access.guards)]
     indices += [index for node in nest.nodes if node.op != "read" for index in node.indices]
     ordered = nest.ops[0].kind is Kind.SCATTER

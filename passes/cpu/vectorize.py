@@ -15,14 +15,14 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
+from npucc.passes.contract.microkernel import Microkernel, is_packed_product
 from npucc.passes.cpu.builder import Builder, Value
 from npucc.passes.cpu.evaluator import Evaluator
 from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
-from npucc.passes.cpu.memory import MARGIN_BYTES, Memory
+from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, Memory
 from npucc.passes.cpu.nests import gather
 
-_LINE_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def messages(kernel: TileKernel) -> tuple[str, ...]:
 
 def scratch_offsets(kernel: TileKernel) -> list[Index]:
     """Where each scratch buffer starts, and last how many bytes a thread needs."""
-    sizes = ((t.volume * t.dtype.bytes).ceil_div(_LINE_BYTES) * _LINE_BYTES for t in kernel.scratch)
+    sizes = ((t.volume * t.dtype.bytes).ceil_div(LINE_BYTES) * LINE_BYTES for t in kernel.scratch)
     *starts, end = itertools.accumulate(
         sizes, lambda a, b: total((a, b)), initial=Index.of(MARGIN_BYTES)
     )
@@ -111,10 +111,22 @@ def _emit_steps(
     steps: Sequence[TileOp | Loop], depth: int, evaluator: Evaluator, target: Target
 ) -> None:
     builder, indices = evaluator.builder, evaluator.indices
-    for _, run in itertools.groupby(steps, key=lambda step: isinstance(step, Loop)):
+    writers = {step.result: step for step in steps if isinstance(step, TileOp)}
+
+    def kind(step: TileOp | Loop) -> str:
+        if isinstance(step, Loop):
+            return "loop"
+        return "product" if is_packed_product(step, target) else "nest"
+
+    for key, run in itertools.groupby(steps, key=kind):
         group = list(run)
-        for nest in gather([step for step in group if isinstance(step, TileOp)]):
-            NestEmitter(nest, evaluator, target).emit()
+        ops = [step for step in group if isinstance(step, TileOp)]
+        if key == "product":
+            for op in ops:
+                Microkernel(op, writers, evaluator, target).emit()
+        else:
+            for nest in gather(ops, target):
+                NestEmitter(nest, evaluator, target).emit()
         for loop in (step for step in group if isinstance(step, Loop)):
 
             def body(counter: Value, state: list[Value], loop: Loop = loop) -> list[Value]:

@@ -53,7 +53,9 @@ class _Tiler:
 
     def _allocate(self, tensor: Tensor) -> Tensor:
         shape = (*self.sizes, *tensor.shape[len(self.sizes) :])
-        return Tensor(shape, tensor.dtype, dense_strides(shape, tensor.order), space=Space.SCRATCH)
+        # What a map has rounded stays in the compute type, so that readers need not widen it.
+        dtype = tensor.dtype.compute if self.graph.producers[tensor].kind is Kind.MAP else tensor.dtype
+        return Tensor(shape, dtype, dense_strides(shape, tensor.order), space=Space.SCRATCH)
 
     def _buffered(self, access: Access) -> Access:
         if access.tensor in self.arguments:
@@ -89,6 +91,8 @@ class _Tiler:
         ]
         ragged = [stage.extents[position] - 1 - points[position] for position in outer]
         moved = stage.substitute(dict(enumerate(points))).map_accesses(self._buffered)
+        if stage.kind is Kind.MAP and stage.result in self.scratch:
+            moved = moved.map_values(lambda value: value.narrow(stage.result.dtype))
         rank = stage.result.rank
         write = self._buffered(Access(stage.result, tuple(points[:rank])))
         common = {field.name: getattr(moved, field.name) for field in fields(Computation)}

@@ -99,13 +99,17 @@ def vector_norm(out: Out, x: Array, order: float, dims: Dims, *options: Any) -> 
 def logsumexp(out: Out, x: Array, dims: Sequence[int], keepdim: bool) -> Array:
     x = x.cast(out.dtype)
     top = x.max(dims)
-    shift = where(abs(top).eq(math.inf), 0, top).stored()
-    return (x - shift).exp().sum(dims).log() + shift
+    return where(abs(top).eq(math.inf), top, _decay(x - top).sum(dims).log() + top)
+
+
+def _decay(below_top: Array) -> Array:
+    """exp of what is never positive. Showing that costs one instruction, and saves five."""
+    return (-abs(below_top)).exp()
 
 
 @lowering("_softmax")
 def softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
-    weights = (x - x.max(dim)).exp().stored()
+    weights = _decay(x - x.max(dim)).stored()
     return weights * (1 / weights.sum(dim))
 
 
@@ -119,7 +123,7 @@ def masked_softmax_parts(x: Array, dim: int) -> tuple[Array, Array, Array]:
     """Weights, the factor that normalizes them, and logsumexp. A row of -inf has no weight."""
     top = x.max(dim)
     shift = where(top.eq(-math.inf), 0, top).stored()
-    weights = (x - shift).exp().stored()
+    weights = _decay(x - shift).stored()
     total = weights.sum(dim)
     total = where(total.eq(0), 1, total)
     return weights, 1 / total, shift + total.log()
@@ -128,7 +132,7 @@ def masked_softmax_parts(x: Array, dim: int) -> tuple[Array, Array, Array]:
 @lowering("_log_softmax")
 def log_softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
     shifted = x - x.max(dim)
-    return shifted - shifted.exp().sum(dim).log()
+    return shifted - _decay(shifted).sum(dim).log()
 
 
 @lowering("_softmax_backward_data")
