@@ -42,8 +42,9 @@ def import_graph(captured: Captured) -> Graph:
     return graph
 
 
-def optimize(graph: Graph, target: Target) -> Graph:
-    result = as_unit(run_passes(graph, graph_passes(target)))
+def optimize(graph: Graph, target: Target, weights: tuple[int, ...] = ()) -> Graph:
+    """`weights` are the positions of the inputs that are known at compile time."""
+    result = as_unit(run_passes(graph, graph_passes(target, weights)))
     assert isinstance(result, Graph)
     return result
 

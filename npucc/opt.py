@@ -21,7 +21,12 @@ from npucc.dialects.targets import Target
 from npucc.passes.base import Pass
 from npucc.runtime.errors import NpuccError
 
-_PARSERS: dict[Any, Callable[[str], Any]] = {Target: Target.parse, bool: "true".__eq__, str: str}
+_PARSERS: dict[Any, Callable[[str], Any]] = {
+    Target: Target.parse,
+    bool: "true".__eq__,
+    str: str,
+    tuple[int, ...]: lambda text: tuple(map(int, filter(None, text.split(",")))),
+}
 
 
 def all_passes() -> dict[str, type[Pass]]:

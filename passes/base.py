@@ -26,7 +26,11 @@ class Pass(ABC):
 
     def flag(self) -> str:
         """The argument that makes `npucc-opt` run this pass."""
-        options = " ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        options = " ".join(
+            f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
+            for name, value in values.items()
+        )
         return f"--{self.name()}={options}" if options else f"--{self.name()}"
 
 

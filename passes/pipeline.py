@@ -11,6 +11,11 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
 from npucc.passes.ascend.prepare_contracts import PrepareContracts
 from npucc.passes.base import Pass
+from npucc.passes.contract.copy_operands import CopyOperands
+from npucc.passes.contract.orient_contracts import OrientContracts
+from npucc.passes.contract.pack_panels import PackPanels
+from npucc.passes.contract.pack_weights import PackWeights
+from npucc.passes.contract.schedule_contracts import ScheduleContracts
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.forward_copies import ForwardCopies
 from npucc.passes.graph.fuse import Fuse
@@ -28,7 +33,7 @@ T = TypeVar("T")
 _REMEMBERED_KERNELS = 512
 
 
-def graph_passes(target: Target) -> list[Pass]:
+def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     """From freshly lowered stages to few, large ones that all have layouts."""
     return [
         Simplify(),
@@ -36,12 +41,14 @@ def graph_passes(target: Target) -> list[Pass]:
         InlineMaps(),
         SplitAxes(),
         ForwardCopies(),
+        *([OrientContracts(target)] if target.fuses_contracts else []),
         AssignLayouts(),
         SplitReductions(target),
         Simplify(),
         UnrollWindows(),
         InlineMaps(),
-        *([] if target.fuses_contracts else [PrepareContracts()]),
+        CopyOperands() if target.fuses_contracts else PrepareContracts(),
+        *([PackWeights(target, weights)] if target.fuses_contracts and weights else []),
     ]
 
 
@@ -51,12 +58,13 @@ def fusion_passes(target: Target) -> list[Pass]:
 
 def schedule_passes(target: Target) -> list[Pass]:
     """From a kernel to the same kernel with tile sizes."""
-    return [MergeAxes(), Schedule(target)]
+    return [MergeAxes(), *[ScheduleContracts(target)] * target.fuses_contracts, Schedule(target)]
 
 
 def kernel_passes(target: Target) -> list[Pass]:
     """From a kernel, scheduled or not, to a tile kernel in the math that the target has."""
-    return [*schedule_passes(target), Tile(), ExpandMath(target)]
+    packing = [PackPanels(target)] * target.fuses_contracts
+    return [*schedule_passes(target), Tile(), *packing, ExpandMath(target)]
 
 
 @dataclass(frozen=True)

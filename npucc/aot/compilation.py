@@ -103,7 +103,7 @@ def _compile_with_weights(
     progress: Progress,
 ) -> tuple[Plan, dict[int, np.ndarray]]:
     """The plan takes only the inputs whose positions are not in `weights`."""
-    graph = compiler.optimize(imported, target)
+    graph = compiler.optimize(imported, target, tuple(weights))
     data = {graph.inputs[position]: each for position, each in weights.items()}
     split = split_constants(graph, data)
     folded = _evaluate(split.once, data, progress)

@@ -15,6 +15,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis import tiling
 from npucc.passes.analysis.locality import points, touched
+from npucc.passes.contract import fusion as contract_fusion
 
 logger = logging.getLogger("npucc.fusion")
 
@@ -142,6 +143,8 @@ class Grouping:
             return "a contraction runs on another core"
         if self._waits_through_another(first, second) or self._waits_through_another(second, first):
             return "another kernel must run between them"
+        if contract_fusion.products_in(members):
+            return contract_fusion.refusal(members)
         local = [stage for stage in members if not self.escapes(stage.result, merged)]
         private = (
             extent

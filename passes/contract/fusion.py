@@ -1,0 +1,38 @@
+"""Which stages may share a kernel with a matrix product."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from npucc.dialects.index import product
+from npucc.dialects.stage import Kind, Stage
+from npucc.passes.analysis.locality import points
+from npucc.passes.contract.roles import Roles, matrix_roles
+
+_NARROW = 256  # the widest head, or the shallowest product, whose other operand a tile can repack
+
+
+def products_in(stages: Iterable[Stage]) -> dict[Stage, Roles]:
+    return {stage: roles for stage in stages if (roles := matrix_roles(stage)) is not None}
+
+
+def refusal(members: Mapping[Stage, Sequence[int]]) -> str | None:
+    """Why these stages, each with its shared axes, would slow a product among them.
+
+    A product keeps every axis free to be tiled, so that it fuses with the pointwise work after it.
+    The exception is a narrow product beside a reduction of its rows: that is attention.
+    """
+    reduces = any(stage.kind is Kind.REDUCE for stage in members)
+    products = products_in(members)
+    if max(members, key=lambda stage: (points(stage), stage in products)) not in products:
+        return "the product would set the tiles of a larger stage"
+    for stage, roles in products.items():
+        shared = set(members[stage])
+        if not shared.issuperset([*roles.batch, *roles.rows]):
+            return "a product could not be tiled by rows"
+        sides = (product(roles.extents[n] for n in side) for side in (roles.columns, roles.depth))
+        narrow = any(side.hint <= _NARROW for side in sides)
+        whole_rows = reduces and narrow and shared.isdisjoint(roles.columns)
+        if not (whole_rows or shared.issuperset(roles.columns)):
+            return "a product could not be tiled by columns"
+    return None

@@ -1,0 +1,176 @@
+"""Products, convolutions and attention against eager, on drawn shapes, layouts and machines."""
+
+import random
+from collections.abc import Callable
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import npucc
+
+Case = tuple[Callable[..., torch.Tensor], list[torch.Tensor]]
+
+# Small caches and many cores cut small problems into ragged tiles, as large ones are cut.
+TARGETS = [
+    "cpu",
+    "cpu,cores=7,launch_cycles=1,scratchpad_bytes=8192",
+    "cpu,cores=3,launch_cycles=1,vector_bytes=64,registers=32",
+    "cpu,cores=2,launch_cycles=1,vector_bytes=16,registers=32,scratchpad_bytes=32768",
+]
+TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def size(rng: random.Random, most: int = 100) -> int:
+    return rng.choice([rng.randint(1, 8), rng.randint(1, most), 16 * rng.randint(1, 4)])
+
+
+def product(rng: random.Random) -> Case:
+    rows, depth, columns = size(rng), size(rng, 900), size(rng)
+    batch = rng.choice([(), (), (size(rng, 3) % 5 + 1,)])
+    shapes = (*batch, rows, depth), (*batch, depth, columns), (columns,)
+    return lambda x, w, bias: (x @ w + bias).relu(), list(map(torch.randn, shapes))
+
+
+def convolution(rng: random.Random, transposed: bool = False) -> Case:
+    rank, groups = rng.choice([1, 2, 2]), rng.choice([1, 1, 2, 3])
+    channels, features = rng.choice([1, 3, 8, 20, 70]), rng.choice([1, 5, 16, 37])
+
+    def each(low: int, high: int) -> list[int]:
+        return [rng.randint(low, high) for _ in range(rank)]
+
+    options = {"stride": each(1, 3), "padding": each(0, 2), "dilation": each(1, 2)}
+    x = torch.randn(rng.randint(1, 2), groups * channels, *each(7, 15))
+    sides = (groups * channels, features) if transposed else (groups * features, channels)
+    function = getattr(F, f"conv{'_transpose' * transposed}{rank}d")
+    operands = [x, torch.randn(*sides, *each(1, 4)), torch.randn(groups * features)]
+    return lambda *args: function(*args, groups=groups, **options), operands
+
+
+def transposed_convolution(rng: random.Random) -> Case:
+    return convolution(rng, transposed=True)
+
+
+def attention(rng: random.Random) -> Case:
+    batch, heads, sharing = rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 2)
+    queries, keys, depth = size(rng), size(rng, 500), size(rng, 70)
+    options = {"is_causal": rng.random() < 0.4, "enable_gqa": True}
+    shapes = [(batch, heads * sharing, queries, depth), *[(batch, heads, keys, depth)] * 2]
+    shapes += [(batch, 1, queries, keys)] * (not options["is_causal"] and rng.random() < 0.5)
+    operands = list(map(torch.randn, shapes))
+    return lambda *args: F.scaled_dot_product_attention(*args, **options), operands
+
+
+def relaid(rng: random.Random, x: torch.Tensor) -> torch.Tensor:
+    order = list(range(x.dim()))
+    if rng.random() < 0.4:
+        rng.shuffle(order)
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])
+
+
+def assert_close(result: torch.Tensor, exact: torch.Tensor) -> None:
+    bound = TOLERANCE[result.dtype] * exact.abs().max().item()
+    torch.testing.assert_close(result.double(), exact, rtol=0, atol=bound)
+
+
+class Weighted(torch.nn.Module):
+    """Takes the first operand, and holds the others as weights."""
+
+    def __init__(self, function: Callable[..., torch.Tensor], weights: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.function, self.weights = function, torch.nn.ParameterList(weights)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.function(x, *self.weights)
+
+
+def compiled(
+    function: Callable[..., torch.Tensor], **settings: bool
+) -> Callable[..., torch.Tensor]:
+    torch._dynamo.reset()
+    return torch.compile(function, backend="npucc", options={"fallback": False}, **settings)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("draw", [product, convolution, transposed_convolution, attention])
+@torch.no_grad()
+def test_drawn_case_matches_eager(draw: Callable[[random.Random], Case], seed: int) -> None:
+    rng = random.Random(f"{draw.__name__} {seed}")
+    torch.manual_seed(seed)
+    function, operands = draw(rng)
+    dtype = rng.choice([torch.float32] * 3 + list(TOLERANCE))
+    operands = [relaid(rng, operand.to(dtype)) for operand in operands]
+    exact = function(*(operand.double() for operand in operands))
+    if rng.random() < 0.5:
+        function, operands = Weighted(function, operands[1:]), operands[:1]
+    program = npucc.compile(function, tuple(operands), target=TARGETS[seed % len(TARGETS)])
+    assert_close(program(*operands), exact)
+
+
+@torch.no_grad()
+def test_one_program_serves_every_size_of_a_product() -> None:
+    torch.manual_seed(0)
+    rows, depth, columns = torch.export.dims("rows", "depth", "columns")
+    shapes = {"x": (rows, depth), "w": (columns, depth)}
+
+    class Linear(torch.nn.Module):
+        def forward(self, x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+            return F.linear(x, w).tanh()
+
+    program = npucc.compile(Linear(), (torch.ones(5, 7), torch.ones(9, 7)), dynamic_shapes=shapes)
+    for m, k, n in [(1, 1, 1), (6, 16, 8), (131, 400, 257), (17, 3, 300), (10, 0, 9), (0, 5, 5)]:
+        x, w = torch.randn(m, k) / 20, torch.randn(n, k)
+        torch.testing.assert_close(program(x, w), Linear()(x, w))
+
+
+@torch.no_grad()
+def test_dynamic_convolution_and_attention_match_eager() -> None:
+    torch.manual_seed(0)
+    layer = torch.nn.Conv2d(5, 24, 3, stride=2, padding=1)
+
+    def network(image: torch.Tensor) -> torch.Tensor:
+        tokens = layer(image).flatten(2).unflatten(1, (2, 12)).mT.contiguous()
+        return F.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+
+    function = compiled(network, dynamic=True)
+    for batch, height, width in [(2, 9, 11), (3, 40, 37), (4, 6, 7)]:
+        image = torch.randn(batch, 5, height, width)
+        torch.testing.assert_close(function(image), network(image))
+
+
+@torch.no_grad()
+def test_a_weight_changed_between_calls_is_seen() -> None:
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(40, 50), torch.randn(20, 40)
+    function = compiled(layer)
+    function(x)
+    layer.weight.data.mul_(-2)
+    torch.testing.assert_close(function(x), layer(x))
+
+
+def test_gradients_of_a_convolution_match_eager() -> None:
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 12, 10, 10).requires_grad_(), torch.randn(20, 12, 3, 3).requires_grad_()
+
+    def loss(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return F.conv2d(x, w, stride=2, padding=1).square().sum()
+
+    exact = torch.autograd.grad(loss(x.double(), w.double()), (x, w))
+    for gradient, expected in zip(torch.autograd.grad(compiled(loss)(x, w), (x, w)), exact):
+        assert_close(gradient, expected.double())
+
+
+@torch.no_grad()
+def test_a_long_sum_keeps_its_accuracy() -> None:
+    torch.manual_seed(0)
+    x, w = torch.rand(8, 200_000), torch.rand(200_000, 16)
+    result = npucc.compile(lambda x, w: x @ w, (x, w))(x, w)
+    torch.testing.assert_close(result.double(), x.double() @ w.double(), rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("heads, length", [(4, 100), (1, 300), (2, 20_000)])
+def test_attention_is_one_launch_that_stores_no_scores(heads: int, length: int) -> None:
+    operands = tuple(torch.zeros(1, heads, length, 32) for _ in range(3))
+    plan = npucc.compile(lambda *args: F.scaled_dot_product_attention(*args), operands).plan
+    assert len(plan.launches) == 1
+    assert not plan.arena
