@@ -10,7 +10,7 @@ from typing import Self
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Index, axes_of, conditions
+from npucc.dialects.index import Index, axes_of, conditions, product
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Shape, Tensor
 
@@ -123,6 +123,12 @@ class Stage(Computation):
     @cached_property
     def axes(self) -> tuple[Index, ...]:
         return axes_of(self.extents)
+
+    @cached_property
+    def volume(self) -> Index:
+        """How many points it has. A scatter's updates do not walk the scattered dims."""
+        skipped = self.along if self.kind is Kind.SCATTER else ()
+        return product(extent for n, extent in enumerate(self.extents) if n not in skipped)
 
     @cached_property
     def write(self) -> Access:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import Index, product, total
+from npucc.dialects.index import Index, total
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 
@@ -34,6 +34,6 @@ def point_cost(stage: Stage) -> int:
 
 def work(kernel: Graph) -> Index:
     """About how many cycles the kernel takes on one CPU core."""
-    compute = total(product(stage.extents) * point_cost(stage) for stage in kernel.stages)
+    compute = total(stage.volume * point_cost(stage) for stage in kernel.stages)
     stored = total(tensor.volume * tensor.dtype.bytes for tensor in kernel.outputs)
     return (compute + stored) // _POINTS_PER_CYCLE

@@ -46,7 +46,7 @@ def hints(extents: Sequence[Index]) -> list[int]:
 
 
 def points(stage: Stage) -> int:
-    return math.prod(hints(stage.extents))
+    return max(1, stage.volume.hint)
 
 
 def touched(stage: Stage, access: Access) -> float:

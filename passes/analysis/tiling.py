@@ -14,10 +14,12 @@ from npucc.dialects.stage import Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.cost import point_cost
-from npucc.passes.analysis.locality import Walk, hints, walk_of
+from npucc.passes.analysis.locality import Walk, hints, points, walk_of
 
 _WORD = 4  # bytes in the usual compute type
 _TEMPORARIES = 3  # whole tiles that a DMA target holds while it works through a body
+_RAGGED = 0.1  # the share of its missing points that a ragged tile still pays for
+_STRAGGLING = 0.15  # tiles that the slowest core is behind the others
 _CACHED = 0.2  # the cost of reading from the scratchpad, as a share of reading from memory
 
 
@@ -38,7 +40,8 @@ class Step:
 
     extents: tuple[int, ...]
     shared: tuple[int, ...]
-    instructions: int
+    instructions: float
+    """For each point of the box that `extents` span."""
     uses: tuple[Use, ...]
 
     def tile(self, sizes: Sequence[int]) -> list[int]:
@@ -71,7 +74,9 @@ def describe(members: Mapping[Stage, Sequence[int]], local: Collection[Tensor]) 
             ): None
             for access in (*stage.reads, stage.write)
         }
-        steps.append(Step(tuple(hints(stage.extents)), tuple(shared), point_cost(stage), (*uses,)))
+        extents = tuple(hints(stage.extents))
+        cost = point_cost(stage) * points(stage) / math.prod(extents)
+        steps.append(Step(extents, tuple(shared), cost, tuple(uses)))
     return tuple(steps)
 
 
@@ -162,11 +167,12 @@ def _estimate(
                 traffic += size * (1 + target.burst_bytes / (run * use.element_bytes))
             seen.add(use.tensor)
 
-    count = math.prod(math.ceil(extent / size) for extent, size in zip(extents, sizes, strict=True))
-    each = compute + traffic / target.bytes_per_cycle
-    spread = target.launch_cycles + math.ceil(count / target.cores) * each
-    alone = count * each + (target.launch_cycles if target.needs_dma else target.step_cycles)
-    return Tiling(sizes, min(spread, alone), resident)
+    shares = [extent / size for extent, size in zip(extents, sizes, strict=True)]
+    count, each = math.prod(map(math.ceil, shares)), compute + traffic / target.bytes_per_cycle
+    average = each * (_RAGGED + (1 - _RAGGED) * math.prod(shares) / count)
+    spread = max(each, math.ceil(count / target.cores) * average) + _STRAGGLING * each
+    alone = count * average + (target.launch_cycles if target.needs_dma else target.step_cycles)
+    return Tiling(sizes, min(target.launch_cycles + spread, alone), resident)
 
 
 def _ladder(extent: int, granule: int) -> list[int]:

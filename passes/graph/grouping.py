@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -21,6 +21,7 @@ logger = logging.getLogger("npucc.fusion")
 
 _MOST_STAGES = 32
 _RECENT_SIBLINGS = 3
+_ASIDE = 4  # how many times smaller than its reader a group must be to join it last
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +38,10 @@ class Group:
     def operands(self) -> list[Tensor]:
         used = (tensor for stage in self.members for tensor in stage.operands)
         return [tensor for tensor in dict.fromkeys(used) if tensor not in self.results]
+
+    @cached_property
+    def heaviest(self) -> int:
+        return max(map(points, self.members))
 
     def accesses(self) -> Iterator[tuple[Stage, Access]]:
         for stage in self.members:
@@ -63,9 +68,16 @@ class Grouping:
         self.places = {stage: place for place, stage in enumerate(graph.stages)}
         self.groups: dict[Tensor, Group] = {}
         self._tilings: dict[Group, tiling.Tiling] = {}
-        for stage in graph.stages:
-            if stage.result.volume != 0:
-                self._add(stage)
+        asides: dict[Stage, list[Tensor]] = {}
+        for stage in (stage for stage in graph.stages if stage.result.volume != 0):
+            axes = tuple(dim for dim in range(stage.result.rank) if dim not in stage.along)
+            self.groups[stage.result] = Group({stage: axes})
+            neighbours = self._neighbours(stage)
+            asides[stage] = [tensor for tensor in neighbours if self._is_aside(tensor, stage)]
+            self._join(stage, [tensor for tensor in neighbours if tensor not in asides[stage]])
+        # A small stage, such as a mask or a scale, would take axes from all that joined after it.
+        for stage, tensors in asides.items():
+            self._join(stage, tensors)
 
     def in_order(self) -> Iterator[Group]:
         """The groups in an order in which they can run, as near to the graph's own as may be."""
@@ -83,11 +95,12 @@ class Grouping:
         readers = self.graph.consumers[tensor]
         return tensor in self.outputs or any(stage not in group.members for stage in readers)
 
-    def _add(self, stage: Stage) -> None:
-        axes = tuple(dim for dim in range(stage.result.rank) if dim not in stage.along)
-        self.groups[stage.result] = Group({stage: axes})
+    def _is_aside(self, tensor: Tensor, stage: Stage) -> bool:
+        return self.groups[tensor].heaviest * _ASIDE < points(stage)
+
+    def _join(self, stage: Stage, neighbours: Sequence[Tensor]) -> None:
         tried: set[Group] = set()
-        for tensor in self._neighbours(stage):
+        for tensor in neighbours:
             own, other = self.groups[stage.result], self.groups[tensor]
             if other is own or other in tried:
                 continue

@@ -18,7 +18,7 @@ from npucc.passes.base import GraphPass
 _LARGEST_BODY = 160  # nodes; this also keeps the pass linear on long chains
 _EXTRA_READ = 4  # instructions that one more full-size read is worth
 _STORE_AND_LOAD = 4  # instructions that keeping an element is worth
-_CHEAP = 2  # instructions that are not worth a stage, even when broadcast
+_CHEAP = 3  # instructions that are not worth a stage, even when broadcast
 
 
 @dataclass(frozen=True)
