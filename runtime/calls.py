@@ -1,12 +1,14 @@
 """The quick path from a call's arrays to its results, shared by every interface."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from operator import call
 from typing import Any
 
 from npucc.runtime.arrays import Arrays, Form
 from npucc.runtime.executor import Executor
+from npucc.runtime.memory import release_idle
 
 Call = Callable[..., tuple[Any, ...]]
 """Takes one array for each of a plan's inputs, and returns a fresh one for each output."""
@@ -17,6 +19,7 @@ by_size = functools.lru_cache(maxsize=128)
 
 def calls_by_size(executor: Executor, arrays: Arrays) -> Callable[[tuple[int, ...]], Call]:
     """A function from the values of a plan's free sizes to its call at those sizes."""
+    weakref.finalize(executor, release_idle).atexit = False
     return by_size(functools.partial(_call, executor, arrays))
 
 

@@ -1,7 +1,9 @@
 """Large results reuse memory, but never memory that anyone can still reach."""
 
+import numpy as np
 import pytest
 import torch
+from handmade import add_three
 
 from npucc.runtime import memory
 from npucc.runtime.arrays import Form, NumpyArrays
@@ -91,6 +93,14 @@ def test_idle_memory_is_bounded_when_sizes_keep_changing():
         allocator(NumpyArrays(), rows)()
     held = sum(nbytes * len(blocks) for (_, nbytes), blocks in memory._blocks.items())
     assert held < 48 << 20
+
+
+def test_idle_memory_is_freed_with_a_program():
+    function = add_three()
+    function(np.arange(100_000))
+    assert memory._blocks
+    del function
+    assert not any(block.is_idle() for blocks in memory._blocks.values() for block in blocks)
 
 
 def test_expressions_are_arithmetic_and_nothing_else():
