@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from npucc.capture.nodes import lowering_name
 from npucc.capture.support import report_fallback, tensor_obstacle
@@ -62,8 +62,25 @@ def run_op(
         return op(*args, **kwargs)
     leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
     signature = tuple(_describe(leaf, op.overloadpacket in _ARITHMETIC) for leaf in leaves)
-    function = compiled_op(op, structure, signature, torch.get_default_dtype(), target, fallback)
+    if any(isinstance(x, torch.Tensor) and not x.numel() for x in args):
+        _reject_as_eager(op, args, kwargs)
+    try:
+        function = compiled_op(
+            op, structure, signature, torch.get_default_dtype(), target, fallback
+        )
+    except UnsupportedError:
+        raise
+    except Exception:
+        _reject_as_eager(op, args, kwargs)
+        raise
     return function(leaves, args, kwargs)
+
+
+def _reject_as_eager(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raise eager's error, if any. Tracing words its own differently, and accepts more empties."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+    with contextlib.suppress(NotImplementedError):  # eager lacks some ops in 16 bits
+        op(*args, **kwargs)
 
 
 class OpByOp(TorchDispatchMode):
@@ -164,7 +181,7 @@ def compiled_op(
     return lambda leaves, args, kwargs: op(*args, **kwargs)
 
 
-def _as_tensor(value: torch.Tensor | float) -> torch.Tensor:
+def _as_tensor(value: Any) -> torch.Tensor:
     is_float = isinstance(value, float)
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu") if is_float else value
 
@@ -176,7 +193,7 @@ def _write(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
 @contextlib.contextmanager
 def _as_at_top_level() -> Iterator[None]:
     """Undo what the dispatcher switched off on its way down to us, since tracing needs it all."""
-    keys = torch._C.DispatchKey
+    keys: Any = torch._C.DispatchKey
     included = torch._C.DispatchKeySet(keys.BackendSelect).add(keys.ADInplaceOrView)
     excluded = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastPrivateUse1)
     with (

@@ -34,8 +34,8 @@ _METADATA_OPS = {
 # torch would split these into several ops, or hand them to a vendor's library.
 _KEPT_WHOLE = """
     _batch_norm_no_update _native_batch_norm_legit_no_training _safe_softmax arange conj_physical_
-    constant_pad_nd convolution convolution_backward embedding full logsumexp masked_fill ones
-    repeat select_backward slice_backward stack zeros
+    constant_pad_nd convolution convolution_backward cummax cummin embedding full logsumexp
+    masked_fill ones repeat select_backward slice_backward stack zeros
 """.split()  # noqa: SIM905
 
 # As on a card, only these take CPU tensors of rank above 0 beside npu ones.
@@ -83,7 +83,7 @@ def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if not torch._C._should_allow_numbers_as_tensors(op._opname):
         args = _with_tensors(op, args)
     call = HostCall()
-    return call.to_device(call.run(run_op, (op, args, kwargs), {"target": module.target()}))
+    return call.to_device(call.run(run_op, op, args, kwargs, module.target()))
 
 
 def _run_fused(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -141,7 +141,7 @@ def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) 
     is_cast = source.device == destination.device and source.dtype != destination.dtype
     if is_cast and not (source.is_neg() or destination.is_neg()):
         return _run(aten.copy_.default, destination, source)
-    HostCall().run(Tensor.copy_, (destination, source), {})
+    HostCall().run(Tensor.copy_, destination, source)
     return destination
 
 

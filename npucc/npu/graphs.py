@@ -22,7 +22,7 @@ def compile_on_host(
 
     def run(*inputs: Any) -> list[Any]:
         call = HostCall()
-        outputs = call.run(function, inputs, {})
+        outputs = call.run(function, *inputs)
         return [call.to_device(x) if moves else x for x, moves in zip(outputs, on_device)]
 
     return run

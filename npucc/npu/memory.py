@@ -3,12 +3,12 @@
 Strides, offsets and aliasing are therefore real, and a tensor changes sides without a copy.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.fx.node import map_aggregate
 
 from npucc.runtime.errors import UnsupportedError
 
@@ -42,18 +42,18 @@ class HostCall:
         self._aliases: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the npu tensor
         self._storages: dict[UntypedStorage, UntypedStorage] = {}  # by host
 
-    def run(self, function: Callable[..., Any], args: Sequence, kwargs: Mapping[str, Any]) -> Any:
+    def run(self, function: Callable[..., Any], *args: Any) -> Any:
         """The function's results, still on the host."""
-        args, kwargs = tree_map(self._to_host, (args, kwargs))
+        args = map_aggregate(args, self._to_host)
         try:
             with torch._C._DisableAutocast():
-                return function(*args, **kwargs)
+                return function(*args)
         finally:
             self._follow_resizes()
 
     def to_device(self, results: Any) -> Any:
         """The results as npu tensors, which alias the arguments wherever the host's do."""
-        return tree_map_only(Tensor, self._to_device, results)
+        return map_aggregate(results, self._to_device)
 
     def _to_host(self, value: Any) -> Any:
         if not is_npu(value):
@@ -67,7 +67,9 @@ class HostCall:
             self._storages[alias.untyped_storage()] = value.untyped_storage()
         return self._aliases[id(value)][1]
 
-    def _to_device(self, result: Tensor) -> Tensor:
+    def _to_device(self, result: Any) -> Any:
+        if not isinstance(result, Tensor):
+            return result
         for tensor, alias in self._aliases.values():
             if alias is result:
                 return tensor

@@ -10,7 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from npucc import ops
+import npucc.npu  # noqa: F401
+from npucc import eager, ops
+from npucc.capture import host
 from npucc.runtime.errors import FallbackWarning, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("error::npucc.runtime.errors.FallbackWarning")
@@ -60,13 +62,35 @@ FAMILIES = {
 }
 
 
+@pytest.fixture
+def runs(monkeypatch):
+    """The target of each run of compiled code."""
+    runs, compile_captured = [], host.compile_captured
+
+    def recording(captured, target):
+        function = compile_captured(captured, target)
+        return lambda *arguments: (runs.append(target.name), function(*arguments))[1]
+
+    monkeypatch.setattr(host, "compile_captured", recording)
+    eager.compiled_op.cache_clear()
+    return runs
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_op_runs_as_our_kernels(family, target):
+def test_op_runs_as_our_kernels(family, target, runs):
     function, *shapes = FAMILIES[family]
     inputs = [torch.randn(shape) for shape in shapes]
     results = function(*moved(inputs, "npu"))
-    assert all(x.is_npu for x in tree_leaves(results))
+    assert set(runs) == {target} and all(x.is_npu for x in tree_leaves(results))
     assert_close(moved(results, "cpu"), function(*inputs))
+
+
+def test_a_fused_op_compiles_once_and_runs_whole(runs):
+    x, gamma = torch.randn(3, 8), torch.randn(8)
+    for _ in range(3):
+        results = ops.add_rms_norm(x.npu(), x.npu(), gamma.npu())
+    assert len(runs) == 3 and eager.compiled_op.cache_info().misses == 1
+    assert_close(moved(results, "cpu"), ops.add_rms_norm(x, x, gamma))
 
 
 def test_views_alias_and_writes_show_through():
@@ -128,6 +152,10 @@ def test_an_op_with_no_lowering_runs_in_eager_and_says_so():
 def test_errors_are_eagers():
     with pytest.raises(IndexError, match="Dimension out of range"):
         torch.ones(3).npu().norm(1, 2)
+    with pytest.raises(RuntimeError, match=r"expected input with shape \[\*, 2\]"):
+        F.layer_norm(torch.ones(3).npu(), [2])
+    with pytest.raises(RuntimeError, match="non-zero size"):
+        F.adaptive_avg_pool3d(torch.ones(1, 2, 0, 4, 4).npu(), 3)
 
 
 def test_complex_numbers_move_but_do_not_compute():
