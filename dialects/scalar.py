@@ -115,12 +115,7 @@ class Scalar:
 
     def narrow(self, dtype: DType) -> Scalar:
         """Round or wrap to a value of `dtype`, whose compute type this has."""
-        exact = (
-            dtype.bits == self.dtype.bits
-            or (self.op == "read" and self.detail.tensor.dtype is dtype)
-            or (self.op == "narrow" and self.detail is dtype)
-            or (self.op == "const" and (self.detail in (0, 1) or math.isinf(self.detail)))
-        )
+        exact = dtype.bits == self.dtype.bits or _is_exact(self, dtype, depth=8)
         return self if exact else Scalar("narrow", self.dtype, (self,), dtype)
 
     def bitcast(self, dtype: DType) -> Scalar:
@@ -312,6 +307,17 @@ def _typed(*operands: Operand) -> tuple[Scalar, ...]:
         raise TypeError(f"operands need one dtype, but are {operands}")
     (dtype,) = dtypes
     return tuple(x if isinstance(x, Scalar) else const(x, dtype) for x in operands)
+
+
+def _is_exact(node: Scalar, dtype: DType, depth: int) -> bool:
+    """Whether `dtype` is sure to hold the value as it is."""
+    if node.op in ("max", "min", "select") or (node.op in ("neg", "abs") and dtype.is_float):
+        choices = node.args[node.op == "select" :]
+        return depth > 0 and all(_is_exact(choice, dtype, depth - 1) for choice in choices)
+    if node.op == "const":
+        return bool(node.detail in (0, 1) or math.isinf(node.detail))
+    source = node.detail.tensor.dtype if node.op == "read" else node.detail
+    return node.op in ("read", "narrow") and source is dtype
 
 
 def _is_widened(node: Scalar) -> bool:

@@ -15,8 +15,9 @@ from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.memory import LONGEST_SHUFFLE
 from npucc.passes.cpu.nests import Nest
 
-_STEP_INSTRUCTIONS = 128  # enough to fill the pipeline; more only costs compile time
+_STEP_INSTRUCTIONS = 256  # enough to fill the pipeline; more only costs compile time
 _WHOLE_ROW_INSTRUCTIONS = 400  # worth spending to make the masks at a row's ends constant
+_FOLDED_INSTRUCTIONS = 700
 _SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
 
 
@@ -33,6 +34,8 @@ class Blocking:
     """How many points are computed together before they are stored."""
     transposed: bool = False
     """Whether the block is a square, along whose other side some reads are contiguous."""
+    folded: int | None = None
+    """A short axis with no loop: lanes run through it, and on into the vector axis's next point."""
 
 
 def choose_blocking(nest: Nest, target: Target) -> Blocking:
@@ -56,6 +59,8 @@ class _Planner:
             return Blocking((*order[: len(nest.parallel)], *nest.serial), vector, {})
         if vector is None:
             return Blocking(tuple(order), None, {})
+        if (pair := self._foldable(order, self._cost(vector))) is not None:
+            return Blocking(tuple(order[:-1]), pair[0], {}, folded=pair[1])
         order.remove(vector)
         order.insert(len(order) if vector in nest.serial else len(nest.parallel) - 1, vector)
         if nest.serial:
@@ -69,6 +74,20 @@ class _Planner:
         if fields:
             return Blocking(tuple(order), vector, fields, batch=math.prod(fields.values()))
         return Blocking(tuple(order), vector, {vector: self._map_copies(vector)})
+
+    def _foldable(self, order: list[int], cost: float) -> tuple[int, int] | None:
+        """The last two axes, if a map's rows are too short for its vectors and lie end to end."""
+        nest = self.nest
+        if nest.serial or len(order) < 2 or not self._is_whole(order[-1]):
+            return None
+        pair, width = (order[-2], order[-1]), nest.extents[order[-1]]
+        for access in (*nest.reads, *(op.write for op in nest.ops)):
+            strides = tuple(map(access.address.stride, pair))
+            if access.guards or access.lookups or strides not in [(width, 1), (0, 1), (1, 0), (0, 0)]:
+                return None
+        affordable = width.hint * self.body <= _FOLDED_INSTRUCTIONS
+        pays = 1.15 * (self.body + 1) / self.lanes < cost and self.extents[pair[0]] >= self.lanes
+        return pair if affordable and pays else None
 
     def _candidates(self) -> list[int]:
         nest = self.nest
@@ -142,7 +161,7 @@ class _Planner:
 
     def _map_copies(self, vector: int) -> int:
         edges = any(vector in guard.axes for access in self.nest.reads for guard in access.guards)
-        budget = _WHOLE_ROW_INSTRUCTIONS if edges else _STEP_INSTRUCTIONS
+        budget = _WHOLE_ROW_INSTRUCTIONS if edges else _STEP_INSTRUCTIONS // 2
         if self._is_whole(vector) and self._vectors(vector) * self.body <= budget:
             return self._vectors(vector)
         return self._affordable(2 if edges else 4)
@@ -190,7 +209,7 @@ class _Planner:
             stride = access.address.stride(vector)
             if stride is not None and abs(stride.hint) > LONGEST_SHUFFLE and not access.lookups:
                 for position in self.nest.parallel:
-                    long = self.extents[position] >= self.lanes and self.body <= _STEP_INSTRUCTIONS
+                    long = self.extents[position] >= self.lanes and self.body <= _STEP_INSTRUCTIONS // 2
                     if long and access.address.stride(position) == 1:
                         return position
         return None

@@ -19,7 +19,7 @@ from npucc.passes.cpu.evaluator import Evaluator, given
 from npucc.passes.cpu.indices import LANE, at_lane
 from npucc.passes.cpu.memory import flat_access
 from npucc.passes.cpu.nests import Nest
-from npucc.passes.cpu.points import Point, assuming, interior_tests, tightest
+from npucc.passes.cpu.points import Point, assuming, interior_tests, tightest, with_loose_guards
 
 Writes = list[tuple[Access, Value]]
 
@@ -46,7 +46,7 @@ class BlockEmitter:
         if self.nest.ops[0].kind is Kind.SCATTER:
             return self._scatter(self.nest.ops[0], *points)
         self._prefetch(points)
-        terms = [point.term(op) for point in points for op in self.nest.ops]
+        terms = [with_loose_guards(point.term(op)) for point in points for op in self.nest.ops]
         if not (tests := interior_tests(terms)):
             return self._compute(points, terms, state)
         return self.builder.branch(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import ZERO, Atom, Axis, Index, Quotient, axis
+from npucc.dialects.index import Atom, Axis, Index, Quotient, axis
 from npucc.passes.cpu.builder import Builder, Value
 
 LANE = 999
@@ -32,11 +32,16 @@ class Indices:
         add = partial(self.builder.elementwise, "arith.addi")
         if LANE not in index.axes:
             return self._resized(reduce(add, self.terms(index)), dtype)
-        varying = {
-            a: x for a, x in index.parts.items() if a is not None and LANE in Index.of(a).axes
-        }
-        vectors = [self._scaled(self._atom(atom, dtype), x) for atom, x in varying.items()]
-        rest = index - sum(Index.of(atom) * x for atom, x in varying.items())
+        # What differs between lanes only by constants is one constant vector.
+        first = at_lane(index, 0)
+        base = first - first.offset
+        if (offsets := constant_lanes(index - base)) is not None:
+            vector = self.builder.constant(tuple(offsets), dtype)
+            return vector if base == 0 else add(self.value(base, dtype), vector)
+        parts = ((Index.of(atom), atom, scale) for atom, scale in index.parts.items() if atom)
+        varying = [part for part in parts if LANE in part[0].axes]
+        vectors = [self._scaled(self._atom(atom, dtype), scale) for _, atom, scale in varying]
+        rest = index - sum(term * scale for term, _, scale in varying)
         return reduce(add, [self.value(rest, dtype), *vectors] if rest != 0 else vectors)
 
     def terms(self, index: Index) -> list[Value]:
@@ -55,22 +60,29 @@ class Indices:
         tests = sorted(map(self._nonnegative, conditions), key=lambda x: (x.lanes, x.depth))
         return reduce(partial(self.builder.elementwise, "arith.andi"), tests)
 
+    def when(self, conditions: Sequence[Index], emit: Callable[[], object]) -> None:
+        """Emit code that runs only if the conditions hold."""
+
+        def arm() -> list[Value]:
+            emit()
+            return []
+
+        self.builder.branch(self.holds(conditions), [], arm) if conditions else arm()
+
     def _nonnegative(self, index: Index) -> Value:
         builder = self.builder
         if index.axes == {LANE} and (mask := constant_lanes(index)) is not None:
             return builder.constant(tuple(value >= 0 for value in mask), DType.BOOL)
-        stride = index.stride(LANE)
-        if stride is None or not stride.constant or abs(stride.constant) > 2**20:
+        first = at_lane(index, 0)
+        offsets = constant_lanes(index - first)
+        if not offsets or max(map(abs, offsets)) >= _FAR:
             return builder.compare(CmpIPredicate.sge, self.value(index), 0)
         # Only the sign matters, so clamping lets the lanes be compared in 32 bits.
-        first = index.substitute({LANE: ZERO})
         start = self.value(first)
         if not is_small(first):
             start = builder.elementwise("arith.maxsi", start, -_FAR)
             start = builder.elementwise("arith.minsi", start, _FAR)
-        steps = builder.constant(
-            tuple(-x - 1 for x in constant_lanes(index - first) or ()), DType.I32
-        )
+        steps = builder.constant(tuple(-offset - 1 for offset in offsets), DType.I32)
         return builder.compare(CmpIPredicate.sgt, self._resized(start, DType.I32), steps)
 
     def _atom(self, atom: Atom, dtype: DType) -> Value:
@@ -132,5 +144,7 @@ def at_lane(index: Index, lane: int) -> Index:
 
 def constant_lanes(index: Index) -> list[int] | None:
     """The value in each lane, if they are all known."""
+    if index.axes - {LANE} or (not index.axes and index.constant is None):
+        return None
     values = [at_lane(index, lane).constant for lane in range(lanes_of(index))]
     return None if None in values else [value or 0 for value in values]

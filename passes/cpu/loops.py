@@ -28,14 +28,11 @@ class NestEmitter:
         self.block = BlockEmitter(self.nest, self.blocking, evaluator)
 
     def emit(self) -> None:
-        def body() -> list[Value]:
+        def body() -> None:
             with self.builder.loads_stay_inside():
-                return self._walk(0, [Point()], [])
+                self._walk(0, [Point()], [])
 
-        if outer := [c for c in self.nest.where if c.axes.isdisjoint(self.order)]:
-            self.builder.branch(self.indices.holds(outer), [], body)
-        else:
-            body()
+        self.indices.when([c for c in self.nest.where if c.axes.isdisjoint(self.nest.extents)], body)
 
     def _block_long_sum(self) -> bool:
         """Whether each serial loop of a float sum starts from zero; a long one is cut in two."""
@@ -80,6 +77,9 @@ class NestEmitter:
                         inner.append(replace(point, axes=axes, excluded=excluded, turn=turn))
                     else:
                         inner.append(Point(axes, (*point.ragged, *guards), result=len(inner)))
+            if position == self.blocking.vector and (short := self.blocking.folded) is not None:
+                folds = (point.folded(position, short, self.nest.extents[short].hint, self.lanes) for point in inner)
+                inner = [point for fold in folds for point in fold]
             if not (self.restarts and serial and level + 1 < len(self.order)):
                 return self._walk(level + 1, inner, state)
             fresh = self.block.start(results=inner[-1].result + 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from torch_mlir.dialects.arith import CmpIPredicate
@@ -31,29 +32,20 @@ class Memory:
     def load(self, access: Access, lookups: Sequence[Value], lanes: int) -> Value:
         """A vector of `lanes`, or a scalar if they would all be the same."""
         tensor, address, guards = access.tensor, access.address, access.guards
-        stride = None if (step := address.stride(LANE)) is None else step.constant
         moved = self._looked_up(access, lookups)
-        if moved is None and _is_mapped(tensor, address):
+        if moved is None and is_mapped(tensor, address):
             guards = ()
-        if moved is not None and moved.lanes:
-            stride = None
-
-        if stride == 0:
-            raw = self._scalar(tensor, address, moved, bool(guards))
-        elif stride == 1:
+        first = at_lane(address, 0)
+        offsets = None if moved and moved.lanes else constant_lanes(address - first)
+        if offsets is not None and not any(offsets):
+            raw = self._scalar(tensor, first, moved, bool(guards))
+        elif offsets == list(range(lanes)):
             raw = self._vector(tensor, address, moved, guards, lanes)
-        elif stride is not None and abs(stride) <= LONGEST_SHUFFLE and moved is None:
-            raw = self._strided(tensor, address, stride, guards, lanes)
+        elif offsets and max(offsets) - min(offsets) < LONGEST_SHUFFLE * lanes and moved is None:
+            raw = self._shuffled(tensor, first, offsets, guards)
         else:
-            each = [
-                self._scalar(
-                    tensor,
-                    at_lane(address, n),
-                    moved and self.builder.extract(moved, n),
-                    bool(guards),
-                )
-                for n in range(lanes)
-            ]
+            moves = [moved and self.builder.extract(moved, n) for n in range(lanes)]
+            each = [self._scalar(tensor, at_lane(address, n), moves[n], bool(guards)) for n in range(lanes)]
             raw = self.builder.pure("vector.from_elements", each[0].dtype, lanes, each)
         return elements.widen(self.builder, raw, tensor.dtype)
 
@@ -61,26 +53,21 @@ class Memory:
         self, access: Access, value: Value, lanes: int, lookups: Sequence[Value] = ()
     ) -> None:
         """Store the lanes whose guards hold. `value` must already be narrowed."""
+        if uniform := [guard for guard in access.guards if LANE not in guard.axes]:
+            rest = replace(access, guards=tuple(g for g in access.guards if g not in uniform))
+            return self.indices.when(uniform, partial(self.store, rest, value, lanes, lookups))
         builder, tensor, address = self.builder, access.tensor, access.address
         raw = elements.shrink(builder, value, tensor.dtype)
         pointer = partial(self.pointer, tensor, moved=self._looked_up(access, lookups))
         count = _leading_lanes(access.guards, lanes)
+        if count == 0:
+            return
         if LANE not in address.axes:
             builder.store("llvm.store", raw, pointer(address))
         elif address.stride(LANE) != 1:
-            for n in range(lanes if count is None else count):
-                write = partial(
-                    builder.store,
-                    "llvm.store",
-                    builder.extract(raw, n),
-                    pointer(at_lane(address, n)),
-                )
-                if count is None and (guards := conditions(at_lane(g, n) for g in access.guards)):
-                    builder.branch(
-                        self.indices.holds(guards), [], lambda write=write: write() or []
-                    )  # type: ignore[misc]
-                else:
-                    write()
+            for n in range(count or lanes):
+                write = partial(builder.store, "llvm.store", builder.extract(raw, n), pointer(at_lane(address, n)))
+                self.indices.when(conditions(at_lane(guard, n) for guard in access.guards), write)
         elif count is None:
             mask, raw = self.indices.holds(access.guards), builder.broadcast(raw, lanes)
             builder.store("llvm.intr.masked.store", raw, pointer(at_lane(address, 0)), mask)
@@ -96,12 +83,8 @@ class Memory:
             address, (access, value) = next(iter(pending.items()))
             stride = (address.stride(LANE) or Index.of(0)).constant or 0
             fields = [address + field for field in range(min(stride, LONGEST_SHUFFLE + 1))]
-            if (
-                stride < 2
-                or len(fields) < stride
-                or access.guards
-                or not pending.keys() >= {*fields}
-            ):
+            complete = len(fields) == stride > 1 and pending.keys() >= set(fields)
+            if access.guards or not complete:
                 self.store(*pending.pop(address), lanes)
                 continue
             vectors = [self.builder.broadcast(pending.pop(field)[1], lanes) for field in fields]
@@ -120,16 +103,14 @@ class Memory:
 
     def pointer(self, tensor: Tensor, address: Index, moved: Value | None = None) -> Value:
         pointer, dtype = self.bases[tensor], elements.stored_as(tensor.dtype)
-        for term in [
-            *([moved] if moved else []),
-            *(self.indices.terms(address) if address != 0 else []),
-        ]:
+        terms = self.indices.terms(address) if address != 0 else []
+        for term in [moved, *terms] if moved else terms:
             pointer = self.builder.offset(pointer, term, dtype)
         return pointer
 
     def _scalar(self, tensor: Tensor, address: Index, moved: Value | None, guarded: bool) -> Value:
         builder, pointer = self.builder, self.pointer(tensor, address, moved)
-        if guarded and (moved or not _is_mapped(tensor, address)):
+        if guarded and (moved or not is_mapped(tensor, address)):
             offset = self.indices.value(address)
             offset = builder.elementwise("arith.addi", offset, moved) if moved else offset
             size = builder.elementwise("arith.maxsi", self.indices.value(tensor.span), 0)
@@ -153,24 +134,22 @@ class Memory:
             return builder.load("llvm.intr.masked.load", dtype, lanes, pointer, mask, zeros)
         return builder.load("llvm.load", dtype, lanes, pointer)
 
-    def _strided(
-        self, tensor: Tensor, address: Index, stride: int, guards: Sequence[Index], lanes: int
+    def _shuffled(
+        self, tensor: Tensor, first: Index, offsets: Sequence[int], guards: Sequence[Index]
     ) -> Value:
         """Load the run that the lanes lie in, and not an element beyond it."""
-        lowest, length = (
-            at_lane(address, 0 if stride > 0 else lanes - 1),
-            abs(stride) * (lanes - 1) + 1,
-        )
-        starts = [min(start, length - lanes) for start in range(0, length, lanes)]
+        lowest, length = min(offsets), max(offsets) - min(offsets) + 1
+        width = len(offsets) if tensor.space is Space.SCRATCH else min(len(offsets), length)
+        starts = [max(0, min(start, length - width)) for start in range(0, length, width)]
         pieces = []
         for start in starts:
-            run, needed = lowest + start + axis(LANE, lanes), guards
+            run, needed = first + lowest + start + axis(LANE, width), guards
             if any(LANE in guard.axes for guard in guards):
-                needed = () if _is_mapped(tensor, run) else within(run, tensor.span)
-            pieces.append(self._vector(tensor, run, None, needed, lanes))
-        offsets = range(0, length, abs(stride))[:: 1 if stride > 0 else -1]
-        places = [n // lanes * lanes + n - starts[n // lanes] for n in offsets]
-        return shuffles.pick(self.builder, pieces, places)
+                needed = () if is_mapped(tensor, run) else within(run, tensor.span)
+            pieces.append(self._vector(tensor, run, None, needed, width))
+        places = (offset - lowest for offset in offsets)
+        picks = [n // width * width + n - starts[n // width] for n in places]
+        return shuffles.pick(self.builder, pieces, picks)
 
     def _looked_up(self, access: Access, lookups: Sequence[Value]) -> Value | None:
         """How many elements the data in `lookups` adds to the address."""
@@ -192,7 +171,8 @@ def flat_access(tensor: Tensor, address: Index, guards: tuple[Index, ...] = ()) 
     return Access(tensor, indices, guards)
 
 
-def _is_mapped(tensor: Tensor, address: Index) -> bool:
+def is_mapped(tensor: Tensor, address: Index) -> bool:
+    """Whether loading from `address` is sure not to fault."""
     margin = MARGIN_BYTES // tensor.dtype.bytes if tensor.space is Space.SCRATCH else 0
     return (address + margin).below(tensor.span + 2 * margin)
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from npucc.dialects import scalar
-from npucc.dialects.index import Index
+from npucc.dialects.index import Index, axis, conditions, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
 from npucc.passes.cpu.indices import LANE, at_lane, lanes_of
+from npucc.passes.cpu.memory import is_mapped
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,33 @@ class Point:
         identity = op.combiner.identity(op.result.dtype)
         return scalar.select(scalar.holds(*self.excluded), self.place(op.term), identity)
 
+    def folded(self, rows: int, columns: int, width: int, lanes: int) -> Iterator[Point]:
+        """This vector of rows, each of `width` columns, as vectors that run on from row to row."""
+        for start in range(0, width * lanes, lanes):
+            flat = start + axis(LANE, lanes)
+            row = {LANE: flat // width}
+            axes = self.axes | {rows: self.axes[rows].substitute(row), columns: flat % width}
+            yield Point(axes, conditions(guard.substitute(row) for guard in self.ragged))
+
     def target(self, op: TileOp) -> Access:
         at = tuple(index.substitute(self.axes) for index in op.at)
         return Access(op.result, at, self.guards, op.along if op.kind is Kind.SCATTER else ())
+
+
+def with_loose_guards(root: Scalar) -> Scalar:
+    """Guard a read that always hangs over an edge only against leaving its buffer.
+
+    That nearly always holds. Masking is no dearer only for whole, neighbouring words.
+    """
+
+    def loosened(access: Access) -> Access:
+        tensor, address = access.tensor, access.address
+        cheap = tensor.dtype.bytes >= 4 and address.stride(LANE) in (0, 1)
+        if cheap or access.lookups or not any(map(_fails_in_some_lane, access.guards)):
+            return access
+        return replace(access, guards=() if is_mapped(tensor, address) else within(address, tensor.span))
+
+    return scalar.map_accesses(root, loosened)
 
 
 def interior_tests(roots: Sequence[Scalar]) -> dict[Index, tuple[Index, Index]]:
@@ -53,9 +78,8 @@ def interior_tests(roots: Sequence[Scalar]) -> dict[Index, tuple[Index, Index]]:
     reads = (node.detail for node in scalar.walk(*roots) if node.op == "read")
     tests = {}
     for guard in dict.fromkeys(guard for access in reads for guard in access.guards):
-        ends = at_lane(guard, 0), at_lane(guard, max(0, lanes_of(guard) - 1))
-        if guard.stride(LANE) is not None and not any((-1 - end).nonnegative for end in ends):
-            tests[guard] = ends
+        if guard.stride(LANE) is not None and not _fails_in_some_lane(guard):
+            tests[guard] = _at_ends(guard)
     highest: dict[Index, int] = {}
     for guard in tests:
         varying = guard - guard.offset
@@ -80,3 +104,11 @@ def assuming(root: Scalar, facts: Sequence[Index]) -> Scalar:
         return scalar.load(replace(node.detail, guards=guards), *node.args)
 
     return scalar.rewrite(root, settled)
+
+
+def _at_ends(guard: Index) -> tuple[Index, Index]:
+    return at_lane(guard, 0), at_lane(guard, max(0, lanes_of(guard) - 1))
+
+
+def _fails_in_some_lane(guard: Index) -> bool:
+    return any((-1 - end).nonnegative for end in _at_ends(guard))

@@ -72,6 +72,7 @@ def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
         return False
     size = points(stage)
     evaluations: dict[bool, float] = defaultdict(float)
+    taps = max((sum(a.tensor is stage.result for a in r.reads) for r in readers), default=0)
     for reader in readers:
         for access in reader.reads:
             if access.tensor is stage.result:
@@ -80,7 +81,9 @@ def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
                 evaluations[touched(reader, access) < points(reader)] += points(reader) / size
     cost = instructions(scalar.walk(stage.values[0].narrow(stage.result.dtype)))
     full_size = sum(touched(stage, access) >= size for access in stage.reads)
-    if evaluations[True] and (cost > _CHEAP or full_size > _CHEAP):
+    if evaluations[True] and (cost > _CHEAP or len(stage.reads) > 1):
+        return False
+    if (full_size - 1) * (taps - 1) > _CHEAP:  # a window of windows, which is better in two passes
         return False
     cost += _EXTRA_READ * max(0, full_size - 1)
     return cost * (evaluations[False] - 1) <= _STORE_AND_LOAD
