@@ -253,9 +253,13 @@ def walk(*roots: Scalar) -> list[Scalar]:
 def rewrite(root: Scalar, change: Callable[[Scalar], Scalar]) -> Scalar:
     """Rebuild `root` from the leaves up, passing each rebuilt node through `change`."""
     new: dict[Scalar, Scalar] = {}
+    changed: set[Scalar] = set()
     for node in walk(root):
         args = tuple(new[arg] for arg in node.args)
-        new[node] = change(node if args == node.args else _rebuild(node, args, node.detail))
+        rebuilt = node if args == node.args else _rebuild(node, args, node.detail)
+        # A node may fold into one under it, which must not be changed a second time.
+        new[node] = rebuilt if rebuilt.args != args and rebuilt in changed else change(rebuilt)
+        changed.add(new[node])
     return new[root]
 
 
