@@ -108,8 +108,8 @@ def group_norm_silu(
     _require(x.dim() >= 2, f"x must be (batch, channels, ...), not of rank {x.dim()}")
     wide = _widened(x).contiguous()
     weight, bias = (None if each is None else each.to(wide.dtype) for each in (weight, bias))
-    positions = math.prod(x.shape[2:])
-    y, mean, rstd = torch.native_group_norm(wide, weight, bias, *x.shape[:2], positions, group, eps)
+    sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), group
+    y, mean, rstd = torch.native_group_norm(wide, weight, bias, *sizes, eps)
     return F.silu(y).to(x.dtype), mean.to(x.dtype), rstd.to(x.dtype)
 
 

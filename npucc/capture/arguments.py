@@ -30,11 +30,11 @@ def arguments_of(node: Node) -> list[tuple[Any, Any]]:
     given.update(zip(given, node.args))
     types = [each.type for each in parameters]
     if op in _POSITIONS:
-        known = torch.fx.map_arg(given, nodes.value)
+        known = nodes.values(given)
         shape = known["input_sizes"] if "input_sizes" in known else known["self"].shape
         given[_POSITIONS[op]] = _from_start(known[_POSITIONS[op]], shape[known["dim"]])
     if op is aten.as_strided.default:
-        x, offset = torch.fx.map_arg((given["self"], given["storage_offset"]), nodes.value)
+        x, offset = nodes.values((given["self"], given["storage_offset"]))
         given["storage_offset"] = 0 if offset is None else offset - x.storage_offset()
         given["order"] = nodes.memory_order(x)
         types.append(torch.ListType.ofInts())

@@ -88,7 +88,7 @@ class _Host:
                 with graph.inserting_after(first):
                     first = copies[node] = graph.placeholder(node.name)
                 first.meta["val"] = nodes.value(node)
-                if isinstance(nodes.value(node), torch.Tensor | torch.SymFloat):
+                if nodes.is_operand(node):
                     operands.append(node)
             return copies[node]
 
@@ -108,7 +108,7 @@ class _Host:
         if nodes.is_tensor(node):
             return self._copies[node]
         number = (self._fetch(node),)
-        options = {"dtype": float_dtype(region), "device": "cpu"}
+        options: dict[str, Any] = {"dtype": float_dtype(region), "device": "cpu"}
         return self.graph.call_function(torch.scalar_tensor, number, options)
 
     def _fetch(self, node: Node) -> Any:

@@ -95,11 +95,18 @@ def _is_ignored(node: Node) -> bool:
     """Integers are imported where they are used, and tracing has already checked metadata."""
     if node.target is aten._assert_tensor_metadata.default:
         return True
-    is_float = isinstance(nodes.value(node), torch.SymFloat)
-    read_by_ops = any(not nodes.is_number(user) for user in node.users)
-    return nodes.is_derived_number(node) and not (
-        is_float and (read_by_ops or node.target in _FLOAT_OPS)
-    )
+    return nodes.is_derived_number(node) and not isinstance(nodes.value(node), torch.SymFloat)
+
+
+def _overlaps(tensor: torch.Tensor, sizes: SizeTable) -> bool:
+    """Whether two elements may share an address, so that a kernel cannot write the tensor."""
+    steps, extents = ([sizes.index(n).hint for n in x] for x in (tensor.stride(), tensor.shape))
+    span = 1
+    for step, extent in sorted(zip(steps, extents)):
+        if extent > 1 and step < span:
+            return True
+        span += step * max(extent - 1, 0)
+    return False
 
 
 class _Importer(GraphNodeImporter):
@@ -110,11 +117,9 @@ class _Importer(GraphNodeImporter):
         super().__init__(importer, importer.module.context, importer._cc, None)
 
     def run(self) -> None:
-        placeholders = self._graph.find_nodes(op="placeholder")
-        inputs = [
-            n for n in placeholders if isinstance(nodes.value(n), torch.Tensor | torch.SymFloat)
-        ]
-        outputs = list(filter(nodes.is_tensor, self._graph.output_node().args[0]))  # type: ignore[arg-type]
+        inputs = list(filter(nodes.is_operand, self._graph.find_nodes(op="placeholder")))
+        returned: Any = self._graph.output_node().args[0]
+        outputs = list(filter(nodes.is_tensor, returned))
         types = [[self._type(nodes.value(node)) for node in each] for each in (inputs, outputs)]
         attributes = {
             "sym_name": ir.StringAttr.get("main"),
@@ -136,17 +141,18 @@ class _Importer(GraphNodeImporter):
     def _import_call(self, node: Node) -> None:
         if nodes.is_getitem(node):
             return self._import_getitem(ir.Location.current, node)
+        target: Any = node.target
         value, location = nodes.value(node), ir.Location.current
-        if node.target in _FLOAT_OPS:
-            name, *extra = _FLOAT_OPS[node.target]
+        if target in _FLOAT_OPS:
+            name, *extra = _FLOAT_OPS[target]
             arguments, as_declared = [(each, None) for each in (*node.args, *extra)], False
         else:
-            name, arguments = nodes.lowering_name(node.target), arguments_of(node)
-            as_declared = node.target is not aten.as_strided.default
+            name, arguments = nodes.lowering_name(target), arguments_of(node)
+            as_declared = target is not aten.as_strided.default
         operands = [self._import_argument(location, *argument) for argument in arguments]
         many = isinstance(value, list | tuple)
         results = list(value) if many else [value]
-        is_list = many and len(node.target._schema.returns) == 1
+        is_list = many and len(target._schema.returns) == 1
         types = [ir.Type.parse("!torch.list<vtensor>")] if is_list else map(self._type, results)
         attributes = {NAMES: self._names(node, len(results) if many else None)}
         if any(each._has_symbolic_sizes_strides for each in nodes.tensors(node)):
@@ -182,9 +188,8 @@ class _Importer(GraphNodeImporter):
             tensor = self.resolve_node_value(argument)
             if wants_tensor or expected is None:
                 return tensor
-            return ir.Operation.create(
-                "torch.aten.Float.Tensor", [self._cc.torch_float_type], [tensor]
-            ).result
+            type_ = self._cc.torch_float_type
+            return ir.Operation.create("torch.aten.Float.Tensor", [type_], [tensor]).result
         number = self._import_constant(value)
         if not wants_tensor:
             return self._convert_type(number, expected)
@@ -232,22 +237,10 @@ class _Importer(GraphNodeImporter):
             if not nodes.is_tensor(node):
                 return ir.DictAttr.get()
             tensor = nodes.value(node)
-            strides = None if fresh and self._overlaps(tensor) else tensor.stride()
+            strides = None if fresh and _overlaps(tensor, self._sizes) else tensor.stride()
             return ir.DictAttr.get({TYPE: self._builtin_type(tensor, strides)})
 
         return ir.ArrayAttr.get(list(map(layout, values)))
-
-    def _overlaps(self, tensor: torch.Tensor) -> bool:
-        """Whether two elements may share an address, so that a kernel cannot write the tensor."""
-        steps, sizes = (
-            [self._sizes.index(n).hint for n in each] for each in (tensor.stride(), tensor.shape)
-        )
-        span = 1
-        for step, size in sorted(zip(steps, sizes)):
-            if size > 1 and step < span:
-                return True
-            span += step * max(size - 1, 0)
-        return False
 
     def _builtin_type(self, value: Any, strides: Sequence[Any] | None) -> ir.Attribute:
         value = value if isinstance(value, torch.Tensor) else self._float

@@ -22,6 +22,11 @@ def value(node: Node) -> Any:
     return float(found.node.expr) if is_settled else found  # type: ignore[union-attr]
 
 
+def values(arguments: Any) -> Any:
+    """Nested arguments, with each node replaced by its value."""
+    return torch.fx.map_arg(arguments, value)
+
+
 def tensors(node: Node) -> list[torch.Tensor]:
     found = value(node)
     if isinstance(found, torch.Tensor):
@@ -31,6 +36,11 @@ def tensors(node: Node) -> list[torch.Tensor]:
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def is_operand(node: Node) -> bool:
+    """Whether kernels take the node's value as a tensor. A float that varies is one of rank 0."""
+    return isinstance(value(node), torch.Tensor | torch.SymFloat)
 
 
 def is_number(node: Node) -> bool:

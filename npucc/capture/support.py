@@ -37,7 +37,7 @@ def obstacle(node: Node, target: Target) -> str | None:
     if any(isinstance(nodes.value(source), torch.SymBool) for source in node.all_input_nodes):
         return "an argument is a symbolic bool"
     if op in _RESTRICTIONS:
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.value)
+        args, kwargs = nodes.values((node.args, node.kwargs))
         return _RESTRICTIONS[op](*args, **kwargs)
     return None
 
@@ -57,7 +57,7 @@ def tensor_obstacle(tensor: torch.Tensor, target: Target) -> str | None:
 
 def describe(obstacles: Iterable[tuple[Node, str]]) -> str:
     """One line for each distinct op, reason and source line."""
-    lines = {}
+    lines: dict[str, None] = {}
     for node, reason in obstacles:
         op = node.target
         name = (

@@ -10,7 +10,7 @@ from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta, 
 from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.fx import Graph, GraphModule, map_arg
+from torch.fx import Graph, GraphModule
 from torch.fx.experimental.symbolic_shapes import (
     guard_or_false,
     guard_scalar,
@@ -54,7 +54,7 @@ def compile_module(
         if isinstance(x, torch.Tensor)
     )
 
-    def forward(graph: GraphModule, _: Any, inference: bool = False) -> Callable[..., Any]:
+    def forward(graph: GraphModule, _: Any, inference: bool) -> Callable[..., Any]:
         nonlocal written, bare
         effects = TracingContext.get().fw_metadata
         assert effects is not None
@@ -74,9 +74,9 @@ def compile_module(
         return torch.compiler.disable(make_boxed_func(compile_graph(graph, target, fallback)))
 
     wrapped = aot_module_simplified(
-        module,
+        module,  # type: ignore[arg-type]
         inputs,
-        fw_compiler=forward,
+        fw_compiler=functools.partial(forward, inference=False),
         bw_compiler=backward,
         inference_compiler=functools.partial(forward, inference=True),
         partition_fn=min_cut_rematerialization_partition,
@@ -91,7 +91,7 @@ def _add_guards(graph: Graph) -> None:
         if isinstance(size := nodes.value(node), torch.SymInt) and statically_known_true(size >= 0):
             guard_or_false(size < _SIZE_LIMIT)
     for node in graph.find_nodes(op="call_function", target=aten.linalg_vector_norm.default):
-        for order in map_arg(node.args[1:2], nodes.value):
+        for order in nodes.values(node.args[1:2]):
             if not has_free_unbacked_symbols(order):
                 guard_scalar(order)
 

@@ -24,6 +24,7 @@ from npucc.passes.lowering.array import (
 from npucc.passes.lowering.pointwise import floor_divide
 from npucc.passes.lowering.reductions import norm
 from npucc.passes.lowering.registry import Out, lowering
+from npucc.runtime.errors import CompileError
 
 _COMBINERS = {
     None: Combiner.SET,
@@ -71,14 +72,13 @@ def scatter(
     reduced: Shape,
     update: Scalar,
     places: Mapping[int, Scalar],
-    where: Sequence[Index] = (),
 ) -> Array:
     """`x` with `update` combined in at `places`, for each point of the reduced axes in turn."""
     if 0 in reduced or 0 in x.shape:
         return x
     fields = {"reduced": reduced, "combiner": combiner, "along": tuple(places)}
     values = x.value, update, *places.values()
-    return emit(Kind.SCATTER, x.shape, x.dtype.compute, *values, **fields, where=conditions(where))
+    return emit(Kind.SCATTER, x.shape, x.dtype.compute, *values, **fields)
 
 
 @lowering("embedding")
@@ -146,19 +146,24 @@ def index_put(
 def scatter_elements(
     out: Out, x: Array, dim: int, index: Array, source: Operand, how: str | None = None
 ) -> Array:
+    """`index` may be smaller than `x`, and then only that corner of it changes."""
     if 0 in index.shape:
         return x
     x, index, values = _at_least_1d(x), _at_least_1d(index), as_array(source, x.dtype)
     dim %= x.rank
-    at, (step,) = loops(x.shape, [index.shape[dim]])
+    corner = x.view(replaced(index.shape, dim, x.shape[dim]), lambda *at: at)
+    at, (step,) = loops(corner.shape, [index.shape[dim]])
     at = replaced(at, dim, step)
     place = in_range(index, x.shape[dim], "scatter")[at]
-    inside = [extent - 1 - position for extent, position in zip(index.shape, at)]
     update = values[at] if values.rank else values.value
-    return scatter(_COMBINERS[how], x, (index.shape[dim],), update, {dim: place}, inside)
+    corner = scatter(_COMBINERS[how], corner, (index.shape[dim],), update, {dim: place})
+    inside = [extent - 1 - position for extent, position in zip(corner.shape, x.axes)]
+    return Array.of(x.shape, scalar.guarded(inside, corner[x.axes], x.value))
 
 
-lowering("scatter_add")(lambda *arguments: scatter_elements(*arguments, how="add"))
+lowering("scatter_add")(
+    lambda out, x, dim, index, y: scatter_elements(out, x, dim, index, y, "add")
+)
 
 
 @lowering("scatter_reduce.two")
@@ -200,6 +205,9 @@ def _write_slices(
     combiner: Combiner, x: Array, dim: int, index: Array, source: Array, op: str
 ) -> Array:
     x, index, source = map(_at_least_1d, (x, index, source))
+    expected = replaced(x.shape, dim, index.shape[0])
+    if [extent.hint for extent in source.shape] != [extent.hint for extent in expected]:
+        raise CompileError(f"{op}: the source must have the shape {expected}, not {source.shape}")
     at, (step,) = loops(x.shape, index.shape)
     places = {dim % x.rank: in_range(index, x.shape[dim], op)[[step]]}
     return scatter(combiner, x, index.shape, source[replaced(at, dim, step)], places)

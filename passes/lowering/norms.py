@@ -6,6 +6,7 @@ RMS, instance and local response norms reach us as the ops that they are made of
 from collections.abc import Sequence
 from typing import Any
 
+from npucc.dialects.index import ONE
 from npucc.passes.lowering.array import Array, Dims, Int, Operand, as_array
 from npucc.passes.lowering.reductions import variance
 from npucc.passes.lowering.registry import Out, lowering
@@ -130,7 +131,7 @@ def batch_norm_backward(
 ) -> Gradients:
     if not training:
         mean, rstd = running_mean, (1 / (running_var + eps).sqrt()).stored()
-    dims, shape = _all_but_channels(x), (x.shape[1], *[1] * (x.rank - 2))
+    dims, shape = _all_but_channels(x), (x.shape[1], *[ONE] * (x.rank - 2))
     normal, scale = (x - mean.reshape(shape)) * rstd.reshape(shape), _affine(rstd, weight)
     grad_weight, grad_bias = (grad * normal).sum(dims), grad.sum(dims)
     if not training:
@@ -172,7 +173,7 @@ def _grouped(x: Array, groups: Int) -> Array:
 
 def _per_channel(values: Array | None, x: Array, dims: int = 1) -> Array | None:
     """Shaped to broadcast against `x`, whose channels are the `dims` dimensions after the batch."""
-    shape = (*x.shape[1 : 1 + dims], *[1] * (x.rank - 1 - dims))
+    shape = (*x.shape[1 : 1 + dims], *[ONE] * (x.rank - 1 - dims))
     return None if values is None else values.reshape(shape)
 
 

@@ -76,7 +76,7 @@ class _Function:
 
     def _signature(self, values: Sequence[ir.Value], attribute: str) -> list[Tensor]:
         attributes = self._function.attributes
-        extras = list(attributes[attribute]) if attribute in attributes else [()] * len(values)
+        extras = list(attributes[attribute]) if attribute in attributes else [{}] * len(values)
         tensors = [
             self._spelling.read_type(extra[TYPE].value) if TYPE in extra else _static(value)
             for value, extra in zip(values, extras)

@@ -1,0 +1,67 @@
+"""Whole training runs, in which every forward and backward op is a kernel of ours."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from agreement import compiled
+from torch import nn
+
+
+def cnn():
+    features = [nn.Conv2d(2, 6, 3, padding=1, bias=False), nn.BatchNorm2d(6), nn.SiLU()]
+    features += [nn.MaxPool2d(2), nn.Conv2d(6, 8, 3), nn.AdaptiveAvgPool2d(1)]
+    return nn.Sequential(*features, nn.Flatten(), nn.Linear(8, 3)), torch.randn(8, 2, 8, 8)
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True)
+    model = nn.Sequential(nn.Embedding(11, 16), layer, nn.Flatten(), nn.Linear(80, 3))
+    return model, torch.randint(11, (8, 5))
+
+
+def train(model, forward, inputs, steps):
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(forward(inputs), torch.arange(len(inputs)) % 3)
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize("build", [cnn, transformer])
+def test_fifty_steps_give_eagers_losses_and_the_same_bits_every_run(build):
+    model, inputs = build()
+    start = copy.deepcopy(model.state_dict())
+    forward, runs = compiled(lambda x: model(x)), []
+    for variant in (model, forward, forward):
+        model.load_state_dict(start)
+        runs.append(train(model, variant, inputs, steps=50))
+    eager, first, second = runs
+    assert eager[-1] < eager[0] / 2
+    assert first == pytest.approx(eager, rel=1e-3, abs=1e-5)
+    assert first == second
+
+
+def train_as_one_of_two(rank, rendezvous):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(rendezvous, 2), rank=rank, world_size=2)
+    torch.manual_seed(rank)
+    ours = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3))
+    theirs, inputs = copy.deepcopy(ours), torch.randn(6, 6)
+    # Tiny buckets make Dynamo split the graph, as it does for a large model.
+    parallel = [nn.parallel.DistributedDataParallel(m, bucket_cap_mb=1e-4) for m in (ours, theirs)]
+    train(ours, torch.compile(parallel[0], backend="npucc", options={"fallback": False}), inputs, 5)
+    train(theirs, parallel[1], inputs, 5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    dist.destroy_process_group()
+
+
+def test_distributed_data_parallel(tmp_path):
+    torch.multiprocessing.spawn(train_as_one_of_two, (str(tmp_path / "rendezvous"),), nprocs=2)
