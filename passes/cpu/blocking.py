@@ -18,6 +18,7 @@ from npucc.passes.cpu.nests import Nest
 _STEP_INSTRUCTIONS = 256  # enough to fill the pipeline; more only costs compile time
 _WHOLE_ROW_INSTRUCTIONS = 400  # worth spending to make the masks at a row's ends constant
 _FOLDED_INSTRUCTIONS = 700
+_LONG_CHAINS = 4  # long bodies that can run side by side in the registers
 _SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
 
 
@@ -116,6 +117,8 @@ class _Planner:
         stride = _stride(access.address, vector)
         if access.lookups and stride == 0:
             return 3 * self.lanes
+        if not self.nest.serial and self._across(access, vector) is not None:
+            return 4
         if stride is None or abs(stride) > LONGEST_SHUFFLE:
             return 2 * self.lanes + 2 * self.lanes * (access.address.stride(vector) is None)
         return 0.5 if stride == 0 else 1 if stride == 1 else 2 * abs(stride)
@@ -153,6 +156,7 @@ class _Planner:
 
     def _affordable(self, most: int) -> int:
         """A power of two copies of the body, whose accumulators leave half the registers free."""
+        most = min(most, _LONG_CHAINS) if self.body > 16 else most
         widths = sum(op.result.dtype.compute.bytes / 4 for op in self.nest.accumulating)
         copies = min(
             most, _STEP_INSTRUCTIONS / self.body, self.target.registers / 2 / max(1, widths)
@@ -205,14 +209,18 @@ class _Planner:
         )
 
     def _transposable(self, vector: int) -> int | None:
-        for access in self.nest.reads:
-            stride = access.address.stride(vector)
-            if stride is not None and abs(stride.hint) > LONGEST_SHUFFLE and not access.lookups:
-                for position in self.nest.parallel:
-                    long = self.extents[position] >= self.lanes and self.body <= _STEP_INSTRUCTIONS // 2
-                    if long and access.address.stride(position) == 1:
-                        return position
-        return None
+        found = (self._across(access, vector) for access in self.nest.reads)
+        return next((position for position in found if position is not None), None)
+
+    def _across(self, access: Access, vector: int) -> int | None:
+        """If lanes are far apart in `access`, an axis along which a square of it can be loaded."""
+        stride = access.address.stride(vector)
+        if stride is None or abs(stride.hint) <= LONGEST_SHUFFLE or access.lookups:
+            return None
+        if self.body > _STEP_INSTRUCTIONS // 2:
+            return None
+        long = (n for n in self.nest.parallel if self.extents[n] >= self.lanes)
+        return next((n for n in long if access.address.stride(n) == 1), None)
 
 
 def _stride(address: Index, position: int) -> int | None:

@@ -19,6 +19,7 @@ from npucc.dialects.attributes import element_type, integer
 from npucc.dialects.dtypes import DType
 
 Attributes = Mapping[str, ir.Attribute]
+_ANY_ORDER: tuple[int, ...] = ()  # of a vector whose lanes are all the same
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,8 @@ class Builder:
     def __init__(self, block: ir.Block) -> None:
         self._scopes = [_Scope(ir.InsertionPoint(block), [])]
         self._known: dict[Hashable, Value] = {}
+        self._orders: dict[Value, tuple[int, ...]] = {}
+        self._sources: dict[Value, Value] = {}
         self._epochs = itertools.count()
         self.load_floor, self.epoch = 0, next(self._epochs)
         self.type = cache(_type)
@@ -121,29 +124,44 @@ class Builder:
             x if isinstance(x, Value) else self.constant(x, like or DType.I64) for x in operands
         )
         spread = [self.broadcast(value, lanes) for value in values]
+        if len(orders := {self._orders.get(value) for value in spread} - {_ANY_ORDER}) == 1:
+            if (order := orders.pop()) is not None:
+                sources = [self._sources.get(value, value) for value in spread]
+                return self.reordered(self.pure(name, dtype or like, lanes, sources, attributes), order)
         return self.pure(name, dtype or like, lanes, spread, attributes)
+
+    def reordered(self, value: Value, order: tuple[int, ...]) -> Value:
+        """A shuffle that moves past elementwise ops, so that many operands need only one."""
+        result = self.shuffle(value, value, order)
+        self._orders[result], self._sources[result] = order, value
+        return result
 
     def compare(self, predicate: int, left: Value, right: Value | int) -> Value:
         name = "arith.cmpf" if left.dtype and left.dtype.is_float else "arith.cmpi"
         attributes = {"predicate": integer(int(predicate))}
         return self.elementwise(name, left, right, dtype=DType.BOOL, attributes=attributes)
 
-    def opaque(self, value: Value) -> Value:
-        """A float constant that stays in a register or on the stack.
+    def reloaded(self, constant: Value) -> Value:
+        """`constant`, loaded from the stack at this very point."""
 
-        LLVM would otherwise rebuild it, in two instructions, at every use in a busy loop.
-        """
-        attributes = {
-            "intrin": ir.StringAttr.get("llvm.arithmetic.fence"),
-            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 0]),
-            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
-        }
-        return self.pure("llvm.call_intrinsic", value.dtype, value.lanes, [value], attributes)
+        def slot() -> Value:
+            kind = {"elem_type": ir.TypeAttr.get(constant.handle.type)}
+            pointer = self._place("llvm.alloca", None, 0, [self.constant(1)], kind, 0)
+            handles = [constant.handle, pointer.handle]
+            ir.Operation.create("llvm.store", [], handles, ip=self._scopes[0].cursor)
+            return pointer
+
+        pointer, volatile = self.remembered(("slot", constant), slot), {"volatile_": ir.UnitAttr.get()}
+        result = self._place("llvm.load", constant.dtype, constant.lanes, [pointer], volatile, self.depth)
+        self._orders[result] = _ANY_ORDER
+        return result
 
     def broadcast(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:
             return value
-        return self.pure("vector.broadcast", value.dtype, lanes, [value])
+        result = self.pure("vector.broadcast", value.dtype, lanes, [value])
+        self._orders[result] = _ANY_ORDER
+        return result
 
     def shuffle(self, first: Value, second: Value, picks: Sequence[int]) -> Value:
         mask = {"mask": ir.DenseI64ArrayAttr.get(list(picks))}

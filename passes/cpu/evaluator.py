@@ -32,6 +32,8 @@ class Evaluator:
         self.memory, self.indices, self.builder = memory, memory.indices, memory.builder
         self.status, self.messages = status, messages
         self.lanes, self.native = target.vector_bytes // 4, target.native_math
+        self.registers = target.registers
+        self._crowded: dict[Scalar, Value | None] = {}
 
     def value(self, root: Scalar) -> Value:
         return self.values([root])[0]
@@ -40,8 +42,11 @@ class Evaluator:
         self, roots: Sequence[Scalar], known: dict[Scalar, Value] | None = None
     ) -> list[Value]:
         """Compute the roots in lockstep, so that independent chains overlap in the pipeline."""
-        done = dict(known or {})
+        done = {} if known is None else known
         walks = [scalar.walk(root) for root in roots]
+        # With too few registers for them all, LLVM would run the chains one after the other.
+        numbers = {x: None for walk in walks for x in walk if x.op == "const" and x.dtype.is_float}
+        self._crowded = numbers if len(numbers) > self.registers // 3 else {}
         chained = set() if "max" in self.native else _links_of_extrema(walks, roots)
         for nodes in itertools.zip_longest(*walks):
             for node in nodes:
@@ -50,7 +55,7 @@ class Evaluator:
                 if _is_extremum(node) and "max" not in self.native:
                     done[node] = self._extremum(node, chained, done)
                 else:
-                    done[node] = self._compute(node, [done[arg] for arg in node.args])
+                    done[node] = self._compute(node, self._operands(node.args, done))
         return [done[root] for root in roots]
 
     def _extremum(self, node: Scalar, chained: set[Scalar], done: dict[Scalar, Value]) -> Value:
@@ -58,17 +63,20 @@ class Evaluator:
             return [x for arg in node.args for x in (leaves(arg) if arg in chained else [arg])]
 
         operands = leaves(node)
-        values = self._pinned(operands, [done[leaf] for leaf in operands])
+        values = self._operands(operands, done)
         known = [leaf.op == "const" and not math.isnan(leaf.detail) for leaf in operands]
         unknown = [value for value, number in zip(values, known) if not number] or values[:1]
         return extreme(self.builder, node.op, unknown, list(itertools.compress(values, known)))
 
-    def _pinned(self, nodes: Sequence[Scalar], values: Sequence[Value]) -> list[Value]:
-        builder, lanes = self.builder, max(value.lanes for value in values)
-        return [
-            builder.opaque(builder.broadcast(value, lanes)) if lanes and x.op == "const" else value
-            for x, value in zip(nodes, values, strict=True)
-        ]
+    def _operands(self, nodes: Sequence[Scalar], done: dict[Scalar, Value]) -> list[Value]:
+        """The values of `nodes`, with the constants of a crowded body fresh from the stack."""
+        builder, values = self.builder, [done[node] for node in nodes]
+        inner = max(values, key=lambda value: (value.lanes, value.depth), default=None)
+        for number, node in enumerate(nodes):
+            if node in self._crowded and inner and inner.lanes and inner.depth == builder.depth:
+                vector = builder.broadcast(values[number], inner.lanes)
+                values[number] = self._crowded[node] = self._crowded[node] or builder.reloaded(vector)
+        return values
 
     def _compute(self, node: Scalar, args: list[Value]) -> Value:
         builder, detail = self.builder, node.detail
@@ -92,8 +100,6 @@ class Evaluator:
                 args[1] = self._safe_divisor(node, *args)
             case "fma" if "fma" not in self.native:
                 return self.value(given(args[0]) * given(args[1]) + given(args[2]))
-            case "add" | "sub" | "mul" | "fma" if node.dtype.is_float:
-                args = self._pinned(node.args, args)
         name, attributes = arithmetic.spell(node)
         return builder.elementwise(name, *args, dtype=node.dtype, attributes=attributes)
 

@@ -149,6 +149,8 @@ class Memory:
             pieces.append(self._vector(tensor, run, None, needed, width))
         places = (offset - lowest for offset in offsets)
         picks = [n // width * width + n - starts[n // width] for n in places]
+        if width == len(picks) == 8 and len(pieces) == 2 and tensor.dtype.bytes == 4:
+            return shuffles.pick_within_halves(self.builder, pieces, picks)
         return shuffles.pick(self.builder, pieces, picks)
 
     def _looked_up(self, access: Access, lookups: Sequence[Value]) -> Value | None:

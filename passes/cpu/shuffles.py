@@ -21,6 +21,15 @@ def pick(builder: Builder, vectors: Sequence[Value], places: Sequence[int]) -> V
     return result
 
 
+def pick_within_halves(builder: Builder, vectors: Sequence[Value], places: Sequence[int]) -> Value:
+    """`pick` for two vectors of eight words. Crossing the halves is dear, so that is put off."""
+    swap = (0, 1, 4, 5, 2, 3, 6, 7)
+    local = [places[lane] for lane in swap]
+    if any(place % 8 // 4 != lane // 4 for lane, place in enumerate(local)):
+        return pick(builder, vectors, places)
+    return builder.reordered(pick(builder, vectors, local), swap)
+
+
 def transpose(builder: Builder, rows: Sequence[Value]) -> list[Value]:
     """The columns of a square of vectors."""
     vectors, distance = list(rows), len(rows) // 2
