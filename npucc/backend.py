@@ -1,8 +1,10 @@
 """The backend of `torch.compile(model, backend="npucc")`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 from npucc.capture.dropout import remove_idle_dropout
@@ -24,12 +26,14 @@ def backend(
     """Compile one graph that Dynamo captured."""
     if mode is not None:
         raise OptionError(f"npucc has no modes, so mode={mode!r} means nothing to it")
-    target, fallback = _parse(options or {})
+    on_npu = uses_npu(module)
+    device_options = {"target": torch.get_device_module("npu").target()} if on_npu else {}
+    target, fallback = _parse({**device_options, **(options or {})})
     if remove_idle_dropout(module.graph):
         module.recompile()
 
     def op_by_op(*inputs: Any) -> Any:
-        with OpByOp(target, fallback):
+        with nullcontext() if on_npu else OpByOp(target, fallback):  # the device does so itself
             return module(*inputs)
 
     try:
@@ -45,6 +49,12 @@ def backend(
         return (op_by_op if writes_overlap(inputs, traced.written) else traced.function)(*inputs)
 
     return guarded
+
+
+def uses_npu(module: GraphModule) -> bool:
+    """Whether any tensor in a graph from Dynamo is on the device of `npucc.npu`."""
+    values = (node.meta.get("example_value") for node in module.graph.nodes)
+    return any(isinstance(x, torch.Tensor) and x.device.type == "npu" for x in values)
 
 
 def _parse(options: Mapping[str, Any]) -> tuple[Target, bool]:

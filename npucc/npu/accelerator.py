@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
+from npucc.backend import backend, uses_npu
 from npucc.npu import module
 from npucc.npu.memory import is_npu
 
@@ -22,7 +24,25 @@ def install(library: torch.library.Library) -> None:
     parallel: Any = importlib.import_module("torch.nn.parallel.data_parallel")
     parallel._get_available_device_type = lambda: None
 
-    # torch formats a tensor with a dozen ops on its device, some of them in float64.
+    _print_from_host()
+    _compile_with_npucc()
+
+
+def _compile_with_npucc() -> None:
+    """Inductor has no code generator for the device, so npucc takes its place for npu graphs."""
+    inductor: Any = torch._TorchCompileInductorWrapper
+    compile_with_inductor = inductor.__call__
+
+    def compile_graph(self: Any, graph: GraphModule, inputs: list[Any], **options: Any) -> Any:
+        if uses_npu(graph):
+            return backend(graph, inputs)
+        return compile_with_inductor(self, graph, inputs, **options)
+
+    inductor.__call__ = compile_graph
+
+
+def _print_from_host() -> None:
+    """torch formats a tensor with a dozen ops on its device, some of them in float64."""
     printer: Any = torch._tensor_str
     format_values = printer._tensor_str
 

@@ -23,15 +23,15 @@ _FLOAT32 = """
     sum sum.dim_IntList
 """.split()  # noqa: SIM905
 
-_KEY = torch.DispatchKey.AutocastPrivateUse1
+_KEY = "AutocastPrivateUse1"
 
 
 def install(library: torch.library.Library, every_op: torch.library.Library) -> None:
-    every_op.fallback(torch.library.fallthrough_kernel, _KEY.name)
+    every_op.fallback(torch.library.fallthrough_kernel, _KEY)
     for names, dtype in ((_LOW_PRECISION, None), (_FLOAT32, torch.float32)):
         for name in names:
             op = torch._library.utils.lookup_op(f"aten::{name}")
-            library.impl(op, functools.partial(_run_in, dtype, op), _KEY.name)
+            library.impl(op, functools.partial(_run_in, dtype, op), _KEY)
 
 
 def _run_in(fixed: torch.dtype | None, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,5 +41,5 @@ def _run_in(fixed: torch.dtype | None, op: OpOverload, /, *args: Any, **kwargs: 
         eligible = is_npu(x) and x.is_floating_point() and x.dtype != torch.float64
         return x.to(dtype) if eligible else x
 
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_KEY)):
+    with torch.autocast("npu", enabled=False):
         return op(*tree_map_only(torch.Tensor, cast, args), **kwargs)

@@ -16,7 +16,7 @@ def compile_on_host(
     module: GraphModule, compile_graph: Callable[[GraphModule], Callable[..., Any]]
 ) -> Callable[..., Any]:
     """Compile a functional aten graph that may mix npu and CPU tensors, and returns a sequence."""
-    (results,) = module.graph.output_node().args
+    results: Any = module.graph.output_node().args[0]
     on_device = [isinstance(node, Node) and is_npu(node.meta.get("val")) for node in results]
     function = compile_graph(_hosted(module))
 

@@ -30,7 +30,7 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(_table))  # C++ uses it until the pr
 def make_native() -> None:
     """Give the registered guard a copy of its virtual table, with constants for those methods."""
     c10 = ctypes.CDLL(str(files("torch") / "lib" / "libc10.so"))
-    guard = (ctypes.c_void_p * (_DEVICE_TYPE + 1)).in_dll(c10, _REGISTRY)[_DEVICE_TYPE]
+    guard = (ctypes.c_size_t * (_DEVICE_TYPE + 1)).in_dll(c10, _REGISTRY)[_DEVICE_TYPE]
     methods = ctypes.c_size_t.from_address(guard)
     header_bytes = _HEADER_WORDS * WORD_BYTES
     ctypes.memmove(_table, methods.value - header_bytes, ctypes.sizeof(_table))

@@ -35,6 +35,25 @@ def host_alias(tensor: Tensor) -> Tensor:
     return _lay_out(blank, _host_of(tensor.untyped_storage()), like=tensor)
 
 
+class Allocation:
+    """Keeps a host alive and counted. The runtime's pool reuses a host that no tensor holds."""
+
+    total_bytes = peak_bytes = 0
+
+    def __init__(self, host: UntypedStorage) -> None:
+        self._nbytes = 0
+        self.holder = torch.empty(0, dtype=torch.uint8, device=CPU).set_(host)
+        self.count(host.nbytes())
+
+    def count(self, nbytes: int) -> None:
+        usage = type(self)
+        usage.total_bytes += nbytes - self._nbytes
+        usage.peak_bytes, self._nbytes = max(usage.peak_bytes, usage.total_bytes), nbytes
+
+    def __del__(self) -> None:
+        type(self).total_bytes -= self._nbytes
+
+
 class HostCall:
     """One call of a function on CPU tensors, made on behalf of npu tensors."""
 
@@ -139,22 +158,20 @@ def _lay_out(
 
 
 def _borrow(storage: UntypedStorage, device: torch.device) -> UntypedStorage:
-    construct = torch._C._construct_storage_from_data_pointer
+    construct: Any = torch._C._construct_storage_from_data_pointer
     return construct(storage.data_ptr(), device, storage.nbytes())
 
 
 def _storage_over(host: UntypedStorage) -> UntypedStorage:
     storage = _borrow(host, DEVICE)
-    # torch keeps a storage's attributes for as long as the storage. Holding a tensor, and not just
-    # the host, is what tells the runtime's pool that the memory is in use.
-    vars(storage)["owner"] = torch.empty(0, dtype=torch.uint8, device=CPU).set_(host)
+    vars(storage)["allocation"] = Allocation(host)  # torch keeps attributes as long as the storage
     return storage
 
 
 def _host_of(storage: UntypedStorage) -> UntypedStorage:
-    """Slices of a storage and tensors from DLPack have no host, but their bytes are the CPU's."""
-    owner = vars(storage).get("owner")
-    return _borrow(storage, CPU) if owner is None else owner.untyped_storage()
+    """A slice of a storage has no host, but its bytes are the CPU's."""
+    allocation = vars(storage).get("allocation")
+    return _borrow(storage, CPU) if allocation is None else allocation.holder.untyped_storage()
 
 
 def _follow(storage: UntypedStorage, host: UntypedStorage) -> None:
@@ -163,3 +180,4 @@ def _follow(storage: UntypedStorage, host: UntypedStorage) -> None:
         # torch swaps two storages only if their sizes agree or one is empty.
         for step in (UntypedStorage(), host):
             storage._swap_data_ptr_(_borrow(step, DEVICE))  # type: ignore[attr-defined]
+        vars(storage)["allocation"].count(host.nbytes())

@@ -11,13 +11,15 @@ from typing import Any
 import torch
 
 from npucc.dialects.targets import Target
-from npucc.npu.memory import DEVICE, is_npu, require_device
+from npucc.npu.memory import DEVICE, Allocation, is_npu, require_device
+from npucc.runtime.memory import release_idle
 
 DeviceLike = torch.device | str | int | None
 
 default_generator = torch.Generator()
 default_generator.manual_seed(torch.initial_seed())
 
+config = SimpleNamespace(allow_internal_format=False)
 amp = SimpleNamespace(
     autocast=partial(torch.amp.autocast, "npu"), GradScaler=partial(torch.amp.GradScaler, "npu")
 )
@@ -63,17 +65,43 @@ def device(device: DeviceLike) -> Iterator[None]:
 
 
 def get_device_name(device: DeviceLike = None) -> str:
-    """Scripts branch on this, so the `cpu` target stands in for the default chip."""
+    return get_device_properties(device).name
+
+
+def get_device_properties(device: DeviceLike = None) -> SimpleNamespace:
+    """Scripts branch on these, so the `cpu` target stands in for the default chip."""
     set_device(device)
-    return target().chip or Target.parse("ascend910b").chip
+    chip = target() if target().chip else Target.parse("ascend910b")
+    return SimpleNamespace(
+        name=chip.chip,
+        vector_core_num=chip.cores,
+        cube_core_num=chip.cube_cores,
+        total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    )
 
 
 def synchronize(device: DeviceLike = None) -> None:
     set_device(device)
 
 
-def empty_cache() -> None:
-    """Nothing is cached: a tensor's memory is freed with it."""
+def memory_allocated(device: DeviceLike = None) -> int:
+    return Allocation.total_bytes
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    return Allocation.peak_bytes
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    Allocation.peak_bytes = Allocation.total_bytes
+
+
+memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
+empty_cache = release_idle
+
+
+def set_option(options: dict[str, str]) -> None:
+    """These tune Huawei's own compiler, which the device does not use."""
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:

@@ -15,7 +15,9 @@ from npucc.passes.math import (
     trigonometry,
 )
 
-_EITHER: dict[str, Callable[..., Scalar]] = {
+Expansions = dict[str, Callable[..., Scalar]]
+
+_EITHER: Expansions = {
     "copysign": floats.copysign,
     "exp": exponential.exp,
     "expm1": exponential.expm1,
@@ -24,7 +26,7 @@ _EITHER: dict[str, Callable[..., Scalar]] = {
 }
 
 # What f64 lacks here stays, and becomes a call to the C library.
-_EXPANSIONS: dict[DType, dict[str, Callable[..., Scalar]]] = {
+_EXPANSIONS: dict[DType, Expansions] = {
     DType.F32: {
         **_EITHER,
         "atan": trigonometry.atan,

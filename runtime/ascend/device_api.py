@@ -129,7 +129,7 @@ class Card:
 
 
 def _load_functions() -> dict[str, Any]:
-    functions = {}
+    functions: dict[str, Any] = {}
     for file, signatures in _SIGNATURES.items():
         try:
             library = ctypes.CDLL(file)

@@ -14,7 +14,7 @@ if "--version" in sys.argv:
     print("hivmc 0.2.0")
 else:
     source, binary = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[sys.argv.index("-o") + 1])
-    binary.write_bytes(b"ELF of " + source.read_bytes() + str(sys.argv).encode())
+    binary.write_bytes(b"ELF of " + source.read_bytes())
 """
 
 
@@ -39,7 +39,8 @@ def test_binaries_go_into_the_artifact(install_hivmc, tmp_path):
     compiled().save(tmp_path / "model.npu")
     (kernel,) = npucc.load(tmp_path / "model.npu").executor.plan.kernels
     binary = kernel.files["device.o"]
-    assert binary.startswith(b"ELF of ") and b"npucc_kernel" in binary and b"910B3" in binary
+    assert binary.startswith(b"ELF of ") and b"npucc_kernel" in binary
+    assert b'"VECTOR_CORE_COUNT", 40' in binary
 
 
 def test_a_failure_of_the_toolkit_is_an_error(install_hivmc):

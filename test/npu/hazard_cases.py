@@ -8,7 +8,6 @@ import os
 import pickle
 import signal
 import threading
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,14 +71,21 @@ def test_a_view_cannot_leave_its_storage():
 
 
 def test_memory_lasts_exactly_as_long_as_its_tensors():
+    gc.collect()
+    before = torch.npu.memory_allocated()
     x = ramp(100_000).npu()
-    host = weakref.ref(x.untyped_storage().owner)
     view = x[-1:]
     del x
     gc.collect()
-    assert host() is not None and view.item() == 99_999
+    assert torch.npu.memory_allocated() == before + 400_000 and view.item() == 99_999
     del view
-    assert host() is None
+    assert torch.npu.memory_allocated() == before <= torch.npu.max_memory_allocated() - 400_000
+
+
+def test_large_results_do_not_share_memory():
+    x = ramp(1 << 18).npu()
+    results = [x.neg(), x.neg(), x.neg()]
+    assert len({each.data_ptr() for each in results}) == 3
 
 
 @pytest.mark.parametrize("zipped", [True, False])

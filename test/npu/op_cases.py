@@ -127,20 +127,26 @@ def test_recurrent_cells(kind):
     assert_close(moved(copy.deepcopy(cell).npu()(x.npu()), "cpu"), cell(x))
 
 
-def test_torch_compile(target):
+def test_torch_compile():
     def function(x, offset):
         y = F.layer_norm(x + offset.to(x.device), (5,)) * torch.arange(5, device=x.device)
         return y, y.sum(1).cpu(), x[0]
 
     x, offset = torch.randn(3, 5, requires_grad=True), torch.randn(5)
     there = x.detach().npu().requires_grad_()
-    options = {"target": target, "fallback": False}
-    y, total, row = torch.compile(function, backend="npucc", options=options)(there, offset)
+    torch.compiler.reset()
+    y, total, row = torch.compile(function, backend="npucc")(there, offset)
     assert y.is_npu and total.is_cpu and row.data_ptr() == there.data_ptr()
     total.sum().backward()
     expected = function(x, offset)
     expected[1].sum().backward()
     assert_close(moved((y, total, there.grad), "cpu"), (*expected[:2], x.grad))
+
+
+def test_torch_compile_defaults_to_npucc_and_the_devices_target(target, runs):
+    torch.compiler.reset()
+    assert torch.compile(lambda x: x.abs() * 2)(torch.tensor([-1.0]).npu()).item() == 2
+    assert runs == [target]
 
 
 def test_an_op_with_no_lowering_runs_in_eager_and_says_so():

@@ -46,7 +46,7 @@ class TestCase(unittest.TestCase):
             scale = 1 if is_exact else torch.maximum(a.abs(), b.abs()).clamp(min=1)
             self._assert_within(a, b, bound * scale, message)
 
-    def assertEqual(  # type: ignore[override]
+    def assertEqual(
         self, x: Any, y: Any, prec: float | str | None = None, message: str | None = None
     ) -> None:
         """Numbers, arrays and tensors agree within the absolute bound, and the rest exactly."""
