@@ -16,6 +16,7 @@ from npucc.passes.contract.orient_contracts import OrientContracts
 from npucc.passes.contract.pack_panels import PackPanels
 from npucc.passes.contract.pack_weights import PackWeights
 from npucc.passes.contract.schedule_contracts import ScheduleContracts
+from npucc.passes.contract.sink_epilogues import SinkEpilogues
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.forward_copies import ForwardCopies
 from npucc.passes.graph.fuse import Fuse
@@ -63,7 +64,7 @@ def schedule_passes(target: Target) -> list[Pass]:
 
 def kernel_passes(target: Target) -> list[Pass]:
     """From a kernel, scheduled or not, to a tile kernel in the math that the target has."""
-    packing = [PackPanels(target)] * target.fuses_contracts
+    packing = [PackPanels(target), SinkEpilogues()] * target.fuses_contracts
     return [*schedule_passes(target), Tile(), *packing, ExpandMath(target)]
 
 

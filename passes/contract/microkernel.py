@@ -3,52 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
-from npucc.dialects import scalar
-from npucc.dialects.index import (
-    Index,
-    axis,
-    conditions,
-    dot,
-    product,
-    unflatten,
-)
-from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Access, Tensor, dense_strides
-from npucc.dialects.tile import TileOp
+from npucc.dialects.index import Index, axis, conditions, dot, product, unflatten
+from npucc.dialects.tensor import dense_strides
 from npucc.passes.contract.prefetch import Prefetcher
-from npucc.passes.contract.roles import BLOCK_ROWS, matrix_roles, packed_width
+from npucc.passes.contract.products import Product, outer_conditions
+from npucc.passes.contract.register_block import Axes, RegisterBlock
+from npucc.passes.contract.roles import BLOCK_ROWS, slowest_first
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.evaluator import Evaluator, given
+from npucc.passes.cpu.evaluator import Evaluator
 from npucc.passes.cpu.indices import LANE
 from npucc.passes.cpu.stepping import Slot, Stepper, bound_from
 
-Axes = dict[int, Index]
 State = list[Value]
 
 _UNROLL = 4
-_WHOLE_WINDOW = 9  # taps that are unrolled, because so short a loop would cost more than its body
-
-
-def is_packed_product(op: TileOp, target: Target) -> bool:
-    roles = matrix_roles(op)
-    return roles is not None and packed_width(roles, target) is not None
-
-
-@dataclass(frozen=True)
-class _Block:
-    """One register block: where each row is, and the columns in each vector."""
-
-    at: Axes
-    rows: list[Axes]
-    vectors: list[Slot]
-    prefetches: list[Value]
-    unrolled: dict[int, int]
 
 
 class Microkernel:
@@ -58,46 +31,36 @@ class Microkernel:
     parallel loops is the number of blocks done, which paces the prefetches.
     """
 
-    def __init__(
-        self, op: TileOp, writers: Mapping[Tensor, TileOp], evaluator: Evaluator, target: Target
-    ) -> None:
-        """`writers` are the ops beside `op`, one of which may pack its streamed operand."""
-        roles = matrix_roles(op)
-        assert roles is not None
-        self.op, self.roles, self.width = op, roles, packed_width(roles, target) or 0
-        self.evaluator, self.memory, self.lanes = evaluator, evaluator.memory, evaluator.lanes
-        self.builder, self.indices = evaluator.builder, evaluator.indices
-
-        bounded = [n for n, row in enumerate(roles.rows) if any(row in c.axes for c in op.where)]
-        first = max(bounded, default=0)
+    def __init__(self, found: Product, evaluator: Evaluator) -> None:
+        self.product, self.op, self.roles, self.width = found, found.op, found.roles, found.width
+        self.evaluator, self.builder, self.indices = evaluator, evaluator.builder, evaluator.indices
+        roles, bounded = found.roles, {n for condition in found.op.where for n in condition.axes}
+        first = max((n for n, row in enumerate(roles.rows) if row in bounded), default=0)
         self.outer, self.rows = [*roles.batch, *roles.rows[:first]], roles.rows[first:]
-        self.order = [*self.outer, *self.rows, *roles.columns, *roles.depth]
-        self.unrolled = self._unrolling()
-        self.interval = min(_UNROLL, math.prod(self.unrolled.values()))
-        self.prefetcher = self._prefetcher(writers.get(roles.streamed.tensor))
+        self.depth = slowest_first(roles.depth, roles.broadcast)
+        self.order = [*self.outer, *self.rows, *roles.columns, *self.depth]
+        self.unroll = self._unrolling()
+        self.prefetcher = self._prefetcher()
 
     def emit(self) -> None:
-        def body() -> State:
-            self._loops(self.outer, {}, [self.builder.constant(0)], self._all_rows)
-            return []
+        self.indices.when(
+            outer_conditions(self.op),
+            lambda: self._loops(self.outer, {}, [self.builder.constant(0)], self._all_rows),
+        )
 
-        if outside := [c for c in self.op.where if c.axes.isdisjoint(self.order)]:
-            self.builder.branch(self.indices.holds(outside), [], body)
-        else:
-            body()
+    def _unrolling(self) -> int:
+        """Steps that share an element would keep it in a register, and there is none to spare."""
+        if not self.depth:
+            return 1
+        inner, address = self.depth[-1], self.roles.broadcast.address
+        step, *rows = (address.stride(n) for n in (inner, *self.rows[-1:]))
+        apart = (abs(row.hint) // abs(step.hint) for row in rows if row and step and step.hint)
+        extent = self.roles.extents[inner].constant
+        most = extent if extent and extent < 2 * _UNROLL else _UNROLL
+        return min([most, *(distance for distance in apart if distance)])
 
-    def _unrolling(self) -> dict[int, int]:
-        copies: dict[int, int] = {}
-        for position in reversed(self.roles.depth):
-            extent = self.roles.extents[position].constant
-            bounded = any(position in condition.axes for condition in self.op.where)
-            if not extent or bounded or extent * math.prod(copies.values()) > _WHOLE_WINDOW:
-                return copies or {position: _UNROLL}
-            copies[position] = extent
-        return copies
-
-    def _prefetcher(self, packing: TileOp | None) -> Prefetcher | None:
-        roles, width = self.roles, self.width
+    def _prefetcher(self) -> Prefetcher | None:
+        roles, width, packing = self.roles, self.width, self.product.packing
         if packing is not None and packing.term.op == "read":
             source, extents = packing.term.detail, dict(enumerate(packing.extents, packing.depth))
             address = source.address
@@ -112,7 +75,7 @@ class Microkernel:
         blocks *= math.prod(hints[n] for n in (*self.outer, *roles.columns[:-1]))
         steps = math.prod(hints[n] for n in roles.depth)
         return Prefetcher.plan(
-            self.memory, source.tensor, address, extents, blocks, steps, self.interval
+            self.evaluator.memory, source.tensor, address, extents, blocks, steps, self.unroll
         )
 
     def _bounds(self, position: int, at: Axes) -> tuple[list[Index], list[Index]]:
@@ -128,15 +91,15 @@ class Microkernel:
         at: Axes,
         state: State,
         body: Callable[[Axes, State], State],
-        unrolled: dict[int, int] | None = None,
+        unroll: int = 1,
     ) -> State:
         if not axes:
             return body(at, state)
-        position, copies = axes[0], (unrolled or {}).get(axes[0], 1)
+        position, copies = axes[0], 1 if axes[1:] else unroll
 
         def step(slots: list[Slot], state: State) -> State:
             for slot in slots:
-                state = self._loops(axes[1:], at | {position: slot.at}, state, body, unrolled)
+                state = self._loops(axes[1:], at | {position: slot.at}, state, body, unroll)
             return state
 
         stepper = Stepper(self.indices, self.roles.extents[position], 1, copies, repeatable=False)
@@ -195,52 +158,30 @@ class Microkernel:
         return self.indices.bind(self.indices.value(coordinate), extent)
 
     def _block(self, at: Axes, rows: list[Axes], first: Index, count: Index, state: State) -> State:
-        builder, op, (number,) = self.builder, self.op, state
-        lane = axis(LANE, self.lanes)
+        lanes, extents, (number,) = self.evaluator.lanes, self.roles.extents, state
+        lane = axis(LANE, lanes)
         vectors = [
             Slot(first + start + lane, conditions([count - 1 - start - lane]))
-            for start in range(0, count.constant or self.width, self.lanes)
+            for start in range(0, count.constant or self.width, lanes)
         ]
-        full = count == self.width and len(rows) == BLOCK_ROWS
-        busy = full or product(self.roles.extents[n] for n in self.rows).hint < 4 * BLOCK_ROWS
-        prefetches = self.prefetcher.pointers(number) if self.prefetcher and busy else []
-        block = _Block(at, rows, vectors, prefetches, self.unrolled if busy else {})
-        zero = builder.constant((0.0,) * self.lanes, op.result.dtype)
-        with builder.loads_stay_inside():
-            sums = [zero] * (len(rows) * len(vectors))
-            step = partial(self._step, block)
-            sums = self._loops(self.roles.depth, at, sums, step, block.unrolled)
-            for total, (row, vector) in zip(sums, ((r, v) for r in rows for v in vectors)):
-                place = _placed(op.write, at | row | {self.roles.vector: vector.at})
-                place = Access(op.result, place.indices, vector.guards)
-                if op.resume:
-                    earlier = self.memory.load(place, (), self.lanes)
-                    total = self.evaluator.value(given(earlier) + given(total))
-                self.memory.store(place, total, self.lanes)
-        return [builder.elementwise("arith.addi", number, 1)] if busy else state
+        block = RegisterBlock(self.product, self.evaluator, at, rows, vectors)
+        # Blocks at the edges are too few to be worth more code, unless all of them are.
+        few_rows = product(extents[n] for n in self.rows).hint < 2 * BLOCK_ROWS
+        is_common = count == self.width and (len(rows) == BLOCK_ROWS or few_rows)
+        prefetcher = self.prefetcher if is_common else None
+        pointers = prefetcher.pointers(number) if prefetcher else []
+        strides = dense_strides([Index.of(max(1, extents[n].hint)) for n in self.depth])
 
-    def _step(self, block: _Block, at: Axes, sums: State) -> State:
-        """One product added to each accumulator."""
-        roles, load = self.roles, partial(self.memory.load, lookups=(), lanes=self.lanes)
-        if self.prefetcher and block.prefetches:
-            extents = [Index.of(max(1, roles.extents[n].hint)) for n in roles.depth]
-            step = dot((at[n] for n in roles.depth), dense_strides(extents))
-            if step.offset % self.interval == 0:
-                self.prefetcher.fetch(block.prefetches, step)
-        streamed = _placed(roles.streamed, at)
-        vectors = [given(load(_placed(streamed, {roles.vector: v.at}))) for v in block.vectors]
-        broadcast, earlier, results = _placed(roles.broadcast, at), iter(sums), []
-        for row in block.rows:
-            factor = given(load(_placed(broadcast, row)))
-            fused = (
-                scalar.apply("fma", factor, vector, given(next(earlier))) for vector in vectors
-            )
-            results += map(self.evaluator.value, fused)
-        return results
+        def step(at: Axes, sums: State) -> State:
+            done = dot((at[position] for position in self.depth), strides)
+            if prefetcher and done.offset % self.unroll == 0:
+                prefetcher.fetch(pointers, done)
+            return block.step(at, sums)
 
-
-def _placed(access: Access, axes: Axes) -> Access:
-    return access.map_indices(lambda index: index.substitute(axes))
+        with self.builder.loads_stay_inside():
+            unroll = self.unroll if is_common else 1
+            block.finish(self._loops(self.depth, at, block.start(), step, unroll))
+        return [self.builder.elementwise("arith.addi", number, 1)] if prefetcher else state
 
 
 def _remainders(lengths: Sequence[Index], size: int) -> list[int] | None:

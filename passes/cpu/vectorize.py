@@ -15,7 +15,8 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
-from npucc.passes.contract.microkernel import Microkernel, is_packed_product
+from npucc.passes.contract.microkernel import Microkernel
+from npucc.passes.contract.products import Product, with_products
 from npucc.passes.cpu.builder import Builder, Value
 from npucc.passes.cpu.evaluator import Evaluator
 from npucc.passes.cpu.indices import Indices
@@ -100,7 +101,7 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
     def tile(number: Value, state: list[Value]) -> list[Value]:
         coordinates = unflatten(indices.bind(number, product(kernel.grid)), kernel.grid)
         indices.axes.update(enumerate(map(indices.value, coordinates)))
-        _emit_steps(kernel.body, len(kernel.grid), evaluator, target)
+        _emit_steps(kernel, kernel.body, len(kernel.grid), evaluator, target)
         return state
 
     builder.loop(begin, end, 1, [], tile)
@@ -108,30 +109,24 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
 
 
 def _emit_steps(
-    steps: Sequence[TileOp | Loop], depth: int, evaluator: Evaluator, target: Target
+    kernel: TileKernel,
+    steps: Sequence[TileOp | Loop],
+    depth: int,
+    evaluator: Evaluator,
+    target: Target,
 ) -> None:
     builder, indices = evaluator.builder, evaluator.indices
-    writers = {step.result: step for step in steps if isinstance(step, TileOp)}
-
-    def kind(step: TileOp | Loop) -> str:
-        if isinstance(step, Loop):
-            return "loop"
-        return "product" if is_packed_product(step, target) else "nest"
-
-    for key, run in itertools.groupby(steps, key=kind):
+    for _, run in itertools.groupby(with_products(steps, kernel, target), key=type):
         group = list(run)
-        ops = [step for step in group if isinstance(step, TileOp)]
-        if key == "product":
-            for op in ops:
-                Microkernel(op, writers, evaluator, target).emit()
-        else:
-            for nest in gather(ops, target):
-                NestEmitter(nest, evaluator, target).emit()
+        for nest in gather([step for step in group if isinstance(step, TileOp)], target):
+            NestEmitter(nest, evaluator, target).emit()
+        for found in (step for step in group if isinstance(step, Product)):
+            Microkernel(found, evaluator).emit()
         for loop in (step for step in group if isinstance(step, Loop)):
 
             def body(counter: Value, state: list[Value], loop: Loop = loop) -> list[Value]:
                 indices.axes[depth] = counter
-                _emit_steps(loop.body, depth + 1, evaluator, target)
+                _emit_steps(kernel, loop.body, depth + 1, evaluator, target)
                 return state
 
             builder.loop(builder.constant(0), indices.value(loop.count), 1, [], body)

@@ -23,6 +23,7 @@ def attention(
     """torch chooses this op only without dropout."""
     scores = _scores(query, key, causal, mask, _scale(query, scale)).stored()
     weights, normalizer, logsumexp = masked_softmax_parts(scores, -1)
+    normalizer = normalizer.stored()  # before the product, so that scaling is its epilogue
     return matmul(weights.cast(value.dtype), _per_head(value, query)) * normalizer, logsumexp
 
 
