@@ -1,5 +1,7 @@
 """Which instructions the vector unit has for which element types."""
 
+from npucc.dialects.ascend.chip import BLOCK
+
 FLOAT = frozenset({"f32"})
 INTEGERS = frozenset({"i32", "i64"})
 NUMBERS = FLOAT | INTEGERS
@@ -70,6 +72,10 @@ ELEMENT_BITS = {
     "f32": 32,
     "i64": 64,
 }
+
+
+def per_block(element: str) -> int:
+    return 8 * BLOCK // ELEMENT_BITS[element]
 
 
 def runs_as_scalar_loop(function: str, element: str, scalar_operand: bool = False) -> bool:

@@ -75,6 +75,11 @@ def _flat(*values: ir.Value) -> Problems:
         yield "needs one-dimensional operands"
 
 
+def _matrices(*values: ir.Value) -> Problems:
+    if any(len(shape_of(value)) != 2 for value in values):
+        yield "needs two-dimensional operands"
+
+
 def _broadcasts(source: ir.Value, destination: ir.Value) -> Problems:
     shape = shape_of(source)
     if is_buffer(source) and (
@@ -157,11 +162,12 @@ class Bitcast(Instruction, name="bitcast"):
 class Transfer(Instruction):
     """Moves elements from one memory to another."""
 
-    def route_problems(self, *routes: tuple[Space, Space]) -> Problems:
+    def route_problems(self, start: Space, end: Space) -> Problems:
         source, *_, destination = self.operation.operands
-        if (space_of(source), space_of(destination)) not in routes:
+        if (space_of(source), space_of(destination)) != (start, end):
             yield f'has no route from "{space_of(source)}" to "{space_of(destination)}"'
-        yield from _same_shape(source, destination)
+        if end is not Space.L1:
+            yield from _same_shape(source, destination)
         yield from _same_element(source, destination)
         if element_of(source) == "i1":
             yield "has no i1 form"
@@ -175,7 +181,7 @@ class Load(Transfer, name="load"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        yield from self.route_problems((Space.GLOBAL, Space.UNIFIED), (Space.GLOBAL, Space.L1))
+        return self.route_problems(Space.GLOBAL, Space.UNIFIED)
 
 
 class Store(Transfer, name="store"):
@@ -185,7 +191,7 @@ class Store(Transfer, name="store"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        yield from self.route_problems((Space.UNIFIED, Space.GLOBAL))
+        return self.route_problems(Space.UNIFIED, Space.GLOBAL)
 
 
 class Copy(Transfer, name="copy"):
@@ -195,7 +201,18 @@ class Copy(Transfer, name="copy"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        yield from self.route_problems((Space.UNIFIED, Space.UNIFIED))
+        return self.route_problems(Space.UNIFIED, Space.UNIFIED)
+
+
+class LoadMatrix(Transfer, name="load_matrix"):
+    """DMA from global memory to the top left corner of a matrix in L1."""
+
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+
+    def problems(self) -> Problems:
+        yield from self.route_problems(Space.GLOBAL, Space.L1)
+        yield from _matrices(self.source, self.destination)
 
 
 class Fixpipe(Transfer, name="fixpipe"):
@@ -205,7 +222,7 @@ class Fixpipe(Transfer, name="fixpipe"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        yield from self.route_problems((Space.ACCUMULATOR, Space.GLOBAL))
+        return self.route_problems(Space.ACCUMULATOR, Space.GLOBAL)
 
 
 class Unary(VectorInstruction, name="unary"):
@@ -371,5 +388,4 @@ class Matmul(Instruction, name="matmul"):
         yield from _of_element(instructions.MATMUL, self.lhs)
         yield from _of_element({"f32"}, self.destination)
         yield from _same_element(self.lhs, self.rhs)
-        if any(len(shape_of(value)) != 2 for value in (self.lhs, self.rhs, self.destination)):
-            yield "multiplies matrices"
+        yield from _matrices(self.lhs, self.rhs, self.destination)

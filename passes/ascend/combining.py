@@ -90,12 +90,10 @@ def reduce(
         result, size = frame.dense(identity, kept), frame.volume(kept)
         if position != last:
             sizes, strides, shape = [counts[position], size], [size, 1], [1, size]
-        elif kept:
-            sizes, strides, shape = [size, counts[last]], [frame.padded[last], 1], [size, 1]
         else:
-            sizes, strides, shape = [counts[last]], [1], [1]
+            sizes, strides, shape = [size, counts[last]], [frame.padded[last], 1], [size, 1]
         source = builder.view(lanes.buffer, sizes, strides, builder.index(lanes.offset))
-        dim = len(shape) - 1 if position == last else 0
+        dim = int(position == last)
         builder.emit(
             "ascend.reduce", source, frame.shaped(result, *shape), function=function, dim=dim
         )

@@ -101,8 +101,7 @@ def lower_cube_kernel(builder: Builder, kernel: Graph, target: Target) -> None:
             rows, columns = columns, rows
         element = buffers[access.tensor].element
         matrix = builder.alloc(element, rows.size, columns.size, space=Space.L1)
-        corner = builder.corner(matrix, rows.count, columns.count)
-        builder.emit("ascend.load", block(access, rows, columns), 0, corner)
+        builder.emit("ascend.load_matrix", block(access, rows, columns), matrix.memref)
         return matrix, transposed
 
     with builder.grid(grid, target.cores // VECTOR_CORES_PER_CUBE) as cores:

@@ -30,9 +30,9 @@ class DoubleBuffer(Pass):
 
     def run(self, module: ir.Module) -> None:
         moved = [
-            allocation_of(op.destination if isinstance(op, ops.Load) else op.source)
+            allocation_of(op.source if isinstance(op, ops.Store) else op.destination)
             for op in nested_ops(module.body)
-            if isinstance(op, ops.Load | ops.Store)
+            if isinstance(op, ops.Load | ops.LoadMatrix | ops.Store)
         ]
         for buffer in dict.fromkeys(moved):
             capacity = CAPACITY[Space(ops.space_of(buffer) or "")]

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.chip import FRACTAL, Space
 from npucc.dialects.ascend.footprint import nested_ops
+from npucc.dialects.ascend.instructions import per_block
 from npucc.passes.base import Pass
 
 _SPACES = {Space.GLOBAL: "gm", Space.UNIFIED: "ub", Space.L1: "cbuf", Space.ACCUMULATOR: "cc"}
@@ -55,7 +56,11 @@ def _in_vendor_space(value: ir.Value) -> ir.Type:
     """Unchecked, because MLIR refuses a memory space from a dialect that it does not know."""
     type_, space = value.type, _SPACES[Space(ops.space_of(value) or "")]
     attribute = _opaque("hivm", "address_space", space)
-    return ir.MemRefType.get_unchecked(type_.shape, type_.element_type, type_.layout, attribute)
+    shape, layout = type_.shape, type_.layout
+    if ops.space_of(value) == Space.L1:  # a matrix lies there as columns of fractals
+        (rows, columns), width = shape, per_block(ops.element_of(value))
+        shape, layout = [columns // width, rows // FRACTAL, FRACTAL, width], None
+    return ir.MemRefType.get_unchecked(shape, type_.element_type, layout, attribute)
 
 
 def _mark_entry(function: ir.OpView, body: ir.Block) -> None:
@@ -95,16 +100,18 @@ def _spelling(op: ir.OpView) -> Spelling:
             return op.name.replace("ascend.", "hivm.hir."), {}
         case ops.Load():
             return "hivm.hir.load", _segments(1, 1, 0, 1, 0, 0)
+        case ops.LoadMatrix():
+            return "hivm.hir.nd2nz", _segments(1, 1, 0, 0) | {"dst_continuous": ir.UnitAttr.get()}
         case ops.Fixpipe():
             rows = _opaque("hivm", "dma_mode", "nz2nd")
             return "hivm.hir.fixpipe", _segments(1, 1, 0, 0) | {"dma_mode": rows}
         case ops.Unary():
             return f"hivm.hir.v{op.function.value}", _segments(1, 1, 0)
         case ops.Binary():
-            dims = [
-                d for side in (op.lhs, op.rhs) for d in ops.broadcast_dims(side, op.destination)
-            ]
-            return f"hivm.hir.v{op.function.value}", _segments(2, 1, 0) | {"broadcast": _dims(dims)}
+            dims = ops.broadcast_dims(op.lhs, op.destination)
+            dims += ops.broadcast_dims(op.rhs, op.destination)
+            counts = (2, 1) if op.function.value == "mod" else (2, 1, 0)
+            return f"hivm.hir.v{op.function.value}", _segments(*counts) | {"broadcast": _dims(dims)}
         case ops.Compare():
             mode = _opaque("hivm", "compare_mode", op.function.value)
             return "hivm.hir.vcmp", _segments(2, 1) | {"compare_mode": mode}

@@ -15,8 +15,7 @@ from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend.chip import BLOCK
-from npucc.dialects.ascend.instructions import ELEMENT_BITS, VECTORS_ONLY
+from npucc.dialects.ascend.instructions import VECTORS_ONLY, per_block, runs_as_scalar_loop
 from npucc.dialects.index import ZERO, Index
 from npucc.passes.ascend.bounds import Extents
 from npucc.passes.ascend.builder import Buffer, Builder, Number
@@ -46,10 +45,6 @@ class Constant:
 
 
 Value = Lanes | Constant
-
-
-def per_block(element: str) -> int:
-    return 8 * BLOCK // ELEMENT_BITS[element]
 
 
 class Frame:
@@ -127,7 +122,7 @@ class Frame:
         axes = self.ordered({*lhs.strides, *rhs.strides})
         if function in VECTORS_ONLY:
             rhs = self.dense(rhs, axes)
-        elif element != "i64" and self.last in axes:
+        elif not runs_as_scalar_loop(function, element) and self.last in axes:
             for narrow in (rhs, lhs):
                 if isinstance(narrow, Lanes) and (shapes := self._as_matrix(narrow, axes)):
                     views = [

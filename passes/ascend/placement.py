@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from npucc.dialects.ascend.instructions import per_block
 from npucc.dialects.index import ZERO, Index, dot
 from npucc.dialects.tensor import Space
 from npucc.dialects.tile import TileOp
 from npucc.passes.ascend.bounds import Extents, at_origin, static, static_steps
 from npucc.passes.ascend.builder import Buffer
-from npucc.passes.ascend.frame import FILLER, Frame, Lanes, per_block
+from npucc.passes.ascend.frame import FILLER, Frame, Lanes
 
 _MOST_PADDING = 4096  # lanes
 

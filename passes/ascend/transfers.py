@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
+from npucc.dialects.ascend.instructions import per_block
 from npucc.dialects.index import ONE, ZERO, Index, axis, dot
 from npucc.passes.ascend.bounds import Extents, at_origin, cuts, linear_steps
 from npucc.passes.ascend.builder import Buffer, Builder, Number
-from npucc.passes.ascend.frame import FILLER, Frame, Lanes, per_block
+from npucc.passes.ascend.frame import FILLER, Frame, Lanes
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,12 @@ VECTOR_STARTUP = 16
 GATHER_LANES = 8
 SCALAR_CYCLES = 8
 
+_DMA_PIPES = {
+    "ascend.load": "load",
+    "ascend.load_matrix": "load",
+    "ascend.store": "store",
+    "ascend.fixpipe": "store",
+}
 _ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENTS.items()}
 
 
@@ -37,9 +43,8 @@ def cost(op: str, function: str, operands: Sequence[Any]) -> tuple[str, float]:
     """The pipe that an instruction runs on, and the cycles for which it holds it."""
     views = [operand for operand in operands if isinstance(operand, View)]
     first, last = views[0], views[-1]
-    if op in ("ascend.load", "ascend.store", "ascend.fixpipe"):
-        pipe = "load" if op == "ascend.load" else "store"
-        return pipe, _rounded_rows(last, BLOCK) * BLOCK / DMA_BYTES_PER_CYCLE
+    if op in _DMA_PIPES:
+        return _DMA_PIPES[op], _rounded_rows(first, BLOCK) * BLOCK / DMA_BYTES_PER_CYCLE
     if op == "ascend.matmul":
         return "cube", _cube_cycles(first, *operands[3:6])
     if op.startswith("memref."):

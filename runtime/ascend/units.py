@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.chip import BLOCK, FRACTAL, L0_OPERAND_BYTES, Space
 from npucc.runtime.ascend.storage import Fault, View
 
 Operand = View | np.generic
@@ -82,6 +82,13 @@ def load(core: Core, source: View, padding: int, destination: View) -> None:
     _require_exclusive(core, writers, "reads")
     out[...], defined[...] = values, True
     core.bytes_read += values.nbytes
+
+
+def load_matrix(core: Core, source: View, destination: View) -> None:
+    if any(size > room for size, room in zip(source.sizes, destination.sizes)):
+        raise Fault(f"out of bounds: {source} is larger than {destination}")
+    corner = destination.storage.view(source.dtype, 0, source.sizes, destination.strides)
+    load(core, source, 0, corner)
 
 
 def store(core: Core, source: View, destination: View) -> None:
@@ -199,6 +206,8 @@ def matmul(
             raise Fault(f"out of bounds: {view} holds no {rows}x{columns} matrix")
         return values[:rows, :columns], known[:rows, :columns]
 
+    if -(-max(m, n) // FRACTAL) * FRACTAL * BLOCK > L0_OPERAND_BYTES:
+        raise Fault(f"buffer overflow: one block for each of {max(m, n)} rows does not fit L0")
     left, left_known = corner(lhs, m, k, transposed[0])
     right, right_known = corner(rhs, k, n, transposed[1])
     out, defined = corner(destination, m, n, False)
@@ -237,6 +246,7 @@ def _require_inside(view: View, position: int) -> None:
 
 INSTRUCTIONS: dict[str, Callable[..., Any]] = {
     "ascend.load": load,
+    "ascend.load_matrix": load_matrix,
     "ascend.store": store,
     "ascend.fixpipe": store,
     "ascend.copy": copy,

@@ -1,0 +1,151 @@
+"""The simulator stops at what the chip leaves undefined, and times pipes that overlap."""
+
+import numpy as np
+import pytest
+
+from npucc.runtime.ascend.simulator import SOURCE, SimulatedKernel
+from npucc.runtime.errors import SimulatorError
+from npucc.runtime.plan import Kernel
+
+GLOBAL, TILE = 'memref<64xf32, "gm">', 'memref<64xf32, "ub">'
+LOAD = f'"ascend.load"(%x, %zero, %a) : ({GLOBAL}, index, {TILE}) -> ()'
+EXP = f'"ascend.unary"(%a, %b) {{function = "exp"}} : ({TILE}, {TILE}) -> ()'
+STORE = f'"ascend.store"(%b, %y) : ({TILE}, {GLOBAL}) -> ()'
+BUFFERS = [f"%a = memref.alloc() : {TILE}", f"%b = memref.alloc() : {TILE}"]
+
+
+def kernel(*lines, cores=1):
+    """The given lines come from line 3 on."""
+    text = "\n".join(
+        [
+            f"func.func @entry(%x: {GLOBAL}, %y: {GLOBAL}) {{",
+            "%zero = arith.constant 0 : index",
+            *lines,
+            "return }",
+        ]
+    )
+    properties = {"cores": cores, "messages": [], "size_arguments": []}
+    properties |= {"megahertz": 1800, "core_type": "vector"}
+    return SimulatedKernel(Kernel("probe", {SOURCE: text.encode()}, properties))
+
+
+def view(name, of, space, offset, size=8, stride=1):
+    """The line that defines a view, and the view's type."""
+    type_ = f'memref<{size}xf32, strided<[{stride}], offset: {offset}>, "{space}">'
+    whole = GLOBAL if space == "gm" else TILE
+    place = f"offset: [{offset}], sizes: [{size}], strides: [{stride}]"
+    return f"{name} = memref.reinterpret_cast {of} to {place} : {whole} to {type_}", type_
+
+
+def arrays():
+    return [np.linspace(-1, 1, 64, dtype=np.float32), np.zeros(64, np.float32)]
+
+
+def fault_of(*lines, cores=1):
+    with pytest.raises(SimulatorError) as raised:
+        kernel(*lines, cores=cores).run(arrays(), [])
+    return str(raised.value)
+
+
+def test_a_sound_kernel_runs_and_its_traffic_is_counted():
+    x, y = arrays()
+    measurement = kernel(*BUFFERS, LOAD, EXP, STORE).measure([x, y], [])
+    np.testing.assert_array_equal(y, np.exp(x))
+    assert (measurement.bytes_read, measurement.bytes_written) == (256, 256)
+    assert [event.pipe for event in measurement.events] == ["load", "vector", "store"]
+    assert measurement.estimated
+
+
+def test_a_buffer_that_is_one_block_too_many_overflows():
+    full = '%full = memref.alloc() : memref<49152xf32, "ub">'
+    kernel(full).run(arrays(), [])
+    message = fault_of(full, '%more = memref.alloc() : memref<1xf32, "ub">')
+    assert "kernel probe, 'memref.alloc' on line 4: buffer overflow" in message
+
+
+def test_the_second_copy_of_a_double_buffer_counts():
+    type_ = 'memref<30000xf32, "ub">'
+    lines = f"%a = memref.alloc() : {type_}", f'"ascend.double_buffer"(%a) : ({type_}) -> ()'
+    assert "'ascend.double_buffer' on line 4: buffer overflow" in fault_of(*lines)
+
+
+def test_the_temporary_that_the_vendor_adds_counts():
+    source, total = 'memref<2x12000xf32, "ub">', 'memref<1x12000xf32, "ub">'
+    lines = [
+        f"%a = memref.alloc() : {source}",
+        f"%b = memref.alloc() : {total}",
+        f'"ascend.reduce"(%a, %b) {{function = "sum", dim = 0}} : ({source}, {total}) -> ()',
+    ]
+    message = fault_of(*lines)
+    assert "'ascend.reduce' on line 5: buffer overflow" in message
+
+
+@pytest.mark.parametrize(("offset", "stride"), [(3, 1), (0, 2)])
+def test_a_vector_operand_off_its_block_is_misaligned(offset, stride):
+    line, type_ = view("%v", "%a", "ub", offset, stride=stride)
+    exp = f'"ascend.unary"(%v, %v) {{function = "exp"}} : ({type_}, {type_}) -> ()'
+    message = fault_of(*BUFFERS, LOAD, line, exp)
+    assert "kernel probe, 'ascend.unary' on line 7, core 0: misaligned" in message
+
+
+@pytest.mark.parametrize(("far", "near"), [(60, 0), (0, 64)])
+def test_a_dma_past_either_buffer_is_out_of_bounds(far, near):
+    (source, far_type), (place, near_type) = (
+        view("%s", "%x", "gm", far),
+        view("%d", "%a", "ub", near),
+    )
+    load = f'"ascend.load"(%s, %zero, %d) : ({far_type}, index, {near_type}) -> ()'
+    message = fault_of(*BUFFERS, source, place, load)
+    assert "kernel probe, 'ascend.load' on line 7, core 0: out of bounds" in message
+
+
+def test_a_gather_past_its_source_is_out_of_bounds():
+    places = 'memref<64xi32, "ub">'
+    message = fault_of(
+        *BUFFERS,
+        LOAD,
+        f"%two = arith.constant 2 : index  %at = memref.alloc() : {places}",
+        f'"ascend.arange"(%zero, %two, %at) : (index, index, {places}) -> ()',
+        f'"ascend.gather"(%a, %at, %b) : ({TILE}, {places}, {TILE}) -> ()',
+    )
+    assert "'ascend.gather' on line 8, core 0: out of bounds" in message
+
+
+def test_storing_what_was_computed_from_uninitialized_scratchpad_stops():
+    message = fault_of(*BUFFERS, EXP, STORE)
+    assert "kernel probe, 'ascend.store' on line 6, core 0: read of uninitialized" in message
+
+
+def test_the_scalar_unit_cannot_read_uninitialized_scratchpad():
+    message = fault_of(*BUFFERS, f"%e = memref.load %a[%zero] : {TILE}")
+    assert "'memref.load' on line 5, core 0: read of uninitialized" in message
+
+
+def test_a_core_does_not_inherit_the_scratchpad_of_the_one_before():
+    first = [
+        '%id = "ascend.core_id"() : () -> i64  %core = arith.index_cast %id : i64 to index',
+        f"%first = arith.cmpi eq, %core, %zero : index  scf.if %first {{ {LOAD} }}",
+    ]
+    message = fault_of(*BUFFERS, *first, f"%e = memref.load %a[%zero] : {TILE}", cores=2)
+    assert "core 1: read of uninitialized" in message
+
+
+def test_two_cores_writing_one_byte_is_a_race():
+    message = fault_of(*BUFFERS, LOAD, EXP, STORE, cores=2)
+    assert "'ascend.store' on line 7, core 1: race: it writes a byte that core 0 wrote" in message
+
+
+def test_an_op_that_the_chip_lacks_is_refused():
+    message = fault_of("%one = arith.constant 1.0 : f32", "%t = math.tanh %one : f32")
+    assert "'math.tanh' on line 4: the chip has no such instruction" in message
+
+
+def test_double_buffering_lets_the_pipes_overlap():
+    def microseconds(*marked):
+        marks = [f'"ascend.double_buffer"({name}) : ({TILE}) -> ()' for name in marked]
+        bounds = "%one = arith.constant 1 : index  %turns = arith.constant 50 : index"
+        loop = [bounds, "scf.for %i = %zero to %turns step %one {"]
+        lines = [*loop, *BUFFERS, *marks, LOAD, EXP, STORE, "}"]
+        return kernel(*lines).measure(arrays(), []).microseconds
+
+    assert microseconds("%a", "%b") < 0.6 * microseconds()
