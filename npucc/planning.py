@@ -2,9 +2,10 @@
 
 import platform
 from collections.abc import Sequence
+from dataclasses import replace
 
 from npucc.dialects.graph import FusedGraph, Graph
-from npucc.dialects.index import Index
+from npucc.dialects.index import Index, product, total
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.cost import work
@@ -33,7 +34,6 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         )
         operands, results = positions(launch.operands), positions(launch.results)
         launches.append(Launch(kernel_at[launch.kernel], operands, results, origins))
-    compile_kernel = _native_kernel if target.cpu else _ascend_kernel
     return Plan(
         target=target.name,
         sizes=tuple(sizes),
@@ -42,9 +42,7 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         outputs=positions(graph.outputs),
         constants=(),
         arena=tuple(Slot(buffer_at[tensor], positions(below)) for tensor, below in arena.items()),
-        kernels=tuple(
-            compile_kernel(each, target) for each in progress(graph.kernels, "compiling")
-        ),
+        kernels=tuple(_kernel(each, target) for each in progress(graph.kernels, "compiling")),
         launches=tuple(launches),
         machine=Machine(platform.machine(), FEATURES[target.cpu]) if target.cpu else None,
     )
@@ -62,6 +60,22 @@ def buffer_of(tensor: Tensor) -> Buffer:
 
 def _expression(index: Index) -> Expression:
     return str(index) if index.constant is None else index.constant
+
+
+def _kernel(kernel: Graph, target: Target) -> Kernel:
+    compiled = (_native_kernel if target.cpu else _ascend_kernel)(kernel, target)
+    return replace(compiled, reads=tuple(_bytes_read(kernel, tensor) for tensor in kernel.inputs))
+
+
+def _bytes_read(kernel: Graph, operand: Tensor) -> Expression:
+    """At most one element for each point that a read varies over, which bounds a gather."""
+    elements = total(
+        product(stage.extents if read.lookups else (stage.extents[axis] for axis in read.axes))
+        for stage in kernel.consumers.get(operand, ())
+        for read in stage.reads
+        if read.tensor is operand
+    )
+    return _expression(elements * operand.dtype.bytes)
 
 
 def _native_kernel(kernel: Graph, target: Target) -> Kernel:

@@ -13,6 +13,7 @@ import numpy as np
 from npucc.runtime.arrays import Arrays, Form, NumpyArrays, viewed
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.calls import Call, by_size, calls_by_size
+from npucc.runtime.cpu.jit import release_llvm_pages
 from npucc.runtime.errors import InputError
 from npucc.runtime.executor import Executor
 from npucc.runtime.executors import executor_for
@@ -27,7 +28,9 @@ def load(path: PathLike, device: str | None = None) -> "Program":
     damaged, too new or built for another CPU raises an `ArtifactError` before any code runs.
     """
     program = Program(Artifact.read(path), device)
-    program.executor  # noqa: B018 (fail now rather than on the first call)
+    program.arrays_for(())  # links the code, so that the first call is as quick as the others
+    if "torch" not in sys.modules:
+        release_llvm_pages()
     return program
 
 

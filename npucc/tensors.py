@@ -67,7 +67,8 @@ class Tensors(Arrays):
             raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
         if not value.is_cpu:
             raise InputError(f"{name} is on {value.device}, but the program takes CPU tensors")
-        if value.layout != torch.strided or value.is_nested or not torch._C._has_storage(value):
+        is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if is_wrapper or value.is_nested or not torch._C._has_storage(value):
             raise InputError(f"{name} must be a dense tensor with memory of its own")
         return dtype_name(value.dtype)
 

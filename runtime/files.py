@@ -1,7 +1,6 @@
 """Writes files so that a reader sees all of the new contents or all of the old."""
 
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
             yield file
         return
     destination = destination.resolve()
-    draft = destination.with_name(f".npucc-{secrets.token_hex(8)}")
+    draft = destination.with_name(f".npucc-{os.urandom(8).hex()}")
     try:
         with draft.open("xb") as file:
             if destination.exists():

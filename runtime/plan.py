@@ -61,6 +61,12 @@ class Kernel:
     name: str
     files: Mapping[str, bytes] = field(repr=False)
     properties: Mapping[str, Any]
+    reads: tuple[Expression, ...] = ()
+    """For each operand, a bound on the bytes needed of it: few, of a table that is looked up."""
+
+    def least_traffic(self, nbytes: Sequence[int], sizes: Evaluator) -> tuple[int, int]:
+        """The bytes that a launch on buffers of these lengths must read, and must write."""
+        return sum(map(min, nbytes, sizes.each(self.reads))), sum(nbytes[len(self.reads) :])
 
 
 @dataclass(frozen=True)

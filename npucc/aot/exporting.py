@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
@@ -14,6 +15,7 @@ from torch.fx.proxy import _register_stack_trace_anchor
 from torch.utils._pytree import tree_map_only
 
 from npucc.capture import functionalize, nodes
+from npucc.tensors import Tensors
 
 Model = Callable[..., Any] | ExportedProgram
 
@@ -43,7 +45,7 @@ def export(
     module = model if isinstance(model, torch.nn.Module) else _Function(model)
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), dict(kwargs))
-    args, kwargs = copied((tuple(args), dict(kwargs)))
+    args, kwargs = copied(as_tensors((tuple(args), dict(kwargs))))
     with torch.no_grad():
         return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
 
@@ -51,6 +53,10 @@ def export(
 def as_tuple(args: Any) -> tuple[Any, ...]:
     """A lone tensor is one argument, not a sequence of its rows."""
     return tuple(args) if isinstance(args, tuple | list) else (args,)
+
+
+def as_tensors(values: Any) -> Any:
+    return tree_map_only(np.ndarray, lambda array: Tensors().from_numpy(array.copy()), values)
 
 
 def copied(values: Any) -> Any:

@@ -23,29 +23,28 @@ def free_sizes(
     exported: ExportedProgram, captured: Captured, arguments: Arguments
 ) -> list[tuple[Size, SizeSource]]:
     """Each free size with its declared range, and the argument that shows it."""
-    shown: dict[str, tuple[str, SizeSource]] = {}
+    shown: dict[str, tuple[Size, SizeSource]] = {}
     for name, source, extent in _extents(arguments):
-        offset, rest = extent.node.expr.as_coeff_Add()
-        scale, symbol = rest.as_coeff_Mul()
-        example = (int(extent.node.hint) - int(offset)) // int(scale)
+        constant, rest = extent.node.expr.as_coeff_Add()
+        coefficient, symbol = rest.as_coeff_Mul()
+        scale, offset = int(coefficient), int(constant)
+        example = (int(extent.node.hint) - offset) // scale
         name = f"({name} - {offset})" if offset else name
         name = f"{name} // {scale}" if scale != 1 else name
-        source = replace(source, scale=int(scale), offset=int(offset), example=example)
-        shown.setdefault(str(symbol), (name, source))
-    # Tracing assumes sizes of 2 or more, but the range that the user declared is what counts.
-    declared = {str(symbol): bounds for symbol, bounds in exported.range_constraints.items()}
+        # Tracing assumes sizes of 2 or more, but the range that the user declared is what counts.
+        if bounds := exported.range_constraints.get(extent.node.expr):
+            lower = -((offset - int(max(bounds.lower, 0))) // scale)
+            upper = (int(bounds.upper) - offset) // scale if bounds.upper.is_Integer else None
+            source = replace(source, scale=scale, offset=offset, example=example)
+            shown.setdefault(str(symbol), (Size(name, max(lower, 0), upper), source))
     sizes = []
-    for size in captured.sizes:
-        if size.expression is not None:
-            continue
-        if size.symbol not in shown:
-            raise UnsupportedError(f"the size {size.symbol} is not the extent of any input's axis")
-        name, source = shown[size.symbol]
-        lower, upper = size.lower, size.upper
-        if bounds := declared.get(size.symbol):
-            lower = int(max(bounds.lower, 0))
-            upper = int(bounds.upper) if bounds.upper.is_Integer else upper
-        sizes.append((Size(name, lower, upper), source))
+    for traced in (size for size in captured.sizes if size.expression is None):
+        if traced.symbol not in shown:
+            raise UnsupportedError(f"the size {traced.symbol} is not the extent of any input")
+        size, source = shown[traced.symbol]
+        limits = [limit for limit in (size.upper, traced.upper) if limit is not None]
+        lower = max(size.lower, traced.lower) if traced.lower > 2 else size.lower
+        sizes.append((replace(size, lower=lower, upper=min(limits, default=None)), source))
     return sizes
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.fx import Interpreter, Node
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from npucc.aot import exporting, provenance
 from npucc.program import Program
@@ -55,9 +55,8 @@ def check(
 
 def _as_exported(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """As tensors, and by position or by name just as when the model was exported."""
-    given = signature.by_name(args, kwargs)
+    given = exporting.as_tensors(signature.by_name(args, kwargs))
     names = signature.parameters.keys
-    given = tree_map_only(np.ndarray, lambda array: Tensors().from_numpy(array.copy()), given)
     by_position, by_name = names[: signature.positional], names[signature.positional :]
     return tuple(given[name] for name in by_position), {name: given[name] for name in by_name}
 

@@ -23,7 +23,7 @@ class ProfiledLaunch:
     launch: Launch
     measurement: Measurement
     least_bytes: int
-    """Its operands read once, and its results written once."""
+    """What it needs of its operands read once, and its results written once."""
 
     @property
     def moved_bytes(self) -> int:
@@ -133,6 +133,9 @@ def profile(
     launches = []
     for launch, samples in zip(plan.launches, zip(*runs)):
         median = sorted(samples, key=lambda sample: sample.microseconds)[len(samples) // 2]
-        least = sum(stepper.layout.nbytes[buffer] for buffer in set(launch.buffers))
-        launches.append(ProfiledLaunch(plan.kernels[launch.kernel].name, launch, median, least))
+        kernel, layout = plan.kernels[launch.kernel], stepper.layout
+        least = kernel.least_traffic(
+            [layout.nbytes[each] for each in launch.buffers], layout.values
+        )
+        launches.append(ProfiledLaunch(kernel.name, launch, median, sum(least)))
     return Profile(plan.target, launches)

@@ -18,7 +18,7 @@ from npucc.runtime.plan import Layout, Plan, aligned
 
 OBJECT_FILE = "kernel.o"
 
-_CYCLES_PER_THREAD = 12_000  # less work than this does not repay waking a thread
+_CYCLES_PER_THREAD = 22_000  # less work than this does not repay waking a thread
 _CYCLES_PER_BITE = 6_000
 _STACK_BYTES = 64 << 10
 
@@ -71,9 +71,8 @@ class CpuExecutor(Executor):
             for thread, (start, end) in zip(threads, spans[threads])
         ]
         microseconds = float(spans[threads, 1].max())
-        results = next(len(each.results) for each in self.plan.launches if each.kernel == kernel)
-        written = sum(buffer.nbytes for buffer in buffers[-results:])
-        read = sum(buffer.nbytes for buffer in buffers[:-results])
+        nbytes = [buffer.nbytes for buffer in buffers]
+        read, written = self.plan.kernels[kernel].least_traffic(nbytes, Evaluator(sizes))
         streaming = (read + written) / _bytes_per_microsecond()
         limit = "memory" if microseconds < 2 * streaming else "compute"
         return Measurement(microseconds, read, written, limit, False, events)

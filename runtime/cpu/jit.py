@@ -1,12 +1,31 @@
 """Links object code into this process."""
 
 import ctypes
+import mmap
+import re
+from pathlib import Path
 
 import llvmlite.binding as llvm
+
+from npucc.runtime.memory import libc
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # kernels may call it
+
+# A read-only mapping of the library in which no page has been written.
+_CLEAN_MAPPING = re.compile(
+    rb"^(\w+)-(\w+) r-.p .*libllvmlite\.so\n(?:(?!Anonymous:)[A-Z].*\n)*Anonymous: +0 kB\n"
+    rb"(?:(?!Swap:)[A-Z].*\n)*Swap: +0 kB",
+    re.MULTILINE,
+)
+
+
+def release_llvm_pages() -> None:
+    """Linking leaves 60 MB of LLVM resident. The system maps it in again if it is needed."""
+    for bounds in _CLEAN_MAPPING.findall(Path("/proc/self/smaps").read_bytes()):
+        start, end = (int(bound, 16) for bound in bounds)
+        libc.madvise(start, end - start, mmap.MADV_DONTNEED)
 
 
 class Linker:

@@ -8,6 +8,7 @@ import pytest
 import safetensors.numpy
 import torch
 
+import npucc
 from npucc.cli.main import main
 
 X, Y = np.random.default_rng(0).standard_normal((2, 16, 24), np.float32)
@@ -130,6 +131,13 @@ def test_inspect_and_profile(artifact, capsys, tmp_path):
     assert sum(kernel["bytes_written"] for kernel in kernels) >= X.nbytes
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert len({event["tid"] for event in events if event["ph"] == "X"}) > 1
+
+
+def test_profile_counts_only_the_rows_that_are_looked_up(capsys):
+    npucc.compile(torch.nn.Embedding(1000, 16), (torch.tensor([4, 2]),)).save("table.npu")
+    assert main(["profile", "table.npu", "--json"]) == 0
+    (kernel,) = json.loads(capsys.readouterr().out)["kernels"]
+    assert (kernel["bytes_read"], kernel["bytes_written"]) == (2 * 8 + 2 * 64, 2 * 64)
 
 
 def test_inspect_writes_hivm(tmp_path):

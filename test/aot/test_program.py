@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.export import Dim
 from torch.testing import assert_close
+from torch.testing._internal.two_tensor import TwoTensor
 
 import npucc
 from npucc.runtime.errors import InputError, KernelError, OptionError, UnsupportedError
@@ -92,9 +93,10 @@ def test_wrong_arguments_are_refused(program, x, arguments, message):
         program(*arguments(x))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
 def test_tensors_without_host_memory_are_refused(program):
     x = torch.ones(6, 10)
-    for other in (x.to("meta"), x.to_sparse()):
+    for other in (x.to("meta"), x.to_sparse(), x.to_sparse_csr(), TwoTensor(x, x.clone())):
         with pytest.raises(InputError, match="residual"):
             program(x, other)
 
@@ -222,6 +224,19 @@ def test_dynamic_sizes(target, reloaded):
         program(torch.ones(5, 7), torch.ones(5))
     with pytest.raises(InputError, match="x has shape"):
         program(torch.ones(5), torch.ones(6))
+
+
+def test_a_size_that_is_a_multiple():
+    def model(x):
+        return x.view(-1, 2).sum(1)
+
+    shapes = ({0: 2 * Dim("pairs", min=1, max=50)},)
+    program = npucc.compile(model, (np.ones(8, np.float32),), dynamic_shapes=shapes)
+    for x in (torch.randn(2), torch.randn(100)):
+        assert_close(program(x), model(x))
+    for length in (0, 7, 102):
+        with pytest.raises(InputError):
+            program(torch.ones(length))
 
 
 def test_sizes_that_would_take_another_branch_are_refused(reloaded):
