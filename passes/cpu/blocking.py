@@ -166,7 +166,7 @@ class _Planner:
     def _map_copies(self, vector: int) -> int:
         edges = any(vector in guard.axes for access in self.nest.reads for guard in access.guards)
         budget = _WHOLE_ROW_INSTRUCTIONS if edges else _STEP_INSTRUCTIONS // 2
-        if self._is_whole(vector) and self._vectors(vector) * self.body <= budget:
+        if self._is_whole(vector) and self._vectors(vector) * max(8, self.body) <= budget:
             return self._vectors(vector)
         return self._affordable(2 if edges else 4)
 

@@ -85,9 +85,7 @@ def _parts(op: TileOp) -> list[TileOp]:
     """A scatter is a map that fills the tile, then updates that do not walk the scattered dims."""
     if op.kind is not Kind.SCATTER:
         return [op]
-    first_source = op.depth + len(op.parallel)
-    where = tuple(c for c in op.where if all(position < first_source for position in c.axes))
-    fill = replace(op, kind=Kind.MAP, values=op.values[:1], reduced=(), where=where, along=())
+    fill = replace(op, kind=Kind.MAP, values=op.values[:1], reduced=(), along=())
     scattered = {position for dim in op.along for position in op.at[dim].axes}
     parallel = tuple(
         Index.of(1) if n in scattered else x for n, x in enumerate(op.parallel, op.depth)

@@ -1,0 +1,52 @@
+// RUN: not npucc-opt %s --split-input-file 2>&1 | FileCheck %s
+
+// CHECK: must hold one grid and nothing else
+"npu_tile.kernel"() ({
+^bb0(%x: !npu_tile.buffer<"global", tensor<8xf32>>):
+  %b = "npu_tile.alloc"() : () -> !npu_tile.buffer<"scratch", tensor<8xf32>>
+}) {sym_name = "k"} : () -> ()
+
+// -----
+
+// CHECK: takes only global buffers
+"npu_tile.kernel"() ({
+^bb0(%x: !npu_tile.buffer<"scratch", tensor<8xf32>>):
+  "npu_tile.grid"() ({
+    %b = "npu_tile.alloc"() : () -> !npu_tile.buffer<"scratch", tensor<8xf32>>
+  }) {extents = affine_map<() -> (2)>} : () -> ()
+}) {sym_name = "k"} : () -> ()
+
+// -----
+
+// CHECK: can allocate only in the scratchpad
+"npu_tile.kernel"() ({
+^bb0(%x: !npu_tile.buffer<"global", tensor<8xf32>>):
+  "npu_tile.grid"() ({
+    %b = "npu_tile.alloc"() : () -> !npu_tile.buffer<"global", tensor<8xf32>>
+  }) {extents = affine_map<() -> (2)>} : () -> ()
+}) {sym_name = "k"} : () -> ()
+
+// -----
+
+// CHECK: must be directly inside the grid
+"npu_tile.kernel"() ({
+^bb0(%x: !npu_tile.buffer<"global", tensor<8xf32>>):
+  "npu_tile.grid"() ({
+    "npu_tile.loop"() ({
+      %b = "npu_tile.alloc"() : () -> !npu_tile.buffer<"scratch", tensor<8xf32>>
+    }) {extents = affine_map<() -> (2)>} : () -> ()
+  }) {extents = affine_map<() -> (2)>} : () -> ()
+}) {sym_name = "k"} : () -> ()
+
+// -----
+
+// CHECK: index 5*d0 + d1 passes the end of a dim of 8
+"npu_tile.kernel"() ({
+^bb0(%x: !npu_tile.buffer<"global", tensor<8xf32>>):
+  "npu_tile.grid"() ({
+    "npu_tile.map"(%x) ({
+      %0 = arith.constant 1.0 : f32
+      "npu.yield"(%0) : (f32) -> ()
+    }) {parallel = affine_map<() -> (5)>, at = affine_map<(d0, d1) -> (d0 * 5 + d1)>} : (!npu_tile.buffer<"global", tensor<8xf32>>) -> ()
+  }) {extents = affine_map<() -> (2)>} : () -> ()
+}) {sym_name = "k"} : () -> ()

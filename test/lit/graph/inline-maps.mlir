@@ -1,0 +1,46 @@
+// RUN: npucc-opt %s --inline-maps | FileCheck %s
+
+// CHECK-LABEL: func.func @view_and_single_use
+// CHECK-NOT: "npu.map"
+// CHECK: "npu.reduce"
+// CHECK-NEXT: "npu.read"(%arg0) {at = affine_map<(d0, d1) -> (d1, d0)>}
+// CHECK-NEXT: math.exp
+func.func @view_and_single_use(%x: tensor<4x8xf32>) -> tensor<8xf32> {
+  %t = "npu.map"() ({
+    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d1, d0)>} : (tensor<4x8xf32>) -> f32
+    "npu.yield"(%0) : (f32) -> ()
+  }) : () -> tensor<8x4xf32>
+  %e = "npu.map"() ({
+    %0 = "npu.read"(%t) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<8x4xf32>) -> f32
+    %1 = math.exp %0 : f32
+    "npu.yield"(%1) : (f32) -> ()
+  }) : () -> tensor<8x4xf32>
+  %s = "npu.reduce"() ({
+    %0 = "npu.read"(%e) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<8x4xf32>) -> f32
+    "npu.yield"(%0) : (f32) -> ()
+  }) {combiner = "sum", reduced = affine_map<() -> (4)>} : () -> tensor<8xf32>
+  return %s : tensor<8xf32>
+}
+
+// An exp that two stages read is computed once.
+// CHECK-LABEL: func.func @dear_and_shared
+// CHECK: math.exp
+// CHECK-NOT: math.exp
+func.func @dear_and_shared(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
+  %e = "npu.map"() ({
+    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+    %1 = math.exp %0 : f32
+    "npu.yield"(%1) : (f32) -> ()
+  }) : () -> tensor<4x8xf32>
+  %s = "npu.reduce"() ({
+    %0 = "npu.read"(%e) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+    "npu.yield"(%0) : (f32) -> ()
+  }) {combiner = "sum", reduced = affine_map<() -> (8)>} : () -> tensor<4xf32>
+  %y = "npu.map"() ({
+    %0 = "npu.read"(%e) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+    %1 = "npu.read"(%s) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<4xf32>) -> f32
+    %2 = arith.divf %0, %1 : f32
+    "npu.yield"(%2) : (f32) -> ()
+  }) : () -> tensor<4x8xf32>
+  return %y : tensor<4x8xf32>
+}
