@@ -39,13 +39,20 @@ _ALSO_DECOMPOSED = [
     aten.view_copy,
 ]
 
+_NORMS = [
+    aten.native_layer_norm.default,
+    aten.native_group_norm.default,
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+]
+
 # These would still need eager, and the warning should name the op that the user wrote.
 _KEPT_WHOLE = [aten.bernoulli, aten.isin, aten.mvlgamma, aten.special_log_ndtr]
 
 
 @functools.cache
 def decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    """The table for tracing. An op that has a lowering of its own is never decomposed."""
+    """The table for tracing. torch never decomposes an op that has a lowering of its own."""
     table = {**_core_aten_decompositions_post_autograd(), **get_decompositions(_ALSO_DECOMPOSED)}
     return {
         op: function
@@ -53,7 +60,16 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
         if isinstance(op, OpOverload)
         and lowering_name(op) not in LOWERINGS
         and op.overloadpacket not in _KEPT_WHOLE
-    }
+    } | {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
+
+
+def _with_wide_statistics(op: OpOverload, x: torch.Tensor, *arguments: Any) -> Any:
+    """With 16-bit input and float32 parameters eager keeps float32 statistics; tracing does not."""
+    dtypes = {each.dtype for each in arguments if isinstance(each, torch.Tensor)}
+    if x.itemsize >= 4 or torch.float32 not in dtypes:
+        return NotImplemented
+    y, *statistics = op(x.float(), *arguments)
+    return y.to(x.dtype), *statistics
 
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:

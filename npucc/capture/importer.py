@@ -100,7 +100,8 @@ def _is_ignored(node: Node) -> bool:
 
 def _overlaps(tensor: torch.Tensor, sizes: SizeTable) -> bool:
     """Whether two elements may share an address, so that a kernel cannot write the tensor."""
-    steps, extents = ([sizes.index(n).hint for n in x] for x in (tensor.stride(), tensor.shape))
+    steps = [sizes.stride(step).hint for step in tensor.stride()]
+    extents = [sizes.index(extent).hint for extent in tensor.shape]
     span = 1
     for step, extent in sorted(zip(steps, extents)):
         if extent > 1 and step < span:
@@ -245,7 +246,7 @@ class _Importer(GraphNodeImporter):
     def _builtin_type(self, value: Any, strides: Sequence[Any] | None) -> ir.Attribute:
         value = value if isinstance(value, torch.Tensor) else self._float
         shape = tuple(map(self._sizes.index, value.shape))
-        layout = None if strides is None else tuple(map(self._sizes.index, strides))
+        layout = None if strides is None else tuple(map(self._sizes.stride, strides))
         return ir.TypeAttr.get(self._spell().write_type(Tensor(shape, DTYPES[value.dtype], layout)))
 
     def _spell(self) -> Spelling:

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.capture import nodes
 from npucc.capture.support import obstacle
+from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 
 aten = torch.ops.aten
@@ -46,6 +47,8 @@ class Partition:
         self._target = target
         self._homes: dict[Node, Region] = {}
         self._open = Region()
+        if DType.F64 in target.refused_dtypes:
+            _narrow_python_floats(graph)
         for node in graph.nodes:
             self._place(node)
 
@@ -116,3 +119,19 @@ def _is_python_float(node: Node) -> bool:
     """Dynamo passes a float that varies as a float64 tensor of rank 0, and computes on it."""
     found = [tensor for each in (node, *node.all_input_nodes) for tensor in nodes.tensors(each)]
     return all(t.dim() == 0 for t in found) and any(t.dtype == torch.float64 for t in found)
+
+
+def _narrow_python_floats(graph: Graph) -> None:
+    """Have the host round each such float before an op uses it beside tensors of other types."""
+    for node in list(graph.nodes):
+        wide = [tensor for tensor in nodes.tensors(node) if tensor.dtype == torch.float64]
+        if wide or node.op != "call_function" or _is_python_float(node):
+            continue
+        for source in filter(nodes.is_tensor, node.all_input_nodes):
+            if (number := nodes.value(source)).dtype == torch.float64 and number.dim() == 0:
+                with graph.inserting_before(node):
+                    narrow = graph.call_function(
+                        aten._to_copy.default, (source,), {"dtype": torch.float32}
+                    )
+                narrow.meta["val"] = number.float()
+                node.replace_input_with(source, narrow)

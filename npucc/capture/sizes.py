@@ -58,6 +58,12 @@ class SizeTable:
             self._known[expression] = self._translate(expression)
         return self._known[expression]
 
+    def stride(self, number: Any) -> Index:
+        """Without the `Max(1, size)` that torch puts in strides, which only empty tensors need."""
+        if isinstance(number, torch.SymInt):
+            number = number.node.expr.replace(_is_at_least_one, lambda part: part.args[1])
+        return self.index(number)
+
     def expression(self, number: Any) -> str:
         """Python text for a number, over the free sizes s0, s1..."""
         if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
@@ -102,6 +108,11 @@ class _Printer(PythonPrinter):
 
     def _print_OpaqueUnaryFn_sqrt(self, expression: sympy.Expr) -> str:
         return f"math.sqrt({self._print(expression.args[0])})"
+
+
+def _is_at_least_one(expression: sympy.Expr) -> bool:
+    is_max = isinstance(expression, Max | sympy.Max)
+    return is_max and len(expression.args) == 2 and expression.args[0] == 1
 
 
 def _unknowns(expression: sympy.Expr) -> list[sympy.Expr]:

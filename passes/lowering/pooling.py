@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from npucc.dialects import scalar
-from npucc.dialects.index import Index, dot
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import ONE, Index, dot, total
+from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner
 from npucc.dialects.tensor import Shape, dense_strides
 from npucc.passes.lowering.array import Array, as_array, loops, positions, reduce, replaced, where
@@ -105,12 +107,33 @@ def _maxima(x: Array, windows: Sequence[Window]) -> tuple[Array, Array]:
     outputs, taps = loops(best.shape, extents)
     strides = dense_strides([window.extent for window in windows])
     at, inside = _visit(best.shape, windows, extents, Window.element)
-    place = scalar.index_value(dot((w.offset(tap) for w, tap in zip(windows, taps)), strides))
+    steps = [window.offset(ONE) * stride for window, stride in zip(windows, strides)]
+    place, decode = _tap_numbers(taps, extents, steps)
     key = scalar.select(x[at].eq(best.value), place, place.dtype.highest)
     key = scalar.select(x.isnan()[at], -1 - place, key)
     least = reduce(Combiner.MIN, best.shape, extents, key, inside)
     start = dot((window.start(outputs[window.dim]) for window in windows), strides)
-    return best, where(least < 0, -1 - least, least) + positions(best.shape, start)
+    return best, decode(where(least < 0, -1 - least, least)) + positions(best.shape, start)
+
+
+def _tap_numbers(
+    taps: Sequence[Index], extents: Sequence[Index], steps: Sequence[Index]
+) -> tuple[Scalar, Callable[[Array], Array]]:
+    """A number that rises from tap to tap, and the function from it to the tap's distance.
+
+    That is the distance itself, unless dynamic sizes would make the work of every tap 64-bit.
+    """
+    distance = scalar.index_value(dot(taps, steps))
+    if distance.dtype is DType.I32 or any(extent.constant is None for extent in extents):
+        return distance, lambda number: number
+    bits = max(extent.hint.bit_length() for extent in extents)
+    shifts = [bits * position for position in reversed(range(len(taps)))]
+
+    def decode(number: Array) -> Array:
+        digits = ((number >> shift & 2**bits - 1).cast(DType.I64) for shift in shifts)
+        return functools.reduce(operator.add, map(operator.mul, digits, steps))
+
+    return scalar.index_value(total(tap * 2**shift for tap, shift in zip(taps, shifts))), decode
 
 
 def _route(grad: Array, indices: Array, x: Array, windows: Sequence[Window]) -> Array:

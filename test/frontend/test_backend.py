@@ -165,18 +165,24 @@ def test_no_grad_inside_the_function_is_kept():
 def test_one_compile_serves_every_size_and_number(target):
     def function(x, shift, scale):
         pooled = F.avg_pool1d(x.softmax(1), 3, 2, ceil_mode=True).flatten()
-        return pooled * scale + shift, x[:, -2:].argmax(0), x.sum(1) / x.shape[1] ** 0.5
+        return (
+            F.max_pool2d(x[None], 2, return_indices=True),
+            pooled * scale + shift,
+            x[:, -2:].argmax(0),
+            x > scale,
+            x.sum(1) / x.shape[1] ** 0.5,
+        )
 
     run = compiled(function, target, dynamic=True)
-    run(noise(3, 8), 5, 0.5)
+    run(noise(6, 8), 5, 0.5)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for args in [(noise(4, 10), -7, 1.25), (noise(2, 134), 9, -3.0)]:
+        for args in [(noise(4, 10), -7, 1.25), (noise(5, 134), 9, -3.0)]:
             assert_same(run(*args), function(*args))
 
 
 def test_gradients_with_dynamic_sizes():
     def function(x, weight):
-        return F.max_pool2d(F.layer_norm(x, (6,), weight), 2)[:, 1:].flatten(1)
+        return F.max_pool2d(F.layer_norm(x, (6,), weight), 2, dilation=(2, 1))[:, 1:].flatten(1)
 
     assert_gradients_agree(function, noise(3, 5, 6), noise(6), dynamic=True)
 

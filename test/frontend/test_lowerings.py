@@ -154,6 +154,20 @@ def test_promotion():
     assert_agrees(function, small > 1, small, half, torch.tensor(0.1, dtype=torch.float64))
 
 
+def test_half_input_with_single_precision_weights_keeps_single_precision_statistics():
+    def function(x, weight):
+        return (
+            F.layer_norm(x, (6,), weight),
+            F.group_norm(x, 2, weight, weight),
+            F.batch_norm(x, None, None, weight, training=True),
+        )
+
+    x, weight, seed = (noise(4, 6, 6) + 50).half(), noise(6).requires_grad_(), noise(4, 6, 6).half()
+    got = torch.autograd.grad(compiled(function)(x, weight), weight, [seed] * 3)
+    expected = torch.autograd.grad(function(x.float(), weight), weight, [seed.float()] * 3)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
 def test_each_op_rounds_to_its_dtype():
     x = noise(64, dtype=torch.bfloat16)
     assert torch.equal(compiled(lambda x: (x + 100) - 100)(x), (x + 100) - 100)

@@ -28,6 +28,7 @@ def draw_step(draw, x):
         draw.random() < 0.5,
         draw.randrange(x.shape[dim]),
     )
+    groups, factor = math.gcd(x.shape[1 % rank], 6), math.gcd(x.shape[dim], 12)
     order_of_norm = draw.choice([1, 2, 3, math.inf])
     other = torch.randn([extent if draw.random() < 0.6 else 1 for extent in x.shape])
     index = torch.randint(x.shape[dim], (outputs,))
@@ -51,7 +52,7 @@ def draw_step(draw, x):
         "softmax": lambda x, _: x.softmax(dim) * x.shape[dim],
         "log_softmax": lambda x, _: x.log_softmax(dim),
         "layer_norm": lambda x, _: F.layer_norm(x, x.shape[dim:], eps=0.1),
-        "group_norm": lambda x, _: F.group_norm(x, math.gcd(x.shape[1], 6), eps=0.1),
+        "group_norm": lambda x, _: F.group_norm(x, groups, eps=0.1),
         "batch_norm": lambda x, _: F.batch_norm(x, None, None, training=True, eps=0.1),
         "local_response_norm": lambda x, _: F.local_response_norm(x, size, 0.5),
         "avg_pool": lambda x, _: F.avg_pool2d(x, size, stride, padding, flag, outputs % 2 == 0),
@@ -61,7 +62,7 @@ def draw_step(draw, x):
         "adaptive_max_pool": lambda x, _: F.adaptive_max_pool1d(x, outputs),
         "permute": lambda x, _: x.permute(order),
         "flatten": lambda x, _: x.flatten(dim),
-        "unflatten": lambda x, _: x.unflatten(dim, (math.gcd(x.shape[dim], 12), -1)),
+        "unflatten": lambda x, _: x.unflatten(dim, (factor, -1)),
         "slice": lambda x, _: x.movedim(dim, 0)[start::stride].movedim(0, dim),
         "flip": lambda x, _: x.flip(dims),
         "repeat": lambda x, _: x.unsqueeze(dim).repeat_interleave(stride, dim),
@@ -81,7 +82,9 @@ def draw_input(draw):
             draw.choice([1, 2, 3, 4, 7, 8, 12, 17, 32, 65, 300, 2500])
             for _ in range(draw.randint(1, 4))
         ]
-    order = draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.5 else range(len(shape))
+    order = (
+        draw.sample(range(len(shape)), len(shape)) if draw.random() < 0.5 else [*range(len(shape))]
+    )
     cuts = [draw.choice([(0, 1)] * 6 + [(1, 1), (0, 2)]) for _ in shape]
     memory = torch.empty_permuted([n * step + skip for n, (skip, step) in zip(shape, cuts)], order)
     return memory.normal_()[tuple(slice(skip, None, step) for skip, step in cuts)]

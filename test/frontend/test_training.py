@@ -53,10 +53,10 @@ def train_as_one_of_two(rank, rendezvous):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.FileStore(rendezvous, 2), rank=rank, world_size=2)
     torch.manual_seed(rank)
-    ours = nn.Sequential(nn.Linear(6, 8), nn.LayerNorm(8), nn.GELU(), nn.Linear(8, 3))
+    ours = nn.Sequential(nn.Linear(6, 600), nn.LayerNorm(600), nn.Linear(600, 600), nn.GELU())
     theirs, inputs = copy.deepcopy(ours), torch.randn(6, 6)
-    # Tiny buckets make Dynamo split the graph, as it does for a large model.
-    parallel = [nn.parallel.DistributedDataParallel(m, bucket_cap_mb=1e-4) for m in (ours, theirs)]
+    # The weights fill more than one bucket, so Dynamo splits the graph.
+    parallel = [nn.parallel.DistributedDataParallel(m, bucket_cap_mb=1) for m in (ours, theirs)]
     train(ours, torch.compile(parallel[0], backend="npucc", options={"fallback": False}), inputs, 5)
     train(theirs, parallel[1], inputs, 5)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
