@@ -84,7 +84,11 @@ class _Planner:
         pair, width = (order[-2], order[-1]), nest.extents[order[-1]]
         for access in (*nest.reads, *(op.write for op in nest.ops)):
             strides = tuple(map(access.address.stride, pair))
-            if access.guards or access.lookups or strides not in [(width, 1), (0, 1), (1, 0), (0, 0)]:
+            if (
+                access.guards
+                or access.lookups
+                or strides not in [(width, 1), (0, 1), (1, 0), (0, 0)]
+            ):
                 return None
         affordable = width.hint * self.body <= _FOLDED_INSTRUCTIONS
         pays = 1.15 * (self.body + 1) / self.lanes < cost and self.extents[pair[0]] >= self.lanes

@@ -35,7 +35,9 @@ class BlockEmitter:
     def start(self, results: int) -> list[Value]:
         lanes = 0 if self.blocking.vector is None else self.lanes
         each = [self.evaluator.value(op.combiner.identity(_state_type(op))) for op in self.sums]
-        return [self.builder.broadcast(value, lanes) for value in each] * self.blocking.turns * results
+        return (
+            [self.builder.broadcast(value, lanes) for value in each] * self.blocking.turns * results
+        )
 
     def merged(self, state: Sequence[Value], more: Sequence[Value]) -> list[Value]:
         ops = self.sums * (len(state) // len(self.sums))
@@ -50,7 +52,9 @@ class BlockEmitter:
         if not (tests := interior_tests(terms)):
             return self._compute(points, terms, state)
         return self.builder.branch(
-            self.evaluator.indices.holds(tightest([end for ends in tests.values() for end in ends])),
+            self.evaluator.indices.holds(
+                tightest([end for ends in tests.values() for end in ends])
+            ),
             state,
             lambda: self._compute(points, [assuming(term, list(tests)) for term in terms], state),
             lambda: self._compute(points, terms, state),
@@ -98,7 +102,9 @@ class BlockEmitter:
 
     def _across_lanes(self, op: TileOp, writes: Writes) -> Writes:
         """Combine each vector's lanes. Results that are neighbours are stored as one vector."""
-        totals = shuffles.reduce_each(self.builder, [x for _, x in writes], partial(self._merge, op))
+        totals = shuffles.reduce_each(
+            self.builder, [x for _, x in writes], partial(self._merge, op)
+        )
         first, count = writes[0][0], len(writes)
         if count == 1 or any(at.address != first.address + n for n, (at, _) in enumerate(writes)):
             return [(at, self.builder.extract(totals, n)) for n, (at, _) in enumerate(writes)]
@@ -117,7 +123,9 @@ class BlockEmitter:
         }
         known: dict[Scalar, Value] = {}
         for (tensor, address), node in reads.items():
-            square = [reads[key] for n in range(self.lanes) if (key := (tensor, address + n)) in reads]
+            square = [
+                reads[key] for n in range(self.lanes) if (key := (tensor, address + n)) in reads
+            ]
             apart = address.stride(LANE) not in (0, 1, None)
             if apart and len(square) == self.lanes and node not in known:
                 runs = (at_lane(address, n) + axis(LANE, self.lanes) for n in range(self.lanes))

@@ -83,6 +83,16 @@ class Builder:
     def store(self, name: str, value: Value, *operands: Value) -> None:
         self.effect(name, [value, *operands], {"alignment": _alignment(name, value.dtype)})
 
+    def stream(self, value: Value, pointer: Value) -> None:
+        """Store an aligned vector past the caches, so that its line is not read first."""
+        assert value.dtype is not None
+        alignment = integer(value.lanes * value.dtype.bytes)
+        self.effect(
+            "llvm.store",
+            [value, pointer],
+            {"alignment": alignment, "nontemporal": ir.UnitAttr.get()},
+        )
+
     def effect(
         self, name: str, operands: Sequence[Value], attributes: Attributes | None = None
     ) -> None:
@@ -127,7 +137,9 @@ class Builder:
         if len(orders := {self._orders.get(value) for value in spread} - {_ANY_ORDER}) == 1:
             if (order := orders.pop()) is not None:
                 sources = [self._sources.get(value, value) for value in spread]
-                return self.reordered(self.pure(name, dtype or like, lanes, sources, attributes), order)
+                return self.reordered(
+                    self.pure(name, dtype or like, lanes, sources, attributes), order
+                )
         return self.pure(name, dtype or like, lanes, spread, attributes)
 
     def reordered(self, value: Value, order: tuple[int, ...]) -> Value:
@@ -151,8 +163,13 @@ class Builder:
             ir.Operation.create("llvm.store", [], handles, ip=self._scopes[0].cursor)
             return pointer
 
-        pointer, volatile = self.remembered(("slot", constant), slot), {"volatile_": ir.UnitAttr.get()}
-        result = self._place("llvm.load", constant.dtype, constant.lanes, [pointer], volatile, self.depth)
+        pointer, volatile = (
+            self.remembered(("slot", constant), slot),
+            {"volatile_": ir.UnitAttr.get()},
+        )
+        result = self._place(
+            "llvm.load", constant.dtype, constant.lanes, [pointer], volatile, self.depth
+        )
         self._orders[result] = _ANY_ORDER
         return result
 

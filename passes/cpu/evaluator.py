@@ -75,7 +75,9 @@ class Evaluator:
         for number, node in enumerate(nodes):
             if node in self._crowded and inner and inner.lanes and inner.depth == builder.depth:
                 vector = builder.broadcast(values[number], inner.lanes)
-                values[number] = self._crowded[node] = self._crowded[node] or builder.reloaded(vector)
+                values[number] = self._crowded[node] = self._crowded[node] or builder.reloaded(
+                    vector
+                )
         return values
 
     def _compute(self, node: Scalar, args: list[Value]) -> Value:

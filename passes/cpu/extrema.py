@@ -20,7 +20,9 @@ def extreme(builder: Builder, op: str, values: Sequence[Value], numbers: Sequenc
     beaten = CmpFPredicate.OLT if op == "max" else CmpFPredicate.OGT
 
     def better(kept: Value, other: Value) -> Value:
-        return builder.elementwise("arith.select", builder.compare(beaten, kept, other), other, kept)
+        return builder.elementwise(
+            "arith.select", builder.compare(beaten, kept, other), other, kept
+        )
 
     def best(group: Sequence[Value]) -> Value:
         half = len(group) // 2

@@ -21,7 +21,11 @@ _SUM_BLOCK = 64  # additions to one accumulator before it is set aside, to bound
 
 class NestEmitter:
     def __init__(self, nest: Nest, evaluator: Evaluator, target: Target) -> None:
-        self.builder, self.indices, self.lanes = evaluator.builder, evaluator.indices, evaluator.lanes
+        self.builder, self.indices, self.lanes = (
+            evaluator.builder,
+            evaluator.indices,
+            evaluator.lanes,
+        )
         self.nest, self.blocking = nest, choose_blocking(nest, target)
         self.order = list(self.blocking.order)
         self.restarts = self._block_long_sum()
@@ -32,7 +36,9 @@ class NestEmitter:
             with self.builder.loads_stay_inside():
                 self._walk(0, [Point()], [])
 
-        self.indices.when([c for c in self.nest.where if c.axes.isdisjoint(self.nest.extents)], body)
+        self.indices.when(
+            [c for c in self.nest.where if c.axes.isdisjoint(self.nest.extents)], body
+        )
 
     def _block_long_sum(self) -> bool:
         """Whether each serial loop of a float sum starts from zero; a long one is cut in two."""
@@ -41,7 +47,9 @@ class NestEmitter:
         if not nest.serial or not any(op.result.dtype.is_float for op in sums):
             return False
         inner = self.order[-1]
-        size = _SUM_BLOCK * self.blocking.turns * (self.lanes if inner == self.blocking.vector else 1)
+        size = (
+            _SUM_BLOCK * self.blocking.turns * (self.lanes if inner == self.blocking.vector else 1)
+        )
         extent = nest.extents[inner]
         if extent.limit is None or extent.limit > 2 * size:
             outer = max(self.order) + 1
@@ -78,7 +86,10 @@ class NestEmitter:
                     else:
                         inner.append(Point(axes, (*point.ragged, *guards), result=len(inner)))
             if position == self.blocking.vector and (short := self.blocking.folded) is not None:
-                folds = (point.folded(position, short, self.nest.extents[short].hint, self.lanes) for point in inner)
+                folds = (
+                    point.folded(position, short, self.nest.extents[short].hint, self.lanes)
+                    for point in inner
+                )
                 inner = [point for fold in folds for point in fold]
             if not (self.restarts and serial and level + 1 < len(self.order)):
                 return self._walk(level + 1, inner, state)
@@ -95,7 +106,9 @@ class NestEmitter:
         )
         return stepper.run(starts, stops, state, step)
 
-    def _limits(self, level: int, points: list[Point]) -> tuple[list[Index], list[Index], list[Index]]:
+    def _limits(
+        self, level: int, points: list[Point]
+    ) -> tuple[list[Index], list[Index], list[Index]]:
         """The conditions that are settled at this level: as starts, as stops, or else as masks."""
         position, starts, stops, masks = self.order[level], [], [], []
         for condition in self.nest.where:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -24,10 +24,16 @@ LONGEST_SHUFFLE = 7
 
 
 class Memory:
-    def __init__(self, indices: Indices, bases: dict[Tensor, Value], harmless: Value) -> None:
-        """`harmless` is where a load goes when its guards fail."""
+    def __init__(
+        self,
+        indices: Indices,
+        bases: dict[Tensor, Value],
+        harmless: Value,
+        streamed: Collection[Tensor],
+    ) -> None:
+        """`harmless` is where a load goes when its guards fail. `streamed` bypass the caches."""
         self.indices, self.builder = indices, indices.builder
-        self.bases, self.harmless = bases, harmless
+        self.bases, self.harmless, self.streamed = bases, harmless, streamed
 
     def load(self, access: Access, lookups: Sequence[Value], lanes: int) -> Value:
         """A vector of `lanes`, or a scalar if they would all be the same."""
@@ -45,7 +51,10 @@ class Memory:
             raw = self._shuffled(tensor, first, offsets, guards)
         else:
             moves = [moved and self.builder.extract(moved, n) for n in range(lanes)]
-            each = [self._scalar(tensor, at_lane(address, n), moves[n], bool(guards)) for n in range(lanes)]
+            each = [
+                self._scalar(tensor, at_lane(address, n), moves[n], bool(guards))
+                for n in range(lanes)
+            ]
             raw = self.builder.pure("vector.from_elements", each[0].dtype, lanes, each)
         return elements.widen(self.builder, raw, tensor.dtype)
 
@@ -66,8 +75,15 @@ class Memory:
             builder.store("llvm.store", raw, pointer(address))
         elif address.stride(LANE) != 1:
             for n in range(count or lanes):
-                write = partial(builder.store, "llvm.store", builder.extract(raw, n), pointer(at_lane(address, n)))
+                write = partial(
+                    builder.store,
+                    "llvm.store",
+                    builder.extract(raw, n),
+                    pointer(at_lane(address, n)),
+                )
                 self.indices.when(conditions(at_lane(guard, n) for guard in access.guards), write)
+        elif count == lanes and tensor in self.streamed and at_lane(address, 0) % lanes == 0:
+            builder.stream(builder.broadcast(raw, lanes), pointer(at_lane(address, 0)))
         elif count is None:
             mask, raw = self.indices.holds(access.guards), builder.broadcast(raw, lanes)
             builder.store("llvm.intr.masked.store", raw, pointer(at_lane(address, 0)), mask)

@@ -65,7 +65,9 @@ def with_loose_guards(root: Scalar) -> Scalar:
         cheap = tensor.dtype.bytes >= 4 and address.stride(LANE) in (0, 1)
         if cheap or access.lookups or not any(map(_fails_in_some_lane, access.guards)):
             return access
-        return replace(access, guards=() if is_mapped(tensor, address) else within(address, tensor.span))
+        return replace(
+            access, guards=() if is_mapped(tensor, address) else within(address, tensor.span)
+        )
 
     return scalar.map_accesses(root, loosened)
 
@@ -84,7 +86,9 @@ def interior_tests(roots: Sequence[Scalar]) -> dict[Index, tuple[Index, Index]]:
     for guard in tests:
         varying = guard - guard.offset
         highest[varying] = min(guard.offset, highest.get(varying, guard.offset))
-    exclusive = any(-varying in highest and x + highest[-varying] < 0 for varying, x in highest.items())
+    exclusive = any(
+        -varying in highest and x + highest[-varying] < 0 for varying, x in highest.items()
+    )
     return {} if exclusive else tests
 
 

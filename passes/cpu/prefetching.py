@@ -18,6 +18,7 @@ from npucc.dialects.tile import TileOp
 from npucc.passes.analysis.cost import instructions
 
 Prefetches = dict[Tensor, list[Access]]
+_UNCACHED_BYTES = 16 << 20  # with its inputs, more than a last-level cache holds
 
 
 def plan_prefetches(ops: Sequence[TileOp], target: Target) -> Prefetches:
@@ -35,8 +36,23 @@ def plan_prefetches(ops: Sequence[TileOp], target: Target) -> Prefetches:
     inputs = {access.tensor: access for access in first.reads if _streams(access, first)}
     wanted = [_on_next_tile(access, first.depth) for access in inputs.values()]
     wanted += [op.write for op in later[later.index(host) + 1 :] if _streams(op.write, op)]
-    import os
-    return {} if os.environ.get("NOPF") else {host.result: wanted}
+    streamed = streamed_outputs(ops, target)
+    return {host.result: [access for access in wanted if access.tensor not in streamed]}
+
+
+def streamed_outputs(ops: Sequence[TileOp], target: Target) -> set[Tensor]:
+    """The outputs that would not stay in any cache, and that maps write in whole aligned vectors."""
+    used = {tensor for op in ops for tensor in op.operands}
+    used |= {op.result for op in ops if op.kind is not Kind.MAP}
+    return {
+        op.result
+        for op in ops
+        if op.result not in used
+        and op.result.volume.hint * op.result.dtype.bytes >= _UNCACHED_BYTES
+        and all(
+            stride == 1 or stride % (target.vector_bytes // 4) == 0 for stride in op.result.layout
+        )
+    }
 
 
 def _points(op: TileOp) -> int:

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
+from torch_mlir.dialects.llvm import AtomicOrdering
 
+from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index, product, total, unflatten
 from npucc.dialects.reader import read_module
@@ -23,7 +25,7 @@ from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, Memory
 from npucc.passes.cpu.nests import gather
-
+from npucc.passes.cpu.prefetching import streamed_outputs
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,10 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
         bases[tensor] = builder.offset(scratch, indices.value(offset), DType.I8)
     # The margin before the first buffer holds the status; loads that fail their guards land there.
     builder.store("llvm.store", builder.constant(0, DType.I32), scratch)
-    evaluator = Evaluator(Memory(indices, bases, scratch), scratch, messages(kernel), target)
+    streamed = streamed_outputs(kernel.ops, target)
+    evaluator = Evaluator(
+        Memory(indices, bases, scratch, streamed), scratch, messages(kernel), target
+    )
 
     def tile(number: Value, state: list[Value]) -> list[Value]:
         coordinates = unflatten(indices.bind(number, product(kernel.grid)), kernel.grid)
@@ -105,6 +110,8 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
         return state
 
     builder.loop(begin, end, 1, [], tile)
+    if streamed:
+        builder.effect("llvm.fence", [], {"ordering": integer(AtomicOrdering.seq_cst)})
     builder.effect("llvm.return", [builder.load("llvm.load", DType.I32, 0, scratch)])
 
 

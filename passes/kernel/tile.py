@@ -54,7 +54,9 @@ class _Tiler:
     def _allocate(self, tensor: Tensor) -> Tensor:
         shape = (*self.sizes, *tensor.shape[len(self.sizes) :])
         # What a map has rounded stays in the compute type, so that readers need not widen it.
-        dtype = tensor.dtype.compute if self.graph.producers[tensor].kind is Kind.MAP else tensor.dtype
+        dtype = (
+            tensor.dtype.compute if self.graph.producers[tensor].kind is Kind.MAP else tensor.dtype
+        )
         return Tensor(shape, dtype, dense_strides(shape, tensor.order), space=Space.SCRATCH)
 
     def _buffered(self, access: Access) -> Access:

@@ -62,7 +62,7 @@ def draw_function(draw, rank):
 def draw_case(draw):
     while True:
         shape = [draw.choice(SIDES) for _ in range(draw.randint(3, 4))]
-        order = range(len(shape))
+        order = list(range(len(shape)))
         order = draw.sample(order, len(shape)) if draw.random() < 0.4 else order
         dtype = draw.choice([torch.float32] * 3 + [torch.float16, torch.bfloat16, torch.float64])
         name, function = draw_function(draw, len(shape))
