@@ -96,3 +96,9 @@ def cuts(where: Iterable[Index], axes: Collection[int]) -> tuple[dict[int, Cut],
         else:
             found[position].ends.append(margin // -step + 1)
     return found, others
+
+
+def end_set_by(condition: Index, axes: Collection[int]) -> tuple[int, Index] | None:
+    """The axis that a condition cuts short, if that is all it does, and the axis's new end."""
+    found, _ = cuts([condition], axes)
+    return next(((position, end) for position, cut in found.items() for end in cut.ends), None)

@@ -8,7 +8,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from torch_mlir import ir
 from torch_mlir.dialects.arith import CmpIPredicate
@@ -21,7 +21,7 @@ from npucc.dialects.index import Atom, Axis, Index, Size, product, unflatten
 from npucc.dialects.index import axis as new_axis
 from npucc.dialects.tensor import Shape, Tensor
 
-Number = int | ir.Value
+Number: TypeAlias = int | ir.Value
 """An index that is known now, or one that the scalar unit computes."""
 
 T = TypeVar("T")
@@ -120,7 +120,7 @@ class Builder:
         """The result of `compute`, which runs unless a block around this one has run it."""
         for scope in self._scopes:
             if key in scope.known:
-                return scope.known[key]  # type: ignore[no-any-return]
+                return scope.known[key]
         value = self._scopes[-1].known[key] = compute()
         return value
 

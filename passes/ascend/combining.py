@@ -8,11 +8,11 @@ from torch_mlir import ir
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Index
+from npucc.dialects.index import ZERO, Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner
 from npucc.dialects.tile import TileOp
-from npucc.passes.ascend.bounds import Extents, at_origin, cuts, own_extents
+from npucc.passes.ascend.bounds import Extents, at_origin, end_set_by, own_extents
 from npucc.passes.ascend.builder import Builder, Number
 from npucc.passes.ascend.elements import held_as
 from npucc.passes.ascend.frame import FILLER, Constant, Frame, Lanes, Value
@@ -47,16 +47,10 @@ def ragged_counts(builder: Builder, op: TileOp) -> tuple[dict[int, Number], list
     counts: dict[int, Number] = dict(reduced)
     others = []
     for condition in op.where:
-        found, _ = cuts([condition], own)
-        ends = [(position, end) for position in reduced for end in found[position].ends]
-        if ends and (ends[0][1] - 1).nonnegative:
-            position, end = ends[0]
+        position, end = end_set_by(condition, own) or (None, ZERO)
+        if position in reduced and (end - 1).nonnegative:
             counts[position] = builder.arith("minsi", builder.index(end), counts[position])
-        elif (
-            condition.axes.isdisjoint(own)
-            or not condition.axes.isdisjoint(reduced)
-            or not any(cut.ends for cut in found.values())
-        ):
+        elif position is None or position in reduced:
             others.append(condition)
     return counts, others
 

@@ -44,6 +44,7 @@ class AscendKernel:
 
 @once_per_kernel
 def compile_kernel(kernel: Graph, target: Target) -> AscendKernel:
+    tile_sizes: tuple[int, ...]
     with ascend_context():
         unnamed = replace(kernel, name=ENTRY)
         if cube.is_matrix_product(kernel):

@@ -104,9 +104,8 @@ class Frame:
         if chosen.element == "i64" and isinstance(chosen, Lanes) and isinstance(other, Lanes):
             # Between two i64 vectors the vendor's compiler widens the mask in place.
             zero = Constant(0, "i64")
-            return self.binary(
-                "or", self.select(mask, chosen, zero), self.select(mask, zero, other)
-            )
+            halves = self.select(mask, chosen, zero), self.select(mask, zero, other)
+            return self.binary("or", *halves)
         return self.apply("ascend.select", chosen.element, mask, chosen, other)
 
     def as_number(self, value: Value) -> Value:
@@ -179,21 +178,12 @@ class Frame:
     def dense(self, value: Value, axes: Collection[int] | None = None) -> Lanes:
         """`value` laid out densely over `axes`, by default those that it depends on."""
         axes = self.ordered(value.strides if axes is None else axes)
-        if value.element == "i1" and (isinstance(value, Constant) or axes != [*value.strides]):
-            return self.builder.remember(
-                (
-                    value.buffer if isinstance(value, Lanes) else value.value,
-                    *self.strides(axes).items(),
-                    self.volume(axes),
-                ),
-                lambda: self.compare("gt", self.dense(self.as_number(value), axes), 0.0),
-            )
+        if value.element == "i1":
+            return self._mask(value, axes)
         if isinstance(value, Constant):
             result = self.new(value.element, axes)
             self.builder.emit("ascend.broadcast", self.flat(value), self.flat(result))
             return result
-        if value.element == "i1":
-            return value
         if value.strides and self.last not in axes and len(axes) > len(value.strides):
             return self._gather(value, axes)
         if self.needs_gather(value):
@@ -233,22 +223,19 @@ class Frame:
         if start.below(source.length - length + 1):
             return self.take(source, places, first, length)
         shift = first if isinstance(first, int) else self.arange("i32", (), first, 0)
-        return self.take(
-            source, self.clamp(self.binary("add", places, shift), 0, source.length - 1)
-        )
+        shifted = self.binary("add", places, shift)
+        return self.take(source, self.clamp(shifted, 0, source.length - 1))
 
     def whole(self, buffer: Buffer) -> tuple[Frame, Lanes]:
         """A frame in which to work on every element of a buffer."""
         return Frame(self.builder, {0: buffer.length}, self.granule), Lanes(buffer, {0: 1})
 
     def _take_halves(self, source: Buffer, indices: Lanes, start: Number, length: int) -> Lanes:
+        """There is no gather of 64-bit elements."""
         frame, wide = self.whole(source)
-        low, high = (
-            self.cast(
-                self.take(frame.cast(half, "i32", "wrap").buffer, indices, start, length), "i64"
-            )
-            for half in (wide, frame.binary("shr", wide, 32))
-        )
+        halves = (frame.cast(half, "i32", "wrap") for half in (wide, frame.binary("shr", wide, 32)))
+        taken = (self.take(half.buffer, indices, start, length) for half in halves)
+        low, high = (self.cast(half, "i64") for half in taken)
         return self.binary("or", self.binary("shl", high, 32), self.binary("and", low, 2**32 - 1))
 
     def _as_matrix(self, narrow: Lanes, axes: list[int]) -> tuple[list[int], list[int]] | None:
@@ -263,6 +250,16 @@ class Frame:
             return [volume, 1], [volume, others]
         return ([1, volume], [others, volume]) if own == axes[-len(own) :] else None
 
+    def _mask(self, mask: Value, axes: list[int]) -> Lanes:
+        """A mask's bits cannot be moved, so it spreads as numbers. It is small enough to keep."""
+        if isinstance(mask, Lanes) and axes == [*mask.strides]:
+            return mask
+        source = mask.buffer if isinstance(mask, Lanes) else mask.value
+        return self.builder.remember(
+            ("mask", source, *self.strides(axes).items(), self.volume(axes)),
+            lambda: self.compare("gt", self.dense(self.as_number(mask), axes), 0.0),
+        )
+
     def _copy(self, lanes: Lanes) -> Lanes:
         result = self.new(lanes.element, lanes.strides)
         sizes = [self.padded[position] for position in result.strides]
@@ -272,7 +269,7 @@ class Frame:
         return result
 
     def _broadcast(self, lanes: Lanes, axes: list[int]) -> Lanes:
-        """Add each run of missing axes, the innermost first so that rows are aligned from then on."""
+        """Add each run of missing axes, the innermost first, which aligns the rows."""
         have = set(lanes.strides)
         runs = [list(run) for held, run in itertools.groupby(axes, have.__contains__) if not held]
         for run in reversed(runs):

@@ -55,7 +55,7 @@ def _without_resume(op: TileOp) -> Iterator[TileOp]:
     partial = scratch(op.parallel, op.result.dtype)
     yield replace(op, result=partial, at=op.axes[: partial.rank], resume=False)
     total = op.combiner.combine(scalar.load(op.write), own_element(partial, op.depth))
-    where = steps.on_parallel_axes(op)
+    where = steps.ragged_edges(op)
     yield replace(op, kind=Kind.MAP, values=(total,), reduced=(), where=where, resume=False)
 
 

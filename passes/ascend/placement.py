@@ -18,7 +18,7 @@ _MOST_PADDING = 4096  # lanes
 
 @dataclass(frozen=True)
 class Placement:
-    """A stride for each of the tensor's dims. Unless `padded`, only the scalar unit can write it."""
+    """A stride for each dim. Unless it is `padded`, only the scalar unit can write it."""
 
     buffer: Buffer
     strides: Sequence[int]

@@ -75,8 +75,8 @@ def _stored_as(value: Scalar) -> DType:
     if value.op == "select" and value.args[2] is scalar.const(0, value.dtype):
         return _stored_as(value.args[1])
     if value.op == "read":
-        return value.detail.tensor.dtype  # type: ignore[no-any-return]
-    return value.detail if value.op == "narrow" else value.dtype  # type: ignore[no-any-return]
+        return value.detail.tensor.dtype
+    return value.detail if value.op == "narrow" else value.dtype
 
 
 def _on_matrices(roles: Roles, operands: Sequence[Scalar]) -> Iterator[Stage]:

@@ -8,7 +8,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, select
 from npucc.dialects.stage import Kind
 from npucc.dialects.tile import TileKernel, TileOp
-from npucc.passes.ascend.steps import KernelPass, Step, on_parallel_axes, replace_ops
+from npucc.passes.ascend.steps import KernelPass, Step, ragged_edges, replace_ops
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def _selected(op: TileOp) -> TileOp:
         op = replace(op, kind=Kind.REDUCE, values=(op.term,))
     if 0 in op.reduced:
         start = op.values[0] if op.kind is Kind.SCATTER else op.combiner.identity(op.result.dtype)
-        where = on_parallel_axes(op)
+        where = ragged_edges(op)
         op = replace(op, kind=Kind.MAP, values=(start,), reduced=(), where=where, along=())
     if op.kind is Kind.MAP and op.result.dtype.is_integer:
         op = op.map_values(lambda value: value.narrow(op.result.dtype))

@@ -14,6 +14,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space, Tensor
 from npucc.dialects.tile import Loop, TileKernel, TileOp, ops_in
+from npucc.passes.ascend.bounds import end_set_by, own_extents
 from npucc.passes.base import UnitPass
 
 Step = TileOp | Loop
@@ -75,7 +76,8 @@ def own_element(tensor: Tensor, depth: int) -> Scalar:
     return scalar.read(tensor, axes_of(tensor.shape, depth))
 
 
-def on_parallel_axes(op: TileOp) -> tuple[Index, ...]:
-    """The conditions that say which elements the op writes."""
-    end = op.depth + len(op.parallel)
-    return tuple(condition for condition in op.where if max(condition.axes, default=-1) < end)
+def ragged_edges(op: TileOp) -> tuple[Index, ...]:
+    """The conditions that say where a parallel axis ends, and so which elements are written."""
+    own, end = own_extents(op), op.depth + len(op.parallel)
+    parallel = (c for c in op.where if max(c.axes, default=-1) < end)
+    return tuple(c for c in parallel if c.axes.isdisjoint(own) or end_set_by(c, own))

@@ -94,7 +94,7 @@ def _piece(op: TileOp, sizes: Sequence[Index], looped: Sequence[int]) -> TileOp:
 
 
 def _start(scatter: TileOp) -> TileOp:
-    where = steps.on_parallel_axes(scatter)
+    where = steps.ragged_edges(scatter)
     return replace(
         scatter, kind=Kind.MAP, values=scatter.values[:1], reduced=(), where=where, along=()
     )

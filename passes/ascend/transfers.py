@@ -85,46 +85,45 @@ def copy_elements(
 def transfer(
     op: str, frame: Frame, near: Lanes, far: Buffer, address: Index, where: Sequence[Index]
 ) -> None:
-    """Load `near` from `far` at `address`, or store or copy it there. Both have the frame's rows."""
-    builder = frame.builder
-    steps = (linear_steps(address, frame.extents) or {}) | {FILLER: ONE}
+    """Load `near` from `far` at `address`, or store or copy it there, in the frame's rows."""
+    builder, lanes = frame.builder, per_block(near.element)
     near_steps = {position: Index.of(step) for position, step in near.strides.items()}
+    far_steps = linear_steps(address, frame.extents) or {}
+    sides = [
+        (near.buffer, near.offset, near_steps | {FILLER: ONE}),
+        (far, at_origin(address, frame.extents), far_steps | {FILLER: ONE}),
+    ]
     with inside(builder, frame.extents, where) as (ranges, joint):
         assert not joint, f"a transfer cannot follow the conditions {joint}"
         if op == "ascend.copy" and frame.last == FILLER:
-            ranges[FILLER] = Range(0, per_block(near.element))
-        dims = _merged(builder, ranges, (near_steps | {FILLER: ONE}, steps))
-        sizes, *strides = zip(*dims)
+            ranges[FILLER] = Range(0, lanes)
+        counts = _joined(builder, ranges, [steps for *_, steps in sides])
         views = []
-        for buffer, base, side, by in (
-            (near.buffer, near.offset, strides[0], near_steps),
-            (far, at_origin(address, frame.extents), strides[1], steps),
-        ):
-            skipped = [
-                builder.arith("muli", span.start, builder.index(by[position]))
-                for position, span in ranges.items()
-                if position != FILLER
-            ]
-            offset = builder.fold("addi", [builder.index(base), *skipped])
-            views.append(builder.view(buffer, sizes, list(map(builder.index, side)), offset))
-        if op != "ascend.load":
+        for buffer, origin, steps in sides:
+            strides = {position: builder.index(steps[position]) for position in ranges}
+            skipped = [builder.arith("muli", ranges[p].start, strides[p]) for p in ranges]
+            offset = builder.fold("addi", [builder.index(origin), *skipped])
+            views.append(
+                builder.view(buffer, [*counts.values()], [strides[p] for p in counts], offset)
+            )
+        if op == "ascend.load":
+            start = ranges[frame.last].start
+            blocks = builder.arith("muli", builder.arith("floordivsi", start, lanes), lanes)
+            builder.emit(op, views[1], builder.arith("subi", start, blocks), views[0])
+        else:
             builder.emit(op, *views)
-            return
-        start, lanes = ranges[frame.last].start, per_block(near.element)
-        whole_blocks = builder.arith("muli", builder.arith("floordivsi", start, lanes), lanes)
-        builder.emit(op, views[1], builder.arith("subi", start, whole_blocks), views[0])
 
 
-def _merged(
-    builder: Builder, ranges: Mapping[int, Range], sides: Sequence[Mapping[int, Index]]
-) -> list[tuple]:
-    """A count and each side's stride for each dim, with dims that continue each other joined."""
-    dims: list[tuple] = []
-    for position, span in reversed(ranges.items()):
-        strides = [side[position] for side in sides]
-        if dims and isinstance(count := dims[0][0], int):
-            if all(outer == inner * count for outer, inner in zip(strides, dims[0][1:])):
-                dims[0] = (builder.arith("muli", span.count, count), *dims[0][1:])
-                continue
-        dims.insert(0, (span.count, *strides))
-    return dims
+def _joined(
+    builder: Builder, ranges: dict[int, Range], sides: Sequence[Mapping[int, Index]]
+) -> dict[int, Number]:
+    """The count of each axis, with those that carry on from the next on both sides added to it."""
+    *outer, inner = ranges
+    counts = {inner: ranges[inner].count}
+    for position in reversed(outer):
+        count = counts[inner]
+        if isinstance(count, int) and all(s[position] == s[inner] * count for s in sides):
+            counts[inner] = builder.arith("muli", ranges[position].count, count)
+        else:
+            inner, counts = position, {position: ranges[position].count} | counts
+    return counts

@@ -16,12 +16,12 @@ from npucc.dialects.tensor import Space, Tensor
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.passes.ascend import combining, transfers
 from npucc.passes.ascend.bounds import Extents, own_extents
-from npucc.passes.ascend.builder import STORED_AS, Builder
+from npucc.passes.ascend.builder import STORED_AS, Builder, Number
 from npucc.passes.ascend.elements import narrowed
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.ordering import axis_order
 from npucc.passes.ascend.placement import Placement, allocate
-from npucc.passes.ascend.steps import Step, on_parallel_axes, ops_with_paths
+from npucc.passes.ascend.steps import Step, ops_with_paths, ragged_edges
 from npucc.passes.ascend.vectorizer import Vectorizer
 
 _LOOKUP = 1000  # the position of the first axis that stands for an index read from data
@@ -105,8 +105,8 @@ class VectorKernel:
         changes = read.args or read.detail.tensor in self._results or load.result in self._shared
         return not changes and min(axes, default=load.depth) >= load.depth
 
-    def _looked_up(self, read: Scalar) -> tuple[Index, list]:
-        """The address of a read whose lookups the scalar unit makes, and their distance to the ends."""
+    def _looked_up(self, read: Scalar) -> tuple[Index, list[Number]]:
+        """A read's address once the scalar unit has made its lookups, and their margins."""
         builder, access = self._builder, read.detail
         address, margins = access.address, []
         for position, (dim, lookup) in enumerate(zip(access.lookups, read.args), _LOOKUP):
@@ -170,7 +170,7 @@ class VectorKernel:
         )
 
     def _write(self, op: TileOp, frame: Frame, value: Value) -> None:
-        dtype, where = op.result.dtype, on_parallel_axes(op)
+        dtype, where = op.result.dtype, ragged_edges(op)
         parallel = {p: n for p, n in own_extents(op).items() if p < op.depth + len(op.parallel)}
         if op.result.space is Space.GLOBAL:
             frame = self._frame(transfers.memory_order(op.write.address, parallel))

@@ -103,7 +103,7 @@ class Vectorizer:
         quotients = [q for q in index.quotients if not q.dividend.axes.isdisjoint(frame.extents)]
         linear = index - dot(map(Index.of, quotients), map(index.parts.__getitem__, quotients))
         start = builder.arith("addi", builder.index(at_origin(linear, frame.extents)), plus)
-        terms = []
+        terms: list[Lanes] = []
         for position in frame.ordered(linear.axes):
             step = builder.index(linear.stride(position) or ZERO)
             terms.append(frame.arange(element, [position], 0 if terms else start, step))
@@ -119,7 +119,7 @@ class Vectorizer:
         return self.frame.arange(element, (), self._builder.index(index), 0)
 
     def _quotient(self, quotient: Quotient, element: str) -> Lanes:
-        """The scalar unit divides where the tile starts, which leaves small numbers for the rest."""
+        """The scalar unit divides where the tile starts, so the rest are small numbers."""
         frame, dividend, divisor = self.frame, quotient.dividend, quotient.divisor
         swept = sweep(dividend, frame.padded)
         if swept and divisor.constant and swept[1] + divisor.constant < _EXACT_IN_F32:

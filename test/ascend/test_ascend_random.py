@@ -114,7 +114,7 @@ def pooled(draw):
         return getattr(F, f"{name}{rank}d")
 
     def unpooled(x):
-        return op("max_unpool")(*op("max_pool")(x, 2, return_indices=True), 2)
+        return op("max_unpool")(*op("max_pool")(x, 2, return_indices=True), 2, 2, 0, x.shape[2:])
 
     functions = [
         lambda x: op("max_pool")(x, *window, ceil_mode=ceil, return_indices=True),

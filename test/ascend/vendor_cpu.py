@@ -42,7 +42,8 @@ def _converted(source, target, mode):
         return f"%y = math.{_ROUNDINGS[mode]} %x : {source}"
     wider = int(re.sub(r"\D", "", target)) > int(re.sub(r"\D", "", source))
     if "f" in source and "f" not in target:
-        return f"%r = math.{_ROUNDINGS[mode]} %x : {source}  %y = arith.fptosi %r : {source} to {target}"
+        rounded = f"%r = math.{_ROUNDINGS[mode]} %x : {source}"
+        return f"{rounded}  %y = arith.fptosi %r : {source} to {target}"
     names = {(True, True): ("truncf", "extf"), (False, False): ("trunci", "extsi")}
     name = names.get(("f" in source, "f" in target), ("sitofp", "sitofp"))[wider]
     return f"%y = arith.{name} %x : {source} to {target}"
@@ -55,14 +56,13 @@ def _as_loop(match):
     walked = 1 if name == "vgather" else 0
     source, target = _element(types[walked]), _element(types[-1])
     if name == "vgather":
-        body = f"%at = arith.index_cast %x : i32 to index  %y = memref.load {values[0]}[%at] : {types[0]}"
+        body = "%at = arith.index_cast %x : i32 to index"
+        body += f"  %y = memref.load {values[0]}[%at] : {types[0]}"
     elif name == "vcmp":
         body, rhs = "", values[1]
         if types[1].startswith("memref"):
-            body, rhs = (
-                f"%at = linalg.index 0 : index  %r = memref.load {rhs}[%at] : {types[1]}",
-                "%r",
-            )
+            body = f"%at = linalg.index 0 : index  %r = memref.load {rhs}[%at] : {types[1]}"
+            rhs = "%r"
         compare = f"cmpf o{mode[1]}" if "f" in source else f"cmpi {mode[1]}"
         body += f"  %y = arith.{compare}, %x, {rhs} : {source}"
     elif name == "vnot":
@@ -82,15 +82,9 @@ def _as_loop(match):
 def _engine(kernel):
     text = _OP.sub(_as_loop, kernel.files["hivm.mlir"].decode())
     # The core's number has no conversion either: it becomes the first argument.
-    text = re.sub(
-        r'"hivm.hir.get_block_idx"\(\) : \(\) -> i64', "arith.ori %core, %core : i64", text
-    )
-    text = re.sub(
-        r"\(%arg0(.*) attributes .*",
-        r"(%core: i64, %arg0\1 attributes {llvm.emit_c_interface} {",
-        text,
-        count=1,
-    )
+    text = re.sub(r'"hivm.hir.get_block_idx".*', "arith.ori %core, %core : i64", text)
+    signature = r"(%core: i64, \1 attributes {llvm.emit_c_interface} {"
+    text = re.sub(r"\((%arg0: .*) attributes .*", signature, text)
     text = vendor.optimize(re.sub(r'.*"annotation.mark".*\n', "", text), *_CONVERSION)
     with ir.Context():
         module = ir.Module.parse(text)
