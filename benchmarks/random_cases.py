@@ -18,7 +18,9 @@ def draw_cases(count: int, seed: int) -> Iterator[Case]:
     for number in range(count):
         torch.manual_seed(seed + number)
         draw = _Draw(f"{seed}/{number}")
-        family = draw.choice([_norm, _norm, _channel_norm, _softmax, _pool, _pool, _reduce, _reduce])
+        family = draw.choice(
+            [_norm, _norm, _channel_norm, _softmax, _pool, _pool, _reduce, _reduce]
+        )
         name, function, (x, *others) = family(draw)
         order = "".join(map(str, x.dim_order()))
         layout = "" if x.is_contiguous() else f" order {order}"
