@@ -12,7 +12,7 @@ test: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p npucc
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/lit -sv test/lit
+	$(BIN)/lit -sv test/lit
 	$(BIN)/pytest
 
 bench: $(VENV)/installed-bench

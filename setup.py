@@ -1,5 +1,6 @@
 """Installs dialects/, passes/ and runtime/ as subpackages of npucc."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_namespace_packages, setup
@@ -28,7 +29,7 @@ for folder in SUBPACKAGES:
 
 setup(
     name="npucc",
-    version="0.1.0",
+    version=re.findall(r'__version__ = "(.+)"', Path("npucc/__init__.py").read_text("utf-8"))[0],
     description="An MLIR compiler from PyTorch to NPU and CPU kernels",
     long_description=Path("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

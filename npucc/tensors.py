@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from npucc.runtime.arrays import Arrays, Form, numpy_dtype
+from npucc.runtime.arrays import Arrays, Form, viewed
 from npucc.runtime.errors import InputError
-from npucc.runtime.memory import POOLED_BYTES, Block, borrow
+from npucc.runtime.memory import POOLED_BYTES, Block, borrow, bytes_at
 
 # The guards and allocators that Inductor's wrappers use, which bypass the dispatcher.
 _guards: Any = torch._C._dynamo.guards
@@ -94,10 +94,12 @@ class Tensors(Arrays):
             destination.copy_(source)
 
     def as_numpy(self, value: Any) -> np.ndarray:
-        value = value.detach().resolve_neg()
-        if value.dtype == torch.bfloat16:
-            return value.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
-        return value.numpy()
+        value = value.resolve_neg()  # not by `.numpy()`, after which a tensor can never be resized
+        shape, strides = tuple(value.shape), value.stride()
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides))
+        nbytes = (last + 1) * value.itemsize if value.numel() else 0
+        form = Form("", dtype_name(value.dtype), shape, strides, nbytes)
+        return viewed(bytes_at(value.data_ptr(), nbytes, owner=value), form)
 
     def from_numpy(self, array: np.ndarray) -> torch.Tensor:
         if array.dtype.name == "bfloat16":

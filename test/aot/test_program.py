@@ -147,6 +147,7 @@ def test_no_inputs_empty_inputs_and_results_that_are_inputs(reloaded):
     args = torch.ones(0, 3), torch.randn(2, 3), torch.tensor(1)
     program = npucc.compile(model, args)
     assert_close(program(*args), model(*args))
+    assert npucc.check(program, model, args).passed
     assert_close(reloaded(program)(*args)[4].indices, model(*args)[4].indices)
 
 
@@ -185,7 +186,8 @@ def test_mutated_inputs():
         y = x + 5
         assert program(x, y)[0] is x
         assert (x == 5).all()
-    x = torch.zeros(4, 3)
+    x = torch.zeros(3, 3)
+    assert program(x, x + 1)[0].resize_(4, 3) is x
     with pytest.raises(InputError, match="writes to x, which overlaps y"):
         program(x[:3], x[1:])
     with pytest.raises(InputError, match="read-only or broadcast"):
