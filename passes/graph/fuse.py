@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.reader import Unit
+from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import main_walk, points
 from npucc.passes.base import UnitPass
@@ -35,7 +36,8 @@ class Fuse(UnitPass):
         launches = []
         for group in grouping.in_order():
             results = tuple(tensor for tensor in group.results if grouping.escapes(tensor, group))
-            kernel = _outline(group, replace(unit, inputs=tuple(group.operands), outputs=results))
+            signature = replace(unit, inputs=tuple(group.operands), outputs=results)
+            kernel = _outline(group, signature, self.target)
             name = f"{_label(group)}_{len(kernels)}"
             kernel = kernels.setdefault(kernel.fingerprint, replace(kernel, name=name))
             origins = dict.fromkeys(origin for stage in group.members for origin in stage.origins)
@@ -43,10 +45,12 @@ class Fuse(UnitPass):
         return [FusedGraph(unit.inputs, tuple(launches), unit.outputs, unit.sizes, unit.name)]
 
 
-def _outline(group: Group, signature: Graph) -> Graph:
+def _outline(group: Group, signature: Graph, target: Target) -> Graph:
     """The group as a kernel, with its shared axes in the order in which memory holds them."""
     heaviest = max(group.members, key=points)
-    walked = main_walk(heaviest, [*heaviest.reads, heaviest.write]).axes
+    # A product goes by its result, so that one tile after another reads the same rows.
+    reads = [] if heaviest.kind is Kind.CONTRACT and target.fuses_contracts else heaviest.reads
+    walked = main_walk(heaviest, [*reads, heaviest.write]).axes
     shared = group.members[heaviest]
     speed = [walked.index(position) if position in walked else len(walked) for position in shared]
     slowest_first = sorted(range(len(shared)), key=lambda axis: -speed[axis])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -47,15 +48,18 @@ class Group:
         for stage in self.members:
             yield from ((stage, access) for access in (*stage.reads, stage.write))
 
-    def walked_dims(self, stage: Stage, access: Access) -> dict[int, int]:
-        """For each dim that a shared axis walks whole and in step, which shared axis that is."""
-        shared = self.members[stage]
+    def walks(self, stage: Stage, access: Access, exact: bool) -> dict[Hashable, int]:
+        """Each way in which a shared axis walks a dim, and which shared axis that is.
+
+        With `exact`, only an axis that is the dim's whole index counts: a tile then reads just
+        what the same tile wrote.
+        """
         return {
-            dim: shared.index(position)
+            (dim, index.stride(position), stage.extents[position]): number
             for dim, index in enumerate(access.indices)
-            if (position := index.as_axis) in shared
-            and stage.extents[position] == access.tensor.shape[dim]
-            and dim not in access.lookups
+            for number, position in enumerate(self.members[stage])
+            if position in index.axes and dim not in access.lookups
+            if index.as_axis is not None or not exact
         }
 
 
@@ -128,6 +132,7 @@ class Grouping:
     def _merged(self, first: Group, second: Group) -> Group:
         """Both groups, sharing the axes on which every tensor that links them is walked in step."""
         links = first.results.keys() & second.operands | second.results.keys() & first.operands
+        exact = bool(links)
         if not links:
             common = [tensor for tensor in first.operands if tensor in second.operands]
             links = set(sorted(common, key=lambda tensor: -tensor.volume.hint)[:1])
@@ -137,9 +142,9 @@ class Grouping:
         for stage, access in first.accesses():
             for other, other_access in theirs:
                 if other_access.tensor is access.tensor:
-                    left = first.walked_dims(stage, access)
-                    right = second.walked_dims(other, other_access)
-                    found = {(left[dim], right[dim]) for dim in left.keys() & right.keys()}
+                    left = first.walks(stage, access, exact)
+                    right = second.walks(other, other_access, exact)
+                    found = {(left[way], right[way]) for way in left.keys() & right.keys()}
                     pairs = found if pairs is None else pairs & found
         one_to_one = {b: a for a, b in sorted(dict(sorted(pairs or ())).items())}
         members = {
@@ -181,21 +186,27 @@ class Grouping:
         return self._tilings[group].cycles
 
     def _waits_through_another(self, early: Group, late: Group) -> bool:
-        start = self.places[next(iter(early.members))]
-        seen = {group for group in self._producers(late) if group is not early}
-        stack = list(seen)
-        while stack:
-            group = stack.pop()
-            if group is early:
-                return True
-            if self._last(group) > start or len(group.members) > 1:
-                fresh = [each for each in self._producers(group) if each not in seen]
-                seen.update(fresh)
-                stack += fresh
-        return False
+        """Search from both ends at once: one of them is nearly always soon done."""
+        forwards = _beyond(early, late, self._consumers)
+        backwards = _beyond(late, early, self._producers)
+        return any(map(any, zip(forwards, backwards)))
+
+    def _consumers(self, group: Group) -> list[Group]:
+        readers = (stage for tensor in group.results for stage in self.graph.consumers[tensor])
+        return [self.groups[stage.result] for stage in readers if stage.result in self.groups]
 
     def _producers(self, group: Group) -> list[Group]:
         return [self.groups[tensor] for tensor in group.operands if tensor in self.groups]
 
     def _last(self, group: Group) -> int:
         return self.places[next(reversed(group.members))]
+
+
+def _beyond(start: Group, goal: Group, neighbours: Callable[[Group], list[Group]]) -> Iterator[bool]:
+    """For each other group that `start` leads to, whether it leads straight to `goal`."""
+    seen, queue = {start, goal}, deque([start])
+    while queue:
+        found = neighbours(group := queue.popleft())
+        yield group is not start and goal in found
+        queue += [each for each in dict.fromkeys(found) if each not in seen]
+        seen.update(found)

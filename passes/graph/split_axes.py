@@ -53,7 +53,7 @@ def _divisors(stage: Stage, graph: Graph) -> Iterator[tuple[int, Index]]:
     """Each axis that the stage divides evenly, and by what."""
     for node in stage.nodes:
         # Nothing is fused into an input, so only what survives in its address matters.
-        flat = node.op == "read" and node.detail.tensor in graph.inputs
+        flat = node.op == "read" and node.detail.tensor not in graph.producers
         for index in (node.detail.address, *node.detail.guards) if flat else node.indices:
             for quotient in index.quotients:
                 for atom, scale in quotient.dividend.parts.items():
