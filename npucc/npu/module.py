@@ -75,7 +75,7 @@ def get_device_properties(device: DeviceLike = None) -> SimpleNamespace:
     return SimpleNamespace(
         name=chip.chip,
         vector_core_num=chip.cores,
-        cube_core_num=chip.cube_cores,
+        cube_core_num=chip.cores // 2,
         total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
     )
 

@@ -76,3 +76,17 @@ def test_decorators_choose_tests():
 def test_a_missing_op_is_named():
     with pytest.raises(AttributeError, match="stand-in for torch_npu has no 'npu_nms'"):
         _ = torch_npu.npu_nms
+
+
+def test_the_common_calls_of_torch_npu(monkeypatch):
+    monkeypatch.setenv("NPUCC_TARGET", "ascend910b4")
+    npu = torch_npu.npu
+    chip = npu.get_device_properties(0)
+    assert (chip.name, chip.cube_core_num, chip.vector_core_num) == ("Ascend910B4", 20, 40)
+    start, end = npu.Event(enable_timing=True), npu.Event(enable_timing=True)
+    with npu.device("npu:0"), npu.stream(npu.Stream()):
+        start.record()
+        npu.empty_cache()
+        end.record()
+    npu.synchronize()
+    assert npu is torch.npu and start.elapsed_time(end) >= 0
