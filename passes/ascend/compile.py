@@ -25,13 +25,13 @@ from npucc.passes.ascend.legalize import Legalize
 from npucc.passes.ascend.reuse_buffers import ReuseBuffers
 from npucc.passes.ascend.select_instructions import SelectInstructions
 from npucc.passes.ascend.stream_ops import StreamOps
-from npucc.passes.pipeline import kernel_passes, once_per_kernel
+from npucc.passes.pipeline import kernel_passes, once_per_kernel, schedule_passes
 from npucc.passes.runner import as_unit, run_passes
 from npucc.runtime.errors import CompileError
 
 ENTRY = "npucc_kernel"
 
-_SMALLEST_BUDGET = 256
+_SMALLEST_BUDGET = 16
 
 
 @dataclass(frozen=True)
@@ -80,27 +80,44 @@ def _legalized(kernel: Graph | TileKernel, target: Target) -> ir.Module:
 
 
 def _fitted(kernel: Graph, target: Target, name: str) -> tuple[ir.Module, tuple[int, ...]]:
-    """The scheduler only estimates what legalization needs, so tell it of less until all fits."""
+    """The scheduler only estimates what legalization needs, so tell it of less until all fits.
+
+    Keeping rows resident is worth small tiles, but not tiny ones.
+    """
     capacity = target.scratchpad_bytes
-    for resident in (True, False):
-        budget = capacity
-        while budget >= (capacity // 32 if resident else _SMALLEST_BUDGET):
+    for resident, smallest in ((True, capacity // 32), (False, _SMALLEST_BUDGET)):
+        budget, before = capacity, math.inf
+        while budget >= smallest:
             smaller = replace(target, scratchpad_bytes=budget)
-            tiled = as_unit(run_passes(kernel, kernel_passes(smaller)))
-            passes = [
-                StreamOps(smaller),
+            tiled = _tiled(kernel, smaller, most_points=capacity if resident else budget // 16)
+            staging = [
+                StreamOps(target, budget),
                 KeepResults(smaller),
                 SelectInstructions(),
                 InsertDma(target, resident),
             ]
-            staged = as_unit(run_passes(tiled, passes))
-            assert isinstance(tiled, TileKernel) and isinstance(staged, TileKernel)
+            staged = as_unit(run_passes(tiled, staging))
+            assert isinstance(staged, TileKernel)
             module = _legalized(staged, target)
             if (needed := _footprint(module)[Space.UNIFIED]) <= capacity:
                 largest = max(tiled.ops, key=lambda op: product(op.extents).hint)
                 return module, tuple(extent.hint for extent in largest.extents)
-            budget = int(budget * min(0.75, math.sqrt(capacity / needed)))
+            factor = min(0.75, math.sqrt(capacity / needed)) if needed < before else 0.5
+            budget, before = int(budget * factor), needed
     raise CompileError(
         f"kernel {name} needs {needed} bytes of scratchpad with its smallest tiles, "
         f"and the target has {capacity}"
     )
+
+
+def _tiled(kernel: Graph, target: Target, most_points: int) -> TileKernel:
+    """The scheduler keeps whole bursts on some axes. As a last resort, cut those too."""
+    scheduled = as_unit(run_passes(kernel, schedule_passes(target)))
+    assert isinstance(scheduled, Graph)
+    sizes = list(scheduled.stages[0].tiles[: scheduled.shared])
+    while math.prod(sizes) > most_points:
+        sizes[sizes.index(max(sizes))] //= 2
+    stages = (replace(s, tiles=(*sizes, *s.tiles[len(sizes) :])) for s in scheduled.stages)
+    tiled = as_unit(run_passes(scheduled.with_stages(stages), kernel_passes(target)))
+    assert isinstance(tiled, TileKernel)
+    return tiled

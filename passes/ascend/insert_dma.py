@@ -202,16 +202,17 @@ def _without_repeats(access: Access) -> Access:
 
 
 def _shared(loads: dict[Read, _Load]) -> dict[Read, _Load]:
-    """Let each read use an earlier one's load, if the two boxes join."""
+    """Let reads use one load wherever their boxes join: taps into rows, then rows into planes."""
     kept: list[_Load] = []
-    for read, load in loads.items():
+    joined: dict[_Load, _Load] = {}
+    for load in dict.fromkeys(loads.values()):
         for other in kept:
             if other.home == load.home and (box := other.box.joined(load.box)):
-                other.box, loads[read] = box, other
+                other.box, joined[load] = box, other
                 break
         else:
             kept.append(load)
-    return loads
+    return _shared({r: joined.get(load, load) for r, load in loads.items()}) if joined else loads
 
 
 def _plain_box(op: TileOp, access: Access, extents: Extents) -> Box | None:

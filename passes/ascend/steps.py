@@ -14,7 +14,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space, Tensor
 from npucc.dialects.tile import Loop, TileKernel, TileOp, ops_in
-from npucc.passes.ascend.bounds import end_set_by, own_extents
+from npucc.passes.ascend.bounds import end_set_by
 from npucc.passes.base import UnitPass
 
 Step = TileOp | Loop
@@ -78,6 +78,6 @@ def own_element(tensor: Tensor, depth: int) -> Scalar:
 
 def ragged_edges(op: TileOp) -> tuple[Index, ...]:
     """The conditions that say where a parallel axis ends, and so which elements are written."""
-    own, end = own_extents(op), op.depth + len(op.parallel)
-    parallel = (c for c in op.where if max(c.axes, default=-1) < end)
+    own = range(op.depth, op.depth + len(op.parallel))
+    parallel = (c for c in op.where if max(c.axes, default=-1) < own.stop)
     return tuple(c for c in parallel if c.axes.isdisjoint(own) or end_set_by(c, own))

@@ -37,6 +37,8 @@ class StreamOps(KernelPass):
     """
 
     target: Target
+    budget: int | None = None
+    """The bytes to plan for, if fewer than the target has."""
 
     def body(self, kernel: TileKernel) -> Iterable[Step]:
         return steps.replace_ops(kernel.body, self._streamed)
@@ -60,16 +62,20 @@ class StreamOps(KernelPass):
 
     def _sizes(self, op: TileOp) -> list[Index]:
         """Halve the slowest axis of the result, and then of the updates, until each fits."""
-        room = self.target.scratchpad_bytes // _BYTES_PER_POINT
+        capacity = self.target.scratchpad_bytes
+        budget = self.budget or capacity
         sizes = [e.constant or max(e.hint, _SHORTEST_DYNAMIC) for e in op.extents]
         addresses = [access.address for access in (op.write, *op.reads)]
         order = axis_order(dict(enumerate(sizes, op.depth)), addresses)
         slowest_first = [position - op.depth for position in order]
         result = [n for n in slowest_first if n < len(op.parallel)]
         updates = [n for n in slowest_first if n not in op.along]
-        for axes in (result, updates):
+        # Each piece of a scatter's result costs a pass over the updates, so it shrinks more slowly.
+        for axes, nbytes in ((result, math.isqrt(budget * capacity)), (updates, budget)):
             for n in sorted(axes, key=lambda n: n in op.along or n >= len(op.parallel)):
-                while sizes[n] > 1 and math.prod(sizes[m] for m in axes) > room:
+                while (
+                    sizes[n] > 1 and math.prod(sizes[m] for m in axes) * _BYTES_PER_POINT > nbytes
+                ):
                     sizes[n] = 1 << (sizes[n] - 1).bit_length() - 1
         return list(map(Index.of, sizes))
 
