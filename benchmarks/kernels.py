@@ -92,7 +92,7 @@ def summarize(results: Results, ours: str, peers: Sequence[str] = PEERS, worst: 
             sum(x < 1 for x in ratios.values()),
         )
         print(
-            f"{ours} against {' and '.join(peers)}: {mean:.2f}x, slower on {slower} of {len(ratios)}"
+            f"{ours} against {', '.join(peers)}: {mean:.2f}x, slower on {slower} of {len(ratios)}"
         )
         for name in sorted(ratios, key=ratios.__getitem__)[:worst]:
             print(f"    {ratios[name]:.2f}x {name}")

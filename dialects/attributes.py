@@ -44,8 +44,8 @@ def integer(value: int, bits: int = 64) -> ir.Attribute:
 
 
 def read_sizes(module: ir.Operation) -> tuple[Size, ...]:
-    """The module's dynamic sizes, each stored as `array<i64: hint>` or `array<i64: hint, limit>`."""
-    stored = module.attributes[SIZES] if SIZES in module.attributes else ()
+    """The module's dynamic sizes, each `array<i64: hint>` or `array<i64: hint, limit>`."""
+    stored = module.attributes.get(SIZES, ())
     return tuple(Size(number, *values) for number, values in enumerate(stored))
 
 
@@ -154,7 +154,7 @@ class Spelling:
                 raise ValueError(f"size {expression} is not in the module's {SIZES}")
             return Index.of(self.sizes[expression.position])
         left, right = (self._read_index(side, extents) for side in (expression.lhs, expression.rhs))
-        return _BINARY[type(expression)](left, right)  # type: ignore[operator]
+        return _BINARY[type(expression)](left, right)
 
 
 def _write_index(index: Index) -> ir.AffineExpr:

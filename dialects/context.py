@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch_mlir import ir
 from torch_mlir._mlir_libs._torchMlir import register_dialect as register_torch_dialect
@@ -32,7 +33,8 @@ def context(*extra: type[ext.Dialect]) -> Iterator[ir.Context]:
             current = ir.Context(load_on_create_dialects=["irdl", "func", "arith", "math"])
             register_torch_dialect(current)
         with current, ir.Location.unknown():
-            for dialect in (Npu, NpuTile, *extra):
+            dialects: list[Any] = [Npu, NpuTile, *extra]
+            for dialect in dialects:
                 if not current.is_dialect_loaded(dialect.name):
                     dialect.load()
             yield current

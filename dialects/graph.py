@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from npucc.dialects.index import Size
 from npucc.dialects.scalar import Scalar
@@ -54,13 +55,13 @@ class Graph:
 
     @cached_property
     def fingerprint(self) -> Hashable:
-        """Equal for graphs that compute the same thing, whatever they and their tensors are called."""
+        """Equal for graphs that compute the same thing, whatever their names."""
         tensors = {t: n for n, t in enumerate((*self.inputs, *self.producers))}
         nodes: dict[Scalar, int] = {}
         body: list[Hashable] = [(t.shape, t.dtype, t.strides) for t in tensors]
         for stage in self.stages:
             for node in stage.nodes:
-                detail = repr(node.detail) if node.op == "const" else node.detail
+                detail: Any = repr(node.detail) if node.op == "const" else node.detail
                 if node.op == "read":
                     detail = tensors[detail.tensor], detail.indices, detail.guards, detail.lookups
                 body.append((node.op, node.dtype, tuple(nodes[arg] for arg in node.args), detail))

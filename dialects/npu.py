@@ -9,6 +9,9 @@ Python dialects cannot declare optional attributes, so an empty one is left out 
 `reduced`, `where`, `along` and `tiles` on stages, and `at`, `guards` and `lookups` on reads.
 """
 
+# The bindings make these base classes at run time.
+# mypy: disable-error-code="call-arg, name-defined"
+
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

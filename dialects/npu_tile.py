@@ -11,6 +11,9 @@
 Bodies are those of the `npu` dialect.
 """
 
+# The bindings make these base classes at run time.
+# mypy: disable-error-code="call-arg, name-defined"
+
 from collections.abc import Iterator
 from typing import Any
 

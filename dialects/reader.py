@@ -94,7 +94,7 @@ class Reader:
             kernel = self.unit(symbols[call.attributes["callee"].value].operation)
             if not isinstance(kernel, Graph) or kernel.shared is None:
                 raise ValueError(f"@{kernel.name} is called, but is not a kernel")
-            stored = call.attributes["npu.names"] if "npu.names" in call.attributes else ()
+            stored = call.attributes.get("npu.names", ())
             names = [name.value or None for name in stored] or [None] * len(call.results)
             for result, name in zip(call.results, names, strict=True):
                 self.tensors[result] = self.tensor(seen_as.get(result, result), name)
@@ -179,4 +179,4 @@ class Reader:
 
 
 def _integers(op: ir.Operation, name: str) -> tuple[int, ...]:
-    return tuple(op.attributes[name]) if name in op.attributes else ()
+    return tuple(op.attributes.get(name, ()))

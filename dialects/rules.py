@@ -41,7 +41,7 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
             yield "only the initial value may use the axes in 'along'"
     for access in (*stage.reads, stage.write):
         if len(access.indices) != access.tensor.rank:
-            yield f"addresses a tensor of rank {access.tensor.rank} with {len(access.indices)} indices"
+            yield f"has {len(access.indices)} indices for a tensor of rank {access.tensor.rank}"
         elif not access.guards and not stage.where:
             for index, extent in zip(access.indices, access.tensor.shape, strict=True):
                 last = None if index.quotients else index.upper

@@ -34,7 +34,7 @@ def all_passes() -> dict[str, type[Pass]]:
     for module in pkgutil.walk_packages(npucc.passes.__path__, "npucc.passes."):
         importlib.import_module(module.name)
 
-    def descendants(base: type[Pass]) -> Iterator[type[Pass]]:
+    def descendants(base: Any) -> Iterator[type[Pass]]:
         for child in base.__subclasses__():
             yield child
             yield from descendants(child)

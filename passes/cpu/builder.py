@@ -127,20 +127,19 @@ class Builder:
         dtype: DType | None = None,
         attributes: Attributes | None = None,
     ) -> Value:
-        """An op on scalars, or on vectors if any operand is one. Ints take the last value's type."""
+        """An op on scalars, or on vectors if any operand is one. Ints take the others' type."""
         given = [operand for operand in operands if isinstance(operand, Value)]
         like, lanes = given[-1].dtype, max(value.lanes for value in given)
         values = (
             x if isinstance(x, Value) else self.constant(x, like or DType.I64) for x in operands
         )
         spread = [self.broadcast(value, lanes) for value in values]
-        if len(orders := {self._orders.get(value) for value in spread} - {_ANY_ORDER}) == 1:
-            if (order := orders.pop()) is not None:
-                sources = [self._sources.get(value, value) for value in spread]
-                return self.reordered(
-                    self.pure(name, dtype or like, lanes, sources, attributes), order
-                )
-        return self.pure(name, dtype or like, lanes, spread, attributes)
+        orders = {self._orders.get(value) for value in spread} - {_ANY_ORDER}
+        order = orders.pop() if len(orders) == 1 else None
+        if order is None:
+            return self.pure(name, dtype or like, lanes, spread, attributes)
+        sources = [self._sources.get(value, value) for value in spread]
+        return self.reordered(self.pure(name, dtype or like, lanes, sources, attributes), order)
 
     def reordered(self, value: Value, order: tuple[int, ...]) -> Value:
         """A shuffle that moves past elementwise ops, so that many operands need only one."""

@@ -45,8 +45,8 @@ class Evaluator:
         done = {} if known is None else known
         walks = [scalar.walk(root) for root in roots]
         # With too few registers for them all, LLVM would run the chains one after the other.
-        numbers = {x: None for walk in walks for x in walk if x.op == "const" and x.dtype.is_float}
-        self._crowded = numbers if len(numbers) > self.registers // 3 else {}
+        numbers = [x for walk in walks for x in walk if x.op == "const" and x.dtype.is_float]
+        self._crowded = dict.fromkeys(numbers if len(set(numbers)) > self.registers // 3 else ())
         chained = set() if "max" in self.native else _links_of_extrema(walks, roots)
         for nodes in itertools.zip_longest(*walks):
             for node in nodes:
@@ -84,7 +84,7 @@ class Evaluator:
         builder, detail = self.builder, node.detail
         match node.op:
             case "given":
-                return detail  # type: ignore[no-any-return]
+                return detail
             case "const":
                 return builder.constant(detail, node.dtype)
             case "index":

@@ -70,7 +70,7 @@ class Nest:
 def gather(ops: Sequence[TileOp], target: Target) -> Iterator[Nest]:
     prefetches = plan_prefetches(ops, target)
     group: list[TileOp] = []
-    for op in (part for op in ops for part in _parts(op)):
+    for op in itertools.chain.from_iterable(map(_parts, ops)):
         if group and (joined := _joined(group, op)) is not None:
             group.append(joined)
             continue

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from npucc.dialects.index import Index, Axis
+from npucc.dialects.index import Axis, Index
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor
@@ -41,7 +41,7 @@ def plan_prefetches(ops: Sequence[TileOp], target: Target) -> Prefetches:
 
 
 def streamed_outputs(ops: Sequence[TileOp], target: Target) -> set[Tensor]:
-    """The outputs that would not stay in any cache, and that maps write in whole aligned vectors."""
+    """The outputs that no cache would hold, and that maps write in whole aligned vectors."""
     used = {tensor for op in ops for tensor in op.operands}
     used |= {op.result for op in ops if op.kind is not Kind.MAP}
     return {

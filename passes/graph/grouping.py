@@ -202,7 +202,9 @@ class Grouping:
         return self.places[next(reversed(group.members))]
 
 
-def _beyond(start: Group, goal: Group, neighbours: Callable[[Group], list[Group]]) -> Iterator[bool]:
+def _beyond(
+    start: Group, goal: Group, neighbours: Callable[[Group], list[Group]]
+) -> Iterator[bool]:
     """For each other group that `start` leads to, whether it leads straight to `goal`."""
     seen, queue = {start, goal}, deque([start])
     while queue:

@@ -47,7 +47,7 @@ class Simplify(GraphPass):
 
 
 def _without_empty_read(node: Scalar) -> Scalar:
-    """No point that runs can read an empty tensor, but its lookups may still have checks to fail."""
+    """No point that runs can read an empty tensor, but a lookup may have a check to fail."""
     if node.op != "read" or node.detail.tensor.volume != 0 or node.args:
         return node
     return scalar.const(0, node.dtype)

@@ -57,8 +57,9 @@ def _divisors(stage: Stage, graph: Graph) -> Iterator[tuple[int, Index]]:
         for index in (node.detail.address, *node.detail.guards) if flat else node.indices:
             for quotient in index.quotients:
                 for atom, scale in quotient.dividend.parts.items():
-                    plain = isinstance(atom, Axis) and scale == 1
-                    if plain and atom.extent.exact_div(quotient.divisor) is not None:
+                    if not isinstance(atom, Axis) or scale != 1:
+                        continue
+                    if atom.extent.exact_div(quotient.divisor) is not None:
                         yield atom.position, quotient.divisor
 
 
@@ -69,6 +70,7 @@ def _wishes(stage: Stage) -> Iterator[tuple[tuple[Tensor, int], Index]]:
             if len(index.axes) < 2 or index.quotients or None in index.parts:
                 continue
             atom, scale = max(index.parts.items(), key=lambda part: part[1].hint)
-            whole = isinstance(atom, Axis) and atom.extent * scale == access.tensor.shape[dim]
+            assert isinstance(atom, Axis)
+            whole = atom.extent * scale == access.tensor.shape[dim]
             if whole and scale != 1 and (index - Index.of(atom) * scale).below(scale):
                 yield (access.tensor, dim), scale

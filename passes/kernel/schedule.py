@@ -13,6 +13,8 @@ from npucc.passes.analysis import tiling
 from npucc.passes.analysis.locality import main_walk
 from npucc.passes.base import GraphPass
 
+_REGISTER_COLUMNS = 128  # results that two passes over the registers hold
+_LONG_RUN = 1024  # elements in a page
 _STREAMS = 8  # rows that a cache's prefetcher follows at once
 
 
@@ -89,16 +91,25 @@ class Schedule(GraphPass):
 
 
 def _in_row_order(stage: Stage, tile: Sequence[int]) -> list[int]:
-    """Reduce down wide columns a few rows at a time, so that memory is read in its own order."""
+    """Loop over a reduced axis outside the results that lie between its points.
+
+    Memory is then read in its own order, and each result accumulates in the cache.
+    """
     tiles, rank = [0] * len(tile), stage.result.rank
-    walked = main_walk(stage, stage.reads).axes
-    reduced = [axis for axis in walked if axis >= rank]
-    if stage.kind is Kind.REDUCE and reduced:
-        width = math.prod(tile[axis] for axis in walked[: walked.index(reduced[0])])
-        if width > 128 and tile[reduced[0]] > 2 * _STREAMS:
-            tiles[rank:] = [1] * len(stage.reduced)
-            tiles[reduced[0]] = _STREAMS
-    return tiles
+    walked = [axis for axis in main_walk(stage, stage.reads).axes if tile[axis] > 1]
+    first = next((place for place, axis in enumerate(walked) if axis < rank), len(walked))
+    outer = [axis for axis in walked[first:] if axis >= rank]
+    if stage.kind is not Kind.REDUCE or not outer:
+        return tiles
+    run = math.prod(tile[axis] for axis in walked[:first])
+    width = math.prod(tile[axis] for axis in walked[first : walked.index(outer[0])])
+    if run == 1 and width > _REGISTER_COLUMNS and tile[outer[0]] > 2 * _STREAMS:
+        rows = _STREAMS
+    elif 1 < run < _LONG_RUN and width >= 4 and math.prod(tile[a] for a in outer) <= _LONG_RUN:
+        rows = 1
+    else:
+        return tiles
+    return [rows if axis == outer[0] else int(axis in outer) for axis in range(len(tile))]
 
 
 def _power_of_two(least: int) -> int:

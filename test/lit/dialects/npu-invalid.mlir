@@ -134,7 +134,7 @@ func.func @f(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
 
 // -----
 
-// CHECK: addresses a tensor of rank 2 with 1 indices
+// CHECK: has 1 indices for a tensor of rank 2
 func.func @f(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
   %y = "npu.map"() ({
     %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<4x8xf32>) -> f32
