@@ -12,6 +12,7 @@ from npucc.dialects.index import product
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.passes.analysis.locality import walk_of
 from npucc.passes.base import GraphPass
 from npucc.passes.contract.roles import lanes_of, plain_operands, slowest_first
 from npucc.passes.graph.reshaping import Replacements
@@ -78,8 +79,7 @@ class OrientContracts(GraphPass):
         _, vector, streamed, broadcast = min(choices, key=lambda choice: choice[0])
         columns = [dim for dim in dims if dim in streamed.axes - broadcast.axes and dim != vector]
         others = slowest_first((dim for dim in dims if dim not in (*columns, vector)), broadcast)
-        if _slides(stage, broadcast):  # groups of channels belong beside the channels
-            others.sort(key=lambda dim: dim in streamed.axes)
+        others.sort(key=lambda dim: _is_group(stage, dim, streamed, broadcast))
         return [*others, *columns, vector]
 
     def _cost(self, stage: Stage, vector: int) -> float:
@@ -91,6 +91,10 @@ class OrientContracts(GraphPass):
         return product(stage.reduced).hint * padded + _TRANSPOSE * turned
 
 
-def _slides(stage: Stage, access: Access) -> bool:
-    indices = (index for index in access.indices if index.axes)
-    return any(min(index.axes) < stage.result.rank <= max(index.axes) for index in indices)
+def _is_group(stage: Stage, dim: int, streamed: Access, broadcast: Access) -> bool:
+    """Whether a dim belongs beside the columns, as groups of channels and attention heads do."""
+    rank, walked = stage.result.rank, walk_of(streamed.address).axes
+    if dim not in walked:
+        return False
+    slides = any(i.axes and min(i.axes) < rank <= max(i.axes) for i in broadcast.indices)
+    return slides or any(position >= rank for position in walked[walked.index(dim) :])

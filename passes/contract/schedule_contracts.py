@@ -14,7 +14,14 @@ from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import points, walk_of
 from npucc.passes.base import GraphPass
 from npucc.passes.contract.fusion import products_in
-from npucc.passes.contract.roles import BLOCK_ROWS, Roles, lanes_of, packed_width, panel_width
+from npucc.passes.contract.roles import (
+    BLOCK_ROWS,
+    Roles,
+    lanes_of,
+    packed_width,
+    panel_width,
+    slowest_first,
+)
 
 Sizes = dict[int, int]
 """The tile size of each axis that is cut."""
@@ -24,8 +31,9 @@ _DYNAMIC = 128  # a dynamic axis is scheduled for at least this, since examples 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LONGEST_SIDE = 1024
 # In cycles for each element:
-_PACK = 0.4
+_PACK = 0.5
 _FETCH = 0.15
+_BROADCAST = 0.1
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,9 @@ class ScheduleContracts(GraphPass):
     def _blocks(self, stage: Stage, roles: Roles) -> Sizes:
         """How a product steps through its depth, and through its columns if no tile cuts them."""
         width = self._width(stage, roles)
-        sizes = _at_most(stage, roles.depth, _DEPTH, lanes_of(self.target))
+        # Where the cut falls on the innermost loop, as on unpacked filters, that must stay long.
+        turned = slowest_first(roles.depth, roles.broadcast) != roles.depth
+        sizes = _at_most(stage, roles.depth, _DEPTH * (3 if turned else 1), lanes_of(self.target))
         depth = _volume(stage, roles.depth, sizes)
         room = self.target.scratchpad_bytes // 4 // (depth * stage.result.dtype.bytes)
         return sizes | _at_most(stage, roles.columns, max(width, room), width)
@@ -85,7 +95,7 @@ class ScheduleContracts(GraphPass):
         each += sum(self._product_cycles(*product, sizes) for product in products.items())
         each += max(0, held - target.scratchpad_bytes / 2) / target.bytes_per_cycle
         # Cores never run quite in step, so the last tile is partly run alone.
-        spread = target.launch_cycles + (math.ceil(count / target.cores) + 0.1) * each
+        spread = target.launch_cycles + (math.ceil(count / target.cores) + 0.3) * each
         return min(spread, count * each)
 
     def _product_cycles(self, stage: Stage, roles: Roles, shared: Sizes) -> float:
@@ -101,11 +111,11 @@ class ScheduleContracts(GraphPass):
         streaming = _FETCH
         if not packed_width(roles, target):
             streaming += _PACK + _FETCH * target.burst_bytes / run
-        # The next block is fetched while this one is used, so two must fit.
-        overflow = block * columns * stage.result.dtype.bytes / (target.scratchpad_bytes / 3)
+        # The next block is fetched while this one is used, and the rows pass by, so little fits.
+        overflow = block * columns * stage.result.dtype.bytes / (target.scratchpad_bytes / 4)
         streaming += _FETCH * rows / BLOCK_ROWS * min(1, max(0, overflow - 1))
         multiplying = (rows + 1) * columns / (2 * lanes)
-        return depth * (multiplying + columns * streaming + rows * _FETCH)
+        return depth * (multiplying + columns * streaming + rows * _BROADCAST)
 
     def _width(self, stage: Stage, roles: Roles) -> int:
         return panel_width(roles.extents[roles.vector], stage.result.dtype, self.target)
