@@ -208,6 +208,12 @@ class Frame:
             return value
         return self.dense(value, self.extents)
 
+    def packed(self, lanes: Lanes) -> Lanes:
+        """`lanes` over all axes, with no padding after the rows."""
+        frame = Frame(self.builder, self.extents, self.granule)
+        frame.padded = frame.extents
+        return frame._gather(lanes, list(frame.extents))
+
     def take(self, source: Buffer, indices: Lanes, start: Number = 0, length: int = 0) -> Lanes:
         """The elements of `source` at `start + indices`, all of which are below `length`."""
         if source.element == "i64":

@@ -221,7 +221,8 @@ def _plain_box(op: TileOp, access: Access, extents: Extents) -> Box | None:
     reads = math.prod(own.values()) if access.lookups else points(access, extents)
     box = box_of(access, extents, reads)
     tangled = any(len(at.axes & own.keys()) > 1 or at.quotients for at in access.indices)
-    if box and tangled and box.volume >= reads and _loads_exactly(op, access):
+    in_rows = any(access.address.stride(position) == 1 for position in own)
+    if box and tangled and in_rows and box.volume >= reads and _loads_exactly(op, access):
         return None
     return box
 
@@ -236,7 +237,6 @@ def _loads_exactly(op: TileOp, access: Access) -> bool:
     _, others = cuts(relevant, own)
     return (
         all(step.nonnegative for step in steps.values())
-        and 1 in steps.values()
         and all(condition.axes.isdisjoint(own) for condition in others)
         and all(condition.axes & own.keys() <= steps.keys() for condition in relevant)
     )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from npucc.dialects import scalar
 from npucc.dialects.index import axes_of, within
-from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
 from npucc.dialects.tile import TileKernel, TileOp, ops_in
@@ -48,15 +48,10 @@ class KeepResults(KernelPass):
         return body
 
 
-def _without_resume(op: TileOp) -> Iterator[TileOp]:
+def _without_resume(op: TileOp) -> Iterable[TileOp]:
     if not op.resume:
-        yield op
-        return
-    partial = scratch(op.parallel, op.result.dtype)
-    yield replace(op, result=partial, at=op.axes[: partial.rank], resume=False)
-    total = op.combiner.combine(scalar.load(op.write), own_element(partial, op.depth))
-    where = steps.ragged_edges(op)
-    yield replace(op, kind=Kind.MAP, values=(total,), reduced=(), where=where, resume=False)
+        return [op]
+    return steps.in_two_steps(op, op.term, partial(op.combiner.combine, scalar.load(op.write)))
 
 
 def _kept(body: tuple[Step, ...], corner: Access, tile: Tensor, depth: int) -> tuple[Step, ...]:

@@ -18,7 +18,7 @@ _MOST_PADDING = 4096  # lanes
 
 @dataclass(frozen=True)
 class Placement:
-    """A stride for each dim. Unless it is `padded`, only the scalar unit can write it."""
+    """A stride for each dim. If it is `padded`, each part that is written starts on a block."""
 
     buffer: Buffer
     strides: Sequence[int]

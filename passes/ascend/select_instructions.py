@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, select
-from npucc.dialects.stage import Kind
+from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tile import TileKernel, TileOp
-from npucc.passes.ascend.steps import KernelPass, Step, ragged_edges, replace_ops
+from npucc.passes.ascend.steps import KernelPass, Step, in_two_steps, ragged_edges, replace_ops
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,16 @@ class SelectInstructions(KernelPass):
     """
 
     def body(self, kernel: TileKernel) -> Iterable[Step]:
-        return replace_ops(kernel.body, lambda op: [_selected(op)])
+        return replace_ops(kernel.body, lambda op: map(_selected, _counting(op)))
+
+
+def _counting(op: TileOp) -> list[TileOp]:
+    """A count on one tile fits an i32, which keeps it on the vector unit."""
+    term = op.values[0]
+    counts = term.op == "cast" and term.args[0].dtype is DType.BOOL and term.dtype is DType.I64
+    if op.kind is not Kind.REDUCE or op.combiner is not Combiner.SUM or op.resume or not counts:
+        return [op]
+    return list(in_two_steps(op, term.args[0].cast(DType.I32), lambda n: n.cast(DType.I64)))
 
 
 def _selected(op: TileOp) -> TileOp:

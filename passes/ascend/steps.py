@@ -81,3 +81,17 @@ def ragged_edges(op: TileOp) -> tuple[Index, ...]:
     own = range(op.depth, op.depth + len(op.parallel))
     parallel = (c for c in op.where if max(c.axes, default=-1) < own.stop)
     return tuple(c for c in parallel if c.axes.isdisjoint(own) or end_set_by(c, own))
+
+
+def in_two_steps(
+    reduce: TileOp, term: Scalar, finish: Callable[[Scalar], Scalar]
+) -> tuple[TileOp, TileOp]:
+    """A fresh reduce of `term` into a buffer of its own, and a map from there to the result."""
+    partial, fresh = scratch(reduce.parallel, term.dtype), replace(reduce, resume=False)
+    total = finish(own_element(partial, reduce.depth))
+    return (
+        replace(
+            fresh, kind=Kind.REDUCE, result=partial, values=(term,), at=fresh.axes[: partial.rank]
+        ),
+        replace(fresh, kind=Kind.MAP, values=(total,), reduced=(), where=ragged_edges(reduce)),
+    )

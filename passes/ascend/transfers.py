@@ -82,6 +82,13 @@ def copy_elements(
         builder.emit("memref.store", value, destination.memref, builder.index(to))
 
 
+def is_one_run(frame: Frame, part: Lanes, where: Sequence[Index]) -> bool:
+    """Whether a part of a buffer with no padding starts on a block and has no gaps."""
+    _, *inner = frame.extents
+    gapless = part.strides == Frame(frame.builder, frame.extents, 1).strides(frame.extents)
+    return gapless and frame.aligned(part) and all(c.axes.isdisjoint(inner) for c in where)
+
+
 def transfer(
     op: str, frame: Frame, near: Lanes, far: Buffer, address: Index, where: Sequence[Index]
 ) -> None:

@@ -191,8 +191,12 @@ class VectorKernel:
         place = self._place(op, rows, value.element)
         to = place.address(op.at)
         frame = self._frame(transfers.memory_order(to, parallel))
-        if place.padded and frame.has_rows(place.lanes(op.at, parallel)):
+        part = place.lanes(op.at, parallel)
+        if place.padded and frame.has_rows(part):
             transfers.transfer("ascend.copy", frame, frame.in_rows(value), place.buffer, to, where)
+        elif transfers.is_one_run(frame, part, where):
+            packed = frame.packed(frame.dense(value))
+            transfers.transfer("ascend.copy", frame, packed, place.buffer, to, where)
         else:
             lanes = frame.dense(value)
             at = transfers.address_in(lanes, frame.extents)

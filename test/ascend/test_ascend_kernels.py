@@ -30,6 +30,7 @@ VECTORIZED = {
     "row_longer_than_a_tile": (lambda x: x.argmax(1), (48, 30_000)),
     "strided_window": (lambda x: F.max_pool2d(x, 3, 2, 1), (96, 28, 28)),
     "adaptive_window": (lambda x: F.adaptive_avg_pool1d(x, 6), (960, 23)),
+    "count": (lambda x: (x > 0).sum(1), (100, 900)),
     "columns": (lambda x: x.var(0), (300, 2000)),
     "transpose": (lambda x: x.t().contiguous(), (300, 500)),
 }
