@@ -62,6 +62,14 @@ def main_walk(stage: Stage, accesses: Sequence[Access]) -> Walk:
     return walk_of(largest.address)
 
 
+def memory_order(stage: Stage) -> list[int]:
+    """The result's dims in the main read's order, slowest first. Others keep their places."""
+    rank = stage.result.rank
+    walked = [dim for dim in main_walk(stage, stage.reads).axes if dim < rank]
+    places = set(walked)
+    return [walked.pop() if dim in places else dim for dim in range(rank)]
+
+
 def _slope(index: Index, position: int) -> float:
     slope = 0.0
     for atom, scale in index.parts.items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import dense_strides
-from npucc.passes.analysis.locality import main_walk
+from npucc.passes.analysis.locality import memory_order
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.reshaping import Replacements
 
@@ -28,7 +28,7 @@ class AssignLayouts(GraphPass):
             stage = replacements.update(original)
             if stage.result.strides is None:
                 keep = stage.kind is Kind.CONTRACT or _is_reshaped(graph, original)
-                order = None if keep else _slowest_first(stage)
+                order = None if keep else memory_order(stage)
                 stage = replacements.restride(stage, dense_strides(stage.result.shape, order))
             stages.append(stage)
         return replacements.finish(graph, stages)
@@ -42,11 +42,3 @@ def _is_reshaped(graph: Graph, stage: Stage) -> bool:
         for access in reads
         if access.tensor is stage.result
     )
-
-
-def _slowest_first(stage: Stage) -> list[int]:
-    """Dims that the main read does not walk keep their places."""
-    rank = stage.result.rank
-    walked = [dim for dim in main_walk(stage, stage.reads).axes if dim < rank]
-    places = set(walked)
-    return [walked.pop() if dim in places else dim for dim in range(rank)]

@@ -14,11 +14,12 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor, dense_strides
-from npucc.passes.analysis.locality import hints, main_walk, points
+from npucc.passes.analysis.locality import hints, main_walk, memory_order, points
 from npucc.passes.base import GraphPass
 
 _CHUNK_POINTS = 4096  # small enough to be read twice from the nearest cache
 _CHUNK_ROWS = 64  # so the partial results are a small share of what was read
+_SHORT_RUN = 32
 _LONGEST_COLUMN = 8192  # a longer sum down a column would lose accuracy
 
 
@@ -78,14 +79,18 @@ class SplitReductions(GraphPass):
         reduced = [position for position in walked if position >= rank]
         if not reduced or stage.where:
             return None
+        length = math.prod(extents[rank:])
+        slow = points(stage) * 4 / target.bytes_per_cycle > 8 * target.launch_cycles
+        # A short run between results, as a channels-last group is, joins them as more columns.
+        short = extents[reduced[0]] <= min(_SHORT_RUN, length // _CHUNK_ROWS)
+        if slow and short and walked[0] == reduced[0] and walked[1:2] != reduced[1:2]:
+            return reduced[0], 1
+
         # A core takes a strip of `width` neighbouring results, so that it reads whole bursts.
         columns = math.prod(extents[position] for position in walked[: walked.index(reduced[0])])
         width = min(columns, target.burst_bytes // 4 * (1 if target.needs_dma else 8))
         strips = math.prod(extents[:rank]) // columns * (columns // width)
-        length = math.prod(extents[rank:])
-
         idle = strips < 0.8 * math.ceil(strips / target.cores) * target.cores
-        slow = points(stage) * 4 / target.bytes_per_cycle > 8 * target.launch_cycles
         too_long = read_twice and length * width * 4 > target.scratchpad_bytes // 2
         inexact = columns > 1 and length > _LONGEST_COLUMN and stage.combiner is Combiner.SUM
         rows = max(_CHUNK_ROWS, _CHUNK_POINTS // width)
@@ -113,14 +118,15 @@ def _chunked(stage: Stage, position: int, size: int) -> tuple[Stage, Scalar]:
     chunk, *axes = axes_of(extents)
     axes[position] += chunk * size
     shape = tuple(extents[: rank + 1])
-    strides = (stage.result.volume, *dense_strides(stage.result.shape, stage.result.order))
     ragged = within(axes[position], extent)
     chunked = replace(
         stage.substitute(dict(enumerate(axes))),
-        result=Tensor(shape, dtype, strides),
+        result=Tensor(shape, dtype),
         reduced=tuple(extents[rank + 1 :]),
         where=ragged,
     )
+    strides = dense_strides(shape, memory_order(chunked))
+    chunked = replace(chunked, result=Tensor(shape, dtype, strides))
     rows = _number(Index.of(size), dtype)
     if ragged:
         rows = scalar.apply("min", scalar.index_value(extent - chunk * size), size).cast(dtype)
