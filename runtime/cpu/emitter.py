@@ -72,6 +72,8 @@ class Emitter:
         return self._builder.ptrtoint(memory, WORD)
 
     def at(self, address: Word, index: Word) -> ir.Value:
+        if isinstance(index, int):  # fewer instructions, because this is compiled at every start
+            return self.add(address, index * WORD_BYTES) if index else _word(address)
         return self.add(address, self.mul(index, WORD_BYTES))
 
     def load(self, address: Word, index: Word = 0) -> ir.Value:
