@@ -17,6 +17,7 @@ from npucc.passes.contract.pack_panels import PackPanels
 from npucc.passes.contract.pack_weights import PackWeights
 from npucc.passes.contract.schedule_contracts import ScheduleContracts
 from npucc.passes.contract.sink_epilogues import SinkEpilogues
+from npucc.passes.contract.transpose_filters import TransposeFilters
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.forward_copies import ForwardCopies
 from npucc.passes.graph.fuse import Fuse
@@ -36,6 +37,7 @@ _REMEMBERED_KERNELS = 512
 
 def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     """From freshly lowered stages to few, large ones that all have layouts."""
+    operands = [CopyOperands(), TransposeFilters(), PackWeights(target, weights)]
     return [
         Simplify(),
         UnrollWindows(),
@@ -48,8 +50,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
         Simplify(),
         UnrollWindows(),
         InlineMaps(),
-        CopyOperands() if target.fuses_contracts else PrepareContracts(),
-        *([PackWeights(target, weights)] if target.fuses_contracts and weights else []),
+        *(operands if target.fuses_contracts else [PrepareContracts()]),
     ]
 
 

@@ -91,7 +91,7 @@ class ScheduleContracts(GraphPass):
             for stage in graph.stages
             if stage in products or stage.result not in graph.outputs
         )
-        each = target.step_cycles * len(graph.stages)
+        each: float = target.step_cycles * len(graph.stages)
         each += sum(self._product_cycles(*product, sizes) for product in products.items())
         each += max(0, held - target.scratchpad_bytes / 2) / target.bytes_per_cycle
         # Cores never run quite in step, so the last tile is partly run alone.
