@@ -59,6 +59,8 @@ class Partition:
             pass
         elif nodes.is_getitem(node):
             self._place_getitem(node)
+        elif self._addresses_an_inputs_storage(node):
+            self._run_on_host(node)
         elif reason := obstacle(node, self._target):
             is_free = nodes.is_view(node) or node.target in _BOOKKEEPING
             if not is_free and not _is_python_float(node):
@@ -100,6 +102,13 @@ class Partition:
 
     def _base(self, node: Node) -> Node:
         return self.bases.get(node, node)
+
+    def _addresses_an_inputs_storage(self, node: Node) -> bool:
+        """No guard covers an input's storage offset, so only the host can count from its start."""
+        if node.target is not aten.as_strided.default:
+            return False
+        offset = node.args[3] if len(node.args) > 3 else node.kwargs.get("storage_offset")
+        return offset is not None and self._base(nodes.parent(node)).op == "placeholder"
 
     def _is_reshaped_result(self, view: Node) -> bool:
         """Whether a kernel can write the view directly, since nothing else sees its memory."""

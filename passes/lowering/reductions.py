@@ -99,17 +99,12 @@ def vector_norm(out: Out, x: Array, order: float, dims: Dims, *options: Any) -> 
 def logsumexp(out: Out, x: Array, dims: Sequence[int], keepdim: bool) -> Array:
     x = x.cast(out.dtype)
     top = x.max(dims)
-    return where(abs(top).eq(math.inf), top, _decay(x - top).sum(dims).log() + top)
-
-
-def _decay(below_top: Array) -> Array:
-    """exp of what is never positive. Showing that costs one instruction, and saves five."""
-    return (-abs(below_top)).exp()
+    return where(abs(top).eq(math.inf), top, (x - top).exp().sum(dims).log() + top)
 
 
 @lowering("_softmax")
 def softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
-    weights = _decay(x - x.max(dim)).stored()
+    weights = (x - x.max(dim)).exp().stored()
     return weights * (1 / weights.sum(dim))
 
 
@@ -123,7 +118,7 @@ def masked_softmax_parts(x: Array, dim: int) -> tuple[Array, Array, Array]:
     """Weights, the factor that normalizes them, and logsumexp. A row of -inf has no weight."""
     top = x.max(dim)
     shift = where(top.eq(-math.inf), 0, top).stored()
-    weights = _decay(x - shift).stored()
+    weights = (-abs(x - shift)).exp().stored()  # exp is cheaper for what is plainly not positive
     total = weights.sum(dim)
     total = where(total.eq(0), 1, total)
     return weights, 1 / total, shift + total.log()
@@ -132,7 +127,7 @@ def masked_softmax_parts(x: Array, dim: int) -> tuple[Array, Array, Array]:
 @lowering("_log_softmax")
 def log_softmax(out: Out, x: Array, dim: int, half_to_float: bool) -> Array:
     shifted = x - x.max(dim)
-    return shifted - _decay(shifted).sum(dim).log()
+    return shifted - shifted.exp().sum(dim).log()
 
 
 @lowering("_softmax_backward_data")

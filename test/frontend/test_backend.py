@@ -86,6 +86,15 @@ def test_a_returned_view_of_an_input_is_no_copy():
     assert_same((row, turned), (x[1], x.t()))
 
 
+def test_as_strided_counts_from_the_start_of_the_storage_on_every_call():
+    def function(x):
+        return x.as_strided((2, 2), (2, 1), 3) * 2, x.as_strided((2, 2), (1, 2)) * 2
+
+    run, storage = compiled(function), noise(10)
+    for x in (storage[:8], storage[2:]):
+        assert_same(run(x), function(x))
+
+
 def test_results_alias_each_other_as_in_eager():
     def function(x):
         y = x + 1

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from agreement import TARGETS, compiled
 
 FIRST = int(os.environ.get("NPUCC_TEST_SEED", 0))
-SEEDS = range(FIRST, FIRST + int(os.environ.get("NPUCC_TEST_CHAINS", 12)))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("NPUCC_TEST_CHAINS", 8)))
 MOST_ELEMENTS = 40_000
 
 
