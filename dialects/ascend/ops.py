@@ -5,6 +5,8 @@ operands are strided views of them. Loops and scalar arithmetic are `scf`, `arit
 An op's last operand is the one that it writes.
 """
 
+# mypy: disable-error-code="call-arg, name-defined"
+
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any

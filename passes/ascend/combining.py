@@ -87,10 +87,8 @@ def reduce(
         else:
             sizes, strides, shape = [size, counts[last]], [frame.padded[last], 1], [size, 1]
         source = builder.view(lanes.buffer, sizes, strides, builder.index(lanes.offset))
-        dim = int(position == last)
-        builder.emit(
-            "ascend.reduce", source, frame.shaped(result, *shape), function=function, dim=dim
-        )
+        views = source, frame.shaped(result, *shape)
+        builder.emit("ascend.reduce", *views, function=function, dim=int(position == last))
         lanes = result
     return lanes
 
@@ -121,9 +119,7 @@ def scatter(
     def element(value: Value) -> ir.Value:
         if isinstance(value, Constant):
             return builder.constant(value.value, value.element)
-        return element_at(
-            builder, value.buffer, builder.index(address_in(value, own | {FILLER: 1}))
-        )
+        return element_at(builder, value.buffer, builder.index(address_in(value, own)))
 
     along = {p for dim in op.along for p in op.at[dim].axes if p in own}
     where = [condition for condition in op.where if condition.axes.isdisjoint(along)]

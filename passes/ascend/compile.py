@@ -13,10 +13,10 @@ from npucc.dialects.ascend.chip import Space
 from npucc.dialects.ascend.footprint import footprint
 from npucc.dialects.ascend.ops import ascend_context
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import product
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
 from npucc.passes.ascend import cube
+from npucc.passes.ascend.bounds import static
 from npucc.passes.ascend.double_buffer import DoubleBuffer
 from npucc.passes.ascend.emit_hivm import EmitHivm
 from npucc.passes.ascend.insert_dma import InsertDma
@@ -24,6 +24,7 @@ from npucc.passes.ascend.keep_results import KeepResults
 from npucc.passes.ascend.legalize import Legalize
 from npucc.passes.ascend.reuse_buffers import ReuseBuffers
 from npucc.passes.ascend.select_instructions import SelectInstructions
+from npucc.passes.ascend.steps import is_load
 from npucc.passes.ascend.stream_ops import StreamOps
 from npucc.passes.pipeline import kernel_passes, once_per_kernel, schedule_passes
 from npucc.passes.runner import as_unit, run_passes
@@ -100,8 +101,7 @@ def _fitted(kernel: Graph, target: Target, name: str) -> tuple[ir.Module, tuple[
             assert isinstance(staged, TileKernel)
             module = _legalized(staged, target)
             if (needed := _footprint(module)[Space.UNIFIED]) <= capacity:
-                largest = max(tiled.ops, key=lambda op: product(op.extents).hint)
-                return module, tuple(extent.hint for extent in largest.extents)
+                return module, _largest_tile(staged)
             factor = min(0.75, math.sqrt(capacity / needed)) if needed < before else 0.5
             budget, before = int(budget * factor), needed
     raise CompileError(
@@ -121,3 +121,8 @@ def _tiled(kernel: Graph, target: Target, most_points: int) -> TileKernel:
     tiled = as_unit(run_passes(scheduled.with_stages(stages), kernel_passes(target)))
     assert isinstance(tiled, TileKernel)
     return tiled
+
+
+def _largest_tile(kernel: TileKernel) -> tuple[int, ...]:
+    computed = (op for op in kernel.ops if not is_load(op))
+    return max((tuple(map(static, op.extents)) for op in computed), key=math.prod)

@@ -32,7 +32,6 @@ def narrowed(frame: Frame, value: Value, dtype: DType) -> Value:
     if stored in ("i16", "i32") and value.element != stored:
         return frame.cast(value, stored, "wrap")
     while value.element != stored:
-        value = frame.cast(
-            value, _NARROWER.get(value.element, stored) if dtype.bytes == 1 else stored
-        )
+        step = _NARROWER.get(value.element, stored) if dtype.bytes == 1 else stored
+        value = frame.cast(value, step)
     return value

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from npucc.dialects.ascend.instructions import per_block
 from npucc.dialects.index import ZERO, Index, dot
-from npucc.dialects.tensor import Space
 from npucc.dialects.tile import TileOp
 from npucc.passes.ascend.bounds import Extents, at_origin, static, static_steps
 from npucc.passes.ascend.builder import Buffer
 from npucc.passes.ascend.frame import FILLER, Frame, Lanes
+from npucc.passes.ascend.steps import is_load
 
 _MOST_PADDING = 4096  # lanes
 
@@ -50,8 +50,8 @@ def allocate(frame: Frame, op: TileOp, rows: Extents | None, element: str) -> Pl
         layout = Frame(frame.builder, extents, frame.granule)
     else:
         layout = Frame(frame.builder, extents | {FILLER: 1}, per_block(element))
-    is_load = any(operand.space is Space.GLOBAL for operand in op.operands)
-    affordable = is_load or layout.volume(layout.extents) <= static(tensor.volume) + _MOST_PADDING
+    padding = layout.volume(layout.extents) - static(tensor.volume)
+    affordable = is_load(op) or padding <= _MOST_PADDING
     if not (padded := rows is not None and affordable):
         layout = Frame(frame.builder, extents, 1)
     buffer = frame.builder.alloc(element, frame.rounded(layout.volume(layout.extents)))

@@ -72,6 +72,11 @@ def filling(result: Tensor, value: Scalar, depth: int, where: Iterable[Index] = 
     )
 
 
+def is_load(op: TileOp) -> bool:
+    """After `insert-dma`, only loads read global memory."""
+    return any(tensor.space is Space.GLOBAL for tensor in op.operands)
+
+
 def own_element(tensor: Tensor, depth: int) -> Scalar:
     return scalar.read(tensor, axes_of(tensor.shape, depth))
 

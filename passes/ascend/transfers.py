@@ -65,7 +65,7 @@ def each_point(builder: Builder, extents: Extents, where: Iterable[Index]) -> It
 
 
 def address_in(lanes: Lanes, extents: Extents) -> Index:
-    axes = [axis(position, extents[position]) for position in lanes.strides]
+    axes = [axis(position, extents.get(position, 1)) for position in lanes.strides]
     return lanes.offset + dot(axes, map(Index.of, lanes.strides.values()))
 
 

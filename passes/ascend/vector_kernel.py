@@ -21,7 +21,7 @@ from npucc.passes.ascend.elements import narrowed
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.ordering import axis_order
 from npucc.passes.ascend.placement import Placement, allocate
-from npucc.passes.ascend.steps import Step, ops_with_paths, ragged_edges
+from npucc.passes.ascend.steps import Step, is_load, ops_with_paths, ragged_edges
 from npucc.passes.ascend.vectorizer import Vectorizer
 
 _LOOKUP = 1000  # the position of the first axis that stands for an index read from data
@@ -65,7 +65,7 @@ class VectorKernel:
                     self._steps(step.body, depth + 1)
             elif 0 in step.parallel:
                 self._placements[step.result] = self._undefined(step.result)
-            elif any(tensor.space is Space.GLOBAL for tensor in step.operands):
+            elif is_load(step):
                 self._load(step)
             else:
                 self._write(step, *self._compute(step))
