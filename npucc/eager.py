@@ -55,7 +55,7 @@ def run_op(
 ) -> Any:
     """Do what `op(*args, **kwargs)` does to CPU tensors, below autograd.
 
-    The first call with each signature compiles. A dtype that the target lacks is always an error.
+    The first call with each signature compiles. Complex operands are always an error.
     """
     is_view = op.is_view or torch.Tag.inplace_view in op.tags
     if is_view or op.namespace == "profiler" or op.overloadpacket in _COMPUTE_NOTHING:
@@ -169,7 +169,7 @@ def compiled_op(
     with _as_at_top_level():
         examples = [variable.example() for variable in variables.values()]
         for example in examples:
-            if example.dim() and (problem := tensor_obstacle(example, target)):
+            if example.is_complex() and (problem := tensor_obstacle(example, target)):
                 raise UnsupportedError(f"{lowering_name(op)}: {problem}")
         floats = ShapeEnv() if _FLOAT in signature else None
         mode = fake_tensor.FakeTensorMode(shape_env=floats, static_shapes=True)

@@ -155,6 +155,14 @@ def test_an_op_with_no_lowering_runs_in_eager_and_says_so():
         assert x.npu().nonzero().tolist() == [[1], [3]]
 
 
+def test_float64_runs_in_eager_on_the_ascend(monkeypatch, runs):
+    monkeypatch.setenv("NPUCC_TARGET", "ascend910b")
+    x = torch.randn(5, dtype=torch.float64)
+    with pytest.warns(FallbackWarning, match="does not support torch.float64"):
+        assert torch.equal(x.npu().cumprod(0).cpu(), x.cumprod(0))
+    assert not runs
+
+
 def test_errors_are_eagers():
     with pytest.raises(IndexError, match="Dimension out of range"):
         torch.ones(3).npu().norm(1, 2)
