@@ -52,7 +52,9 @@ def with_backward(contender: Contender) -> Contender:
     return trained
 
 
-def measure(cases: Iterable[Case], racers: Sequence[Contender]) -> tuple[Results, Results]:
+def measure(
+    cases: Iterable[Case], racers: Sequence[Contender], rounds: int = 7
+) -> tuple[Results, Results]:
     """The time of a call and of the first call. npucc's results must match eager's."""
     print(f"{'microseconds':60}" + "".join(f"{each.__name__:>14}" for each in racers))
     times: Results = {}
@@ -70,7 +72,7 @@ def measure(cases: Iterable[Case], racers: Sequence[Contender]) -> tuple[Results
                     raise
         for ours in calls.keys() & {"torch_compile", "dynamic", "program"}:
             _assert_close(calls[ours](), calls["eager"]())
-        times[name] = race(calls)
+        times[name] = race(calls, rounds)
         row = (times[name].get(each.__name__, float("nan")) * 1e6 for each in racers)
         print(f"{name:60.60}" + "".join(f"{x:14.0f}" for x in row), flush=True)
     return times, firsts

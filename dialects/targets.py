@@ -115,7 +115,7 @@ def _ascend(chip: str, cores: int, megahertz: int) -> Target:
 
 
 TARGETS = {
-    "x86-64-v2": _cpu("x86-64-v2", 16, 16),
+    "x86-64-v2": replace(_cpu("x86-64-v2", 16, 16), refused_dtypes=frozenset({DType.F16})),
     "x86-64-v3": _cpu("x86-64-v3", 32, 16, "fma"),
     "x86-64-v4": _cpu("x86-64-v4", 64, 32, "fma"),
     "armv8-a": _cpu("generic", 16, 32, "fma", "max"),

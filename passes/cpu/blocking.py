@@ -199,7 +199,7 @@ class _Planner:
             and self._vectors(vector) * self.length / self.extents[vector] <= _SHORT_ROW_VECTORS
         ):
             count = min(max(room, 2), self.lanes, self.extents[rows[-1]])
-            along = max(room // count, 2 * nest.is_idempotent, 1)
+            along = max(room // count, 2 * (nest.is_idempotent and self.body < 8), 1)
             return {rows[-1]: count, vector: max(1, min(along, self._vectors(vector) // 2))}
         return {vector: min(room, 1 << max(0, self._vectors(vector).bit_length() - 3))}
 

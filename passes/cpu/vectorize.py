@@ -68,10 +68,13 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
     for dialect in ("llvm", "scf", "vector"):
         ir.Context.current.dialects[dialect]
     signature = ir.Type.parse("!llvm.func<i32 (ptr, ptr, i64, i64, ptr)>")
+    baseline = "sse2" if target.cpu.startswith("x86") else "neon"
     attributes = {
         "sym_name": ir.StringAttr.get(kernel.name),
         "function_type": ir.TypeAttr.get(signature),
         "target_cpu": ir.StringAttr.get(target.cpu),
+        # With no list at all, LLVM would take this machine's features and not the named CPU's.
+        "target_features": ir.Attribute.parse(f'#llvm.target_features<["+{baseline}"]>'),
     }
     function = ir.Operation.create(
         "llvm.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body)

@@ -8,11 +8,14 @@ import ctypes
 import math
 import mmap
 import os
+import platform
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+
+import npucc
 
 FIRST = int(os.environ.get("NPUCC_TEST_SEED", 0))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("NPUCC_TEST_CHAINS", 40)))
@@ -104,3 +107,14 @@ def test_a_long_sum_keeps_its_accuracy(shape, dim):
     total, variance = torch.compile(function, backend="npucc")(x)
     torch.testing.assert_close(total.double(), x.double().sum(dim), rtol=3e-7, atol=0)
     torch.testing.assert_close(variance.double(), x.double().var(dim), rtol=2e-5, atol=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM builds only for its own host")
+def test_code_keeps_to_the_named_cpu_and_not_to_this_one():
+    def opcodes(cpu):
+        program = npucc.compile(torch.exp, (torch.randn(64),), cpu=cpu)
+        return program.plan.kernels[0].files["kernel.o"]
+
+    clears_upper_halves = bytes.fromhex("c5f877")  # vzeroupper, which ends any AVX function
+    assert clears_upper_halves not in opcodes("x86-64-v2")
+    assert clears_upper_halves in opcodes("x86-64-v3")

@@ -3,7 +3,7 @@
 // RUN: npucc-opt %s --tile --vectorize=target=armv8-a | FileCheck %s --check-prefixes=CHECK,NEON
 
 // A row of 1001 needs no mask: its last vector moves back over the one before.
-// CHECK: llvm.func @rows
+// CHECK: llvm.func @rows{{.*}}target_cpu = {{.*}}target_features =
 // CHECK-NOT: masked
 // AVX2: llvm.load {{.*}} -> vector<8xf32>
 // AVX2: arith.cmpf uno
