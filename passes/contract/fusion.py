@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from npucc.dialects.index import product
@@ -20,10 +21,11 @@ def refusal(members: Mapping[Stage, Sequence[int]]) -> str | None:
     """Why these stages, each with its shared axes, would slow a product among them.
 
     A product keeps every axis free to be tiled, so that it fuses with the pointwise work after it.
-    The exception is a narrow product beside a reduction of its rows: that is attention.
+    The exception is narrow products around a reduction of whole rows: that is attention.
     """
-    reduces = any(stage.kind is Kind.REDUCE for stage in members)
     products = products_in(members)
+    later = itertools.dropwhile(lambda stage: stage not in products, members)
+    reduces = any(stage.kind is Kind.REDUCE for stage in later)
     if max(members, key=lambda stage: (points(stage), stage in products)) not in products:
         return "the product would set the tiles of a larger stage"
     for stage, roles in products.items():

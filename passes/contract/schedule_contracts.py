@@ -30,6 +30,7 @@ _DEPTH = 384  # products in one run of additions, which bounds both a block and 
 _DYNAMIC = 128  # a dynamic axis is scheduled for at least this, since examples are often tiny
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _LONGEST_SIDE = 1024
+_FAR = 8  # how much larger than the scratchpad a core's share of the outer cache is, and slower
 # In cycles for each element:
 _PACK = 0.5
 _FETCH = 0.15
@@ -93,7 +94,10 @@ class ScheduleContracts(GraphPass):
         )
         each: float = target.step_cycles * len(graph.stages)
         each += sum(self._product_cycles(*product, sizes) for product in products.items())
-        each += max(0, held - target.scratchpad_bytes / 2) / target.bytes_per_cycle
+        # What overflows the scratchpad costs a little, until it overflows the outer cache too.
+        spilled = max(0, held - target.scratchpad_bytes / 2)
+        spilled += _FAR * max(0, held - target.scratchpad_bytes * _FAR)
+        each += spilled / target.bytes_per_cycle
         # Cores never run quite in step, so the last tile is partly run alone.
         spread = target.launch_cycles + (math.ceil(count / target.cores) + 0.3) * each
         return min(spread, count * each)
