@@ -1,17 +1,16 @@
 """The Python function that calls a graph's compiled regions and runs what is left in eager."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.utils._sympy.printers import PythonPrinter
 
 from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
@@ -19,6 +18,8 @@ from npucc.capture.partition import Partition, Region
 from npucc.capture.support import describe, report_fallback
 from npucc.compiler import compile_captured
 from npucc.dialects.targets import Target
+
+_MODULES = [{"math": math, "torch": torch}]  # what the printed expressions of sizes refer to
 
 
 def compile_graph(module: GraphModule, target: Target, fallback: bool) -> Callable[..., Any]:
@@ -49,8 +50,7 @@ class _Host:
         self._views = partition.bases
         self._target = target
         self._copies: dict[Node, Node] = {}
-        self._symbols: dict[sympy.Symbol, Proxy] = {}
-        self._tracer = GraphAppendingTracer(self.graph)
+        self._symbols: dict[sympy.Basic, Node] = {}
 
     def run(self, node: Node) -> None:
         if node.op == "get_attr":
@@ -62,11 +62,9 @@ class _Host:
     def call_region(self, region: Region) -> None:
         graph, operands = self._extract(region)
         captured = import_graph(graph)
-        name = f"npucc_region_{len(self.attributes)}"
-        self.attributes[name] = compile_captured(captured, self._target)
         arguments = [self._operand(node, graph) for node in operands]
         arguments += [self._number(symbol) for symbol in captured.free_symbols]
-        results = self.graph.call_function(operator.call, (self.graph.get_attr(name), *arguments))
+        results = self._call(compile_captured(captured, self._target), *arguments)
         for position, node in enumerate(region.results):
             self._copies[node] = self.graph.call_function(operator.getitem, (results, position))
             offset = nodes.value(node).storage_offset()
@@ -124,7 +122,7 @@ class _Host:
             if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
                 for symbol in (number.node.expr, number.node._expr):
                     if symbol.is_Symbol and symbol not in self._symbols:
-                        self._symbols[symbol] = Proxy(read(), self._tracer)
+                        self._symbols[symbol] = read()
 
         bind(value, lambda: holder)
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
@@ -139,8 +137,17 @@ class _Host:
         if isinstance(number, int | float):
             return number
         expression = number if isinstance(number, sympy.Basic) else number.node.expr
-        result = sympy_interp(PythonReferenceAnalysis, self._symbols, expression)
-        return result.node if isinstance(result, Proxy) else result
+        if expression in self._symbols:
+            return self._symbols[expression]
+        symbols = sorted(expression.free_symbols, key=str)
+        function = sympy.lambdify(symbols, expression, _MODULES, printer=PythonPrinter())
+        self._symbols[expression] = self._call(function, *(self._symbols[s] for s in symbols))
+        return self._symbols[expression]
+
+    def _call(self, function: Callable[..., Any], *arguments: Any) -> Node:
+        name = f"npucc_function_{len(self.attributes)}"
+        self.attributes[name] = function
+        return self.graph.call_function(operator.call, (self.graph.get_attr(name), *arguments))
 
 
 def _at_offset(tensor: torch.Tensor, offset: int) -> torch.Tensor:

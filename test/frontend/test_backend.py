@@ -179,7 +179,7 @@ def test_one_compile_serves_every_size_and_number(target):
             pooled * scale + shift,
             x[:, -2:].argmax(0),
             x > scale,
-            x.sum(1) / x.shape[1] ** 0.5,
+            x.sum(1) / x.shape[1] ** 0.5 + x.shape[0] / 3,
         )
 
     run = compiled(function, target, dynamic=True)
