@@ -93,6 +93,12 @@ class Builder:
             {"alignment": alignment, "nontemporal": ir.UnitAttr.get()},
         )
 
+    def prefetch(self, pointer: Value, level: int) -> None:
+        """Ask for a line of memory in the cache of this level. It need not be mapped."""
+        hints = {"rw": 0, "hint": 4 - level, "cache": 1}
+        attributes = {name: integer(value, 32) for name, value in hints.items()}
+        self.effect("llvm.intr.prefetch", [pointer], attributes)
+
     def effect(
         self, name: str, operands: Sequence[Value], attributes: Attributes | None = None
     ) -> None:

@@ -8,7 +8,6 @@ from functools import partial
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
-from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index, axis, conditions, within
 from npucc.dialects.tensor import Access, Space, Tensor
@@ -113,9 +112,8 @@ class Memory:
         """Ask for the cache lines at `addresses`, once each. They need not be mapped."""
         per_line = LINE_BYTES // tensor.dtype.bytes
         lines = {(at - at.offset, at.offset // per_line): at for at in reversed(addresses)}
-        hints = {"rw": integer(0, 32), "hint": integer(3, 32), "cache": integer(1, 32)}
         for address in reversed(lines.values()):
-            self.builder.effect("llvm.intr.prefetch", [self.pointer(tensor, address)], hints)
+            self.builder.prefetch(self.pointer(tensor, address), level=1)
 
     def pointer(self, tensor: Tensor, address: Index, moved: Value | None = None) -> Value:
         pointer, dtype = self.bases[tensor], elements.stored_as(tensor.dtype)

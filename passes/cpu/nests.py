@@ -14,7 +14,7 @@ from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
-from npucc.passes.cpu.prefetching import Prefetches, plan_prefetches
+from npucc.passes.cpu.cache_hints import Prefetches, plan_prefetches
 from npucc.passes.kernel.merge_axes import evenly_spaced
 
 _MOST_NODES = 200  # beyond this, sharing a loop only spills registers

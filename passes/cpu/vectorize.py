@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch_mlir import ir
-from torch_mlir.dialects.llvm import AtomicOrdering
+from torch_mlir.dialects.llvm import AtomicOrdering, FunctionType
 
 from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Index, product, total, unflatten
+from npucc.dialects.index import ZERO, Index, product, unflatten
 from npucc.dialects.reader import read_module
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import Loop, TileKernel, TileOp
@@ -20,12 +20,12 @@ from npucc.passes.base import Pass
 from npucc.passes.contract.microkernel import Microkernel
 from npucc.passes.contract.products import Product, with_products
 from npucc.passes.cpu.builder import Builder, Value
+from npucc.passes.cpu.cache_hints import streamed_outputs
 from npucc.passes.cpu.evaluator import Evaluator
 from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, Memory
 from npucc.passes.cpu.nests import gather
-from npucc.passes.cpu.prefetching import streamed_outputs
 
 
 @dataclass(frozen=True)
@@ -57,54 +57,28 @@ def messages(kernel: TileKernel) -> tuple[str, ...]:
 
 def scratch_offsets(kernel: TileKernel) -> list[Index]:
     """Where each scratch buffer starts, and last how many bytes a thread needs."""
-    sizes = ((t.volume * t.dtype.bytes).ceil_div(LINE_BYTES) * LINE_BYTES for t in kernel.scratch)
-    *starts, end = itertools.accumulate(
-        sizes, lambda a, b: total((a, b)), initial=Index.of(MARGIN_BYTES)
+    lines = ((buffer.volume * buffer.dtype.bytes).ceil_div(LINE_BYTES) for buffer in kernel.scratch)
+    *starts, end = (
+        MARGIN_BYTES + x * LINE_BYTES for x in itertools.accumulate(lines, initial=ZERO)
     )
     return [*starts, end + MARGIN_BYTES]
 
 
 def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None:
-    for dialect in ("llvm", "scf", "vector"):
-        ir.Context.current.dialects[dialect]
-    signature = ir.Type.parse("!llvm.func<i32 (ptr, ptr, i64, i64, ptr)>")
-    baseline = "sse2" if target.cpu.startswith("x86") else "neon"
-    attributes = {
-        "sym_name": ir.StringAttr.get(kernel.name),
-        "function_type": ir.TypeAttr.get(signature),
-        "target_cpu": ir.StringAttr.get(target.cpu),
-        # With no list at all, LLVM would take this machine's features and not the named CPU's.
-        "target_features": ir.Attribute.parse(f'#llvm.target_features<["+{baseline}"]>'),
-    }
-    function = ir.Operation.create(
-        "llvm.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body)
-    )
-    dtypes = [None, None, DType.I64, DType.I64, None]
-    types = [
-        ir.Type.parse("!llvm.ptr") if dtype is None else ir.IntegerType.get_signless(64)
-        for dtype in dtypes
-    ]
-    block = ir.Block.create_at_start(function.regions[0], types)
-    buffers, sizes, begin, end, scratch = (
-        Value(a, d, 0, 0) for a, d in zip(block.arguments, dtypes)
-    )
-
+    block, (buffers, sizes, begin, end, scratch) = _declare(module, kernel.name, target)
     builder = Builder(block)
     indices = Indices(builder, sizes)
-    bases = {
-        tensor: builder.load(
-            "llvm.load", None, 0, builder.offset(buffers, builder.constant(n), DType.I64)
-        )
-        for n, tensor in enumerate(kernel.arguments)
-    }
+    bases = {}
+    for number, tensor in enumerate(kernel.arguments):
+        slot = builder.offset(buffers, builder.constant(number), DType.I64)
+        bases[tensor] = builder.load("llvm.load", None, 0, slot)
     for tensor, offset in zip(kernel.scratch, scratch_offsets(kernel)):
         bases[tensor] = builder.offset(scratch, indices.value(offset), DType.I8)
+
     # The margin before the first buffer holds the status; loads that fail their guards land there.
     builder.store("llvm.store", builder.constant(0, DType.I32), scratch)
-    streamed = streamed_outputs(kernel.ops, target)
-    evaluator = Evaluator(
-        Memory(indices, bases, scratch, streamed), scratch, messages(kernel), target
-    )
+    memory = Memory(indices, bases, scratch, streamed_outputs(kernel.ops, target))
+    evaluator = Evaluator(memory, scratch, messages(kernel), target)
 
     def tile(number: Value, state: list[Value]) -> list[Value]:
         coordinates = unflatten(indices.bind(number, product(kernel.grid)), kernel.grid)
@@ -113,9 +87,29 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
         return state
 
     builder.loop(begin, end, 1, [], tile)
-    if streamed:
+    if memory.streamed:
         builder.effect("llvm.fence", [], {"ordering": integer(AtomicOrdering.seq_cst)})
     builder.effect("llvm.return", [builder.load("llvm.load", DType.I32, 0, scratch)])
+
+
+def _declare(module: ir.Module, name: str, target: Target) -> tuple[ir.Block, list[Value]]:
+    """An empty kernel function's body and arguments."""
+    for dialect in ("llvm", "scf", "vector"):
+        ir.Context.current.get_dialect_descriptor(dialect)  # which loads it
+    signature = FunctionType(ir.Type.parse("!llvm.func<i32 (ptr, ptr, i64, i64, ptr)>"))
+    # With no list at all, LLVM would take this machine's features and not the named CPU's.
+    baseline = '["+sse2"]' if target.cpu.startswith("x86") else '["+neon"]'
+    attributes = {
+        "sym_name": ir.StringAttr.get(name),
+        "function_type": ir.TypeAttr.get(signature),
+        "target_cpu": ir.StringAttr.get(target.cpu),
+        "target_features": ir.Attribute.parse(f"#llvm.target_features<{baseline}>"),
+    }
+    with ir.InsertionPoint(module.body):
+        function = ir.Operation.create("llvm.func", attributes=attributes, regions=1)
+    block = ir.Block.create_at_start(function.regions[0], signature.inputs)
+    dtypes = None, None, DType.I64, DType.I64, None
+    return block, [Value(handle, dtype, 0, 0) for handle, dtype in zip(block.arguments, dtypes)]
 
 
 def _emit_steps(

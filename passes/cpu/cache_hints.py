@@ -1,8 +1,4 @@
-"""Overlaps memory with arithmetic: a tile's busiest loop asks for what comes next.
-
-A kernel of several stages otherwise takes turns: it waits for its inputs, computes in the cache
-while memory idles, and waits again for the lines of its outputs.
-"""
+"""What to prefetch, and which outputs to write past the caches."""
 
 from __future__ import annotations
 
@@ -22,7 +18,11 @@ _UNCACHED_BYTES = 16 << 20  # with its inputs, more than a last-level cache hold
 
 
 def plan_prefetches(ops: Sequence[TileOp], target: Target) -> Prefetches:
-    """By an op's result, the accesses of other ops that it prefetches at its own points."""
+    """By an op's result, the accesses of other ops that it prefetches at its own points.
+
+    A tile's busiest loop asks for what comes next. Its stages would otherwise take turns: waiting
+    for inputs, computing while memory idles, and waiting again for the lines of the outputs.
+    """
     heavy = [op for op in ops if op.kind in (Kind.MAP, Kind.REDUCE) and op.depth and op.extents]
     size = max((_points(op) for op in heavy), default=0)
     heavy = [op for op in heavy if _points(op) == size]
