@@ -6,18 +6,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Axis, Index, dot, product, unflatten
 from npucc.dialects.tensor import Space, Tensor, dense_strides
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.memory import Memory
+from npucc.passes.cpu.memory import LINE_BYTES, Memory
 
-_LINE_BYTES = 64
 _MOST_STREAMS = 4  # prefetches in one pass of the inner loop
 _WORTH_BYTES = 64 << 10
-_TO_SECOND_LEVEL = {"rw": 0, "hint": 2, "cache": 1}
 
 
 @dataclass(frozen=True)
@@ -50,7 +47,10 @@ class Prefetcher:
         """The axes in `extents` walk the block. It is used by `blocks` register blocks of `steps`
         steps each, which can prefetch once in `interval` steps.
         """
-        if tensor.space is not Space.GLOBAL or tensor.volume.hint * 4 < _WORTH_BYTES:
+        if (
+            tensor.space is not Space.GLOBAL
+            or tensor.volume.hint * tensor.dtype.bytes < _WORTH_BYTES
+        ):
             return None
         run, runs = 1.0, dict[int, int]()
         for step, position in walk_of(address).steps:
@@ -59,7 +59,7 @@ class Prefetcher:
             elif position in extents:
                 runs = {position: max(1, extents[position].hint), **runs}
         run_bytes, count = max(1, run) * tensor.dtype.bytes, math.prod(runs.values())
-        pieces = max(blocks // count, math.ceil(run_bytes * interval / (steps * _LINE_BYTES)))
+        pieces = max(blocks // count, math.ceil(run_bytes * interval / (steps * LINE_BYTES)))
         piece = math.ceil(run_bytes / pieces)
         streams = min(_MOST_STREAMS, math.ceil(count * pieces / blocks))
         start = address.substitute({n: ZERO for n in extents if n not in runs})
@@ -89,11 +89,10 @@ class Prefetcher:
             (Index.of(1 if atom is None else atom) for atom, _ in scales),
             (Index.of(math.ceil(scale.hint * self.bytes_per_step)) for _, scale in scales),
         )
-        attributes = {name: integer(value, 32) for name, value in _TO_SECOND_LEVEL.items()}
         for pointer in pointers:
             for term in self.memory.indices.terms(moved):
                 pointer = builder.offset(pointer, term, DType.I8)
-            builder.effect("llvm.intr.prefetch", [pointer], attributes)
+            builder.prefetch(pointer, level=2)
 
 
 def _next_block(address: Index, own: Mapping[int, Index]) -> dict[int, Index]:

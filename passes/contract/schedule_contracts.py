@@ -41,7 +41,7 @@ _BROADCAST = 0.1
 class ScheduleContracts(GraphPass):
     """Chooses the tile sizes of each kernel that holds a matrix product.
 
-        contract<512x1536> over 768 { ... }   ->   contract<512x1536> over 768 tiles (0, 96, 384)
+        contract<512x1536> over 768 { ... }   ->   contract<512x1536> over 768 tiles (512, 48, 384)
 
     Tall tiles repack less, wide ones read the other operand less often, and there must be enough of
     them for the cores. The depth is cut so that a packed block stays in the scratchpad.

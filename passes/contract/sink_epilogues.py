@@ -43,7 +43,7 @@ def _sunk(steps: Iterable[TileOp | Loop]) -> tuple[TileOp | Loop, ...]:
 
 
 def _ending_with(loop: Loop, op: TileOp) -> Loop | None:
-    """`loop` with `op` in its last turn, if it is sure to have one and `op` is an epilogue there."""
+    """`loop` with `op` in its last turn, if it surely has one and `op` is an epilogue there."""
     if not loop.count.constant:
         return None
     axes = dict(enumerate(axes_of(op.extents, op.depth + 1), op.depth))

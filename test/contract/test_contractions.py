@@ -174,3 +174,18 @@ def test_attention_is_one_launch_that_stores_no_scores(heads: int, length: int) 
     plan = npucc.compile(lambda *args: F.scaled_dot_product_attention(*args), operands).plan
     assert len(plan.launches) == 1
     assert not plan.arena
+
+
+@torch.no_grad()
+def test_a_causal_mask_built_from_position_differences_matches_eager() -> None:
+    """As language models build it. The shifted slice of a concatenation folds a select away."""
+
+    def attend(x: torch.Tensor) -> torch.Tensor:
+        positions = torch.arange(x.shape[2])
+        document = (positions.diff(prepend=positions[:1] - 1) != 1).cumsum(0)
+        mask = (positions <= positions[:, None]) & (document == document[:, None])
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+    torch.manual_seed(0)
+    x = torch.randn(1, 2, 20, 16)
+    torch.testing.assert_close(compiled(attend)(x), attend(x))
