@@ -128,11 +128,12 @@ class Program:
             return call_at(())
         solve = self.signature.free_sizes
 
-        def call(*inputs: Any) -> tuple[Any, ...]:
-            sizes_at(free_sizes := solve(inputs, ()))
-            return call_at(free_sizes)(*inputs)
+        @by_size
+        def checked_call_at(free_sizes: tuple[int, ...]) -> Call:
+            sizes_at(free_sizes)
+            return call_at(free_sizes)
 
-        return call
+        return lambda *inputs: checked_call_at(solve(inputs, ()))(*inputs)
 
     def _general_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         inputs, integers = self.signature.flatten(args, kwargs)

@@ -63,7 +63,7 @@ def compile(
     weights = {position[spec.arg.name]: data_of(spec) for spec in boundary.weights}
     plan, constants = _compile_with_weights(captured, imported, weights, chosen, progress)
     plan = provenance.with_value_keys(plan, exported.graph)
-    plan, signature = boundary.attach(plan, model._guards_code)
+    plan, signature = boundary.attach(plan, exporting.size_guards(model))
     if not chosen.cpu:
         from npucc.runtime.ascend.device_build import with_binaries
 

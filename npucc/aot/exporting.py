@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.fx.proxy import _register_stack_trace_anchor
 from torch.utils._pytree import tree_map_only
 
@@ -77,10 +78,11 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
         )
         if spec.kind == InputKind.USER_INPUT
         and nodes.is_tensor(node)
-        and (nodes.memory_order(nodes.value(node)) is None or _has_offset(nodes.value(node)))
+        and not _follows_from_its_shape(nodes.value(node))
     ]
+    original, exported = exported.graph_module, copy.copy(exported)
+    exported._guards_code = size_guards(exported)
     if sparse:
-        original, exported = exported.graph_module, copy.copy(exported)
         exported._graph_module = torch.fx.GraphModule(original, copy.deepcopy(original.graph))
         exported._graph_module.meta = original.meta
         placeholders = exported.graph.find_nodes(op="placeholder")
@@ -93,8 +95,19 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
         return functionalize(exported)
 
 
-def _has_offset(tensor: torch.Tensor) -> bool:
-    return isinstance(offset := tensor.storage_offset(), int) and offset != 0
+def size_guards(exported: ExportedProgram) -> list[str]:
+    """Those about the example's layout do not matter, since arguments are copied to fit."""
+    layout = (".stride()", ".storage_offset()", "._base")
+    return [each for each in exported._guards_code if not any(word in each for word in layout)]
+
+
+def _follows_from_its_shape(tensor: torch.Tensor) -> bool:
+    """Whether its layout is dense, with no offset and no dynamic stride of its own."""
+    return (
+        nodes.memory_order(tensor) is not None
+        and statically_known_true(tensor.storage_offset() == 0)
+        and free_symbols(tensor.stride()) <= free_symbols(tensor.shape)
+    )
 
 
 def weight(exported: ExportedProgram, spec: InputSpec) -> torch.Tensor:

@@ -102,9 +102,8 @@ class _Rewriter(ast.NodeTransformer):
             if not isinstance(value, torch.Tensor):
                 self._numbers[path] = path, value
                 continue
-            for axis, (size, stride) in enumerate(zip(value.shape, value.stride())):
+            for axis, size in enumerate(value.shape):
                 self._numbers[f"{path}.size.{axis}"] = f"{path}.shape[{axis}]", size
-                self._numbers[f"{path}.stride.{axis}"] = f"{path}.stride({axis})", stride
 
     def rewritten(self, guard: str) -> str:
         return ast.unparse(self.visit(ast.parse(guard, mode="eval")))

@@ -228,6 +228,18 @@ def test_dynamic_sizes(target, reloaded):
         program(torch.ones(5), torch.ones(6))
 
 
+def test_an_example_whose_strides_are_dynamic_too():
+    class Product(torch.nn.Module):
+        def forward(self, x, column):
+            return x @ column
+
+    example = torch.ones(8, 30)[:, :10], torch.ones(1, 20)[:, :10].t()
+    shapes = [(Dim.AUTO, Dim.AUTO)] * 2
+    program = npucc.compile(torch.export.export(Product(), example, dynamic_shapes=shapes))
+    x, column = torch.randn(5, 33), torch.randn(33, 1)
+    assert_close(program(x, column), x @ column)
+
+
 def test_a_size_that_is_a_multiple():
     def model(x):
         return x.view(-1, 2).sum(1)
