@@ -25,21 +25,21 @@ _EITHER: Expansions = {
     "log1p": logarithm.log1p,
 }
 
-# What f64 lacks here stays, and becomes a call to the C library.
-_EXPANSIONS: dict[DType, Expansions] = {
-    DType.F32: {
-        **_EITHER,
-        "atan": trigonometry.atan,
-        "atan2": trigonometry.atan2,
-        "cos": trigonometry.cos,
-        "erf": sigmoids.single_erf,
-        "pow": power.single_pow,
-        "rem": remainder.rem,
-        "sin": trigonometry.sin,
-        "tanh": sigmoids.single_tanh,
-    },
-    DType.F64: {**_EITHER, "erf": sigmoids.double_erf, "tanh": sigmoids.double_tanh},
+_SINGLE: Expansions = {
+    "atan": trigonometry.atan,
+    "atan2": trigonometry.atan2,
+    "cos": trigonometry.cos,
+    "erf": sigmoids.single_erf,
+    "pow": power.single_pow,
+    "rem": remainder.rem,
+    "sin": trigonometry.sin,
+    "tanh": sigmoids.single_tanh,
 }
+
+# What f64 lacks here stays, and becomes a call to the C library.
+_DOUBLE: Expansions = {"erf": sigmoids.double_erf, "tanh": sigmoids.double_tanh}
+
+_EXPANSIONS = {DType.F32: _EITHER | _SINGLE, DType.F64: _EITHER | _DOUBLE}
 
 
 def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozenset()) -> Scalar:
