@@ -25,8 +25,9 @@ def compile_captured(captured: Captured, target: Target) -> Callable[..., tuple[
     """A function of the graph's tensors and then its free sizes, which returns fresh tensors."""
     if target.cpu:
         target = replace(target, cores=torch.get_num_threads())
-    imported = import_graph(captured)
-    plan = compile_graph(optimize(imported, target), target, sizes_of(captured))
+    with captured.module.context, context():  # loading the dialects takes 8 ms, so do it once
+        imported = import_graph(captured)
+        plan = compile_graph(optimize(imported, target), target, sizes_of(captured))
     call_at = calls_by_size(executor_for(with_shapes_of(imported, plan), {}), Tensors())
     if not plan.free_sizes:
         return call_at(())
@@ -53,9 +54,10 @@ def compile_graph(
     graph: Graph, target: Target, sizes: Sequence[Size] = (), progress: Progress = silently
 ) -> Plan:
     """Fuse an optimized graph, and compile each distinct kernel."""
-    fused = as_unit(run_passes(graph, fusion_passes(target)))
-    assert isinstance(fused, FusedGraph)
-    return plan_of(fused, target, sizes, progress)
+    with context():
+        fused = as_unit(run_passes(graph, fusion_passes(target)))
+        assert isinstance(fused, FusedGraph)
+        return plan_of(fused, target, sizes, progress)
 
 
 def sizes_of(captured: Captured) -> list[Size]:
