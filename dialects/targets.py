@@ -136,4 +136,4 @@ def host() -> Target:
         level = "x86-64-v4"
     else:
         level = "x86-64-v3" if features["avx2"] else "x86-64-v2"
-    return replace(TARGETS[level], cores=len(os.sched_getaffinity(0)))
+    return replace(TARGETS[level], cores=os.cpu_count() or 1)

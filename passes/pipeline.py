@@ -36,22 +36,16 @@ _REMEMBERED_KERNELS = 512
 
 
 def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
-    """From freshly lowered stages to few, large ones that all have layouts."""
+    """From freshly lowered stages to few, large ones that all have layouts.
+
+    `weights` are the positions of the inputs that are known at compile time.
+    """
+    reshape: list[Pass] = [Simplify(), UnrollWindows(), InlineMaps(), SplitAxes(), ForwardCopies()]
+    split = [AssignLayouts(), SplitReductions(target), Simplify(), UnrollWindows(), InlineMaps()]
+    if not target.fuses_contracts:
+        return [*reshape, *split, PrepareContracts()]
     operands = [CopyOperands(), TransposeFilters(), PackWeights(target, weights)]
-    return [
-        Simplify(),
-        UnrollWindows(),
-        InlineMaps(),
-        SplitAxes(),
-        ForwardCopies(),
-        *([OrientContracts(target)] if target.fuses_contracts else []),
-        AssignLayouts(),
-        SplitReductions(target),
-        Simplify(),
-        UnrollWindows(),
-        InlineMaps(),
-        *(operands if target.fuses_contracts else [PrepareContracts()]),
-    ]
+    return [*reshape, OrientContracts(target), *split, *operands]
 
 
 def fusion_passes(target: Target) -> list[Pass]:
@@ -60,12 +54,13 @@ def fusion_passes(target: Target) -> list[Pass]:
 
 def schedule_passes(target: Target) -> list[Pass]:
     """From a kernel to the same kernel with tile sizes."""
-    return [MergeAxes(), *[ScheduleContracts(target)] * target.fuses_contracts, Schedule(target)]
+    products = [ScheduleContracts(target)] if target.fuses_contracts else []
+    return [MergeAxes(), *products, Schedule(target)]
 
 
 def kernel_passes(target: Target) -> list[Pass]:
     """From a kernel, scheduled or not, to a tile kernel in the math that the target has."""
-    packing = [PackPanels(target), SinkEpilogues()] * target.fuses_contracts
+    packing = [PackPanels(target), SinkEpilogues()] if target.fuses_contracts else []
     return [*schedule_passes(target), Tile(), *packing, ExpandMath(target)]
 
 
