@@ -41,6 +41,10 @@ class DType(Enum):
             return DType.I64 if self.bits + self.is_unsigned > 32 else DType.I32
         return self
 
+    def wrap(self, value: int) -> int:
+        """The number that an integer type holds for `value`."""
+        return (value - int(self.lowest)) % 2**self.bits + int(self.lowest)
+
     @property
     def lowest(self) -> float:
         if self.is_float:

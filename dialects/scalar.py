@@ -140,7 +140,7 @@ def const(value: float, dtype: DType) -> Scalar:
         with np.errstate(over="ignore"):
             value = float(np.float32(value) if dtype is DType.F32 else value)
     elif dtype.is_integer:
-        value = (int(value) - dtype.lowest) % 2**dtype.bits + dtype.lowest
+        value = dtype.wrap(int(value))
     else:
         value = bool(value)
     return Scalar("const", dtype, (), value)

@@ -49,7 +49,8 @@ def _merges(kernel: Graph) -> Iterator[Graph]:
 
 def _can_merge(kernel: Graph, stage: Stage, pair: Pair) -> bool:
     roles = {(position < (kernel.shared or 0), position < stage.result.rank) for position in pair}
-    if len(roles) > 1 or not set(pair).isdisjoint(stage.along):
+    fixed = (position in stage.along or stage.extents[position] == 1 for position in pair)
+    if len(roles) > 1 or any(fixed):
         return False
     indices = [access.address for access in (stage.write, *stage.reads)]
     indices += [guard for access in stage.reads for guard in access.guards]

@@ -113,7 +113,12 @@ def _maxima(x: Array, windows: Sequence[Window]) -> tuple[Array, Array]:
     key = scalar.select(x.isnan()[at], -1 - place, key)
     least = reduce(Combiner.MIN, best.shape, extents, key, inside)
     start = dot((window.start(outputs[window.dim]) for window in windows), strides)
-    return best, decode(where(least < 0, -1 - least, least)) + positions(best.shape, start)
+    found = decode(where(least < 0, -1 - least, least)) + positions(best.shape, start)
+    if all(window.offset(ONE) == 1 for window in windows):
+        return best, found
+    # Dilated taps can all miss the input. Eager then reports the first that is not before it.
+    firsts = (window.first_tap(best) * stride for window, stride in zip(windows, strides))
+    return best, where(least.eq(least.dtype.highest), functools.reduce(operator.add, firsts), found)
 
 
 def _tap_numbers(

@@ -71,7 +71,7 @@ def promote(value: Any, dtype: DType) -> Any:
     if isinstance(value, Array | Index):
         exact = dtype.is_float and not (isinstance(value, Array) and value.rank)
         return as_array(value, dtype.compute if exact else dtype)
-    return value
+    return dtype.wrap(value) if dtype.is_integer and type(value) is int else value
 
 
 def _add(names: tuple[str, ...], function: Callable[..., Any], source: Callable[..., Any]) -> None:

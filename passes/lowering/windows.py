@@ -61,6 +61,13 @@ class Window(ABC):
         first = Index.of(0)
         return self.outputs == 1 and self.start(first) == 0 and self.taps == self.extent
 
+    def first_tap(self, result: Array) -> Array:
+        """For each element of `result`, where its window's first tap past the padding is."""
+        start = self.start(result.axes[self.dim])
+        return positions(result.shape, start).maximum(
+            positions(result.shape, start % self.offset(ONE))
+        )
+
     def count(self, result: Array, margin: Int = 0) -> Array:
         """How many taps of each window lie within `margin` of the input; broadcasts to `result`."""
         shape = tuple(n if dim == self.dim else ONE for dim, n in enumerate(result.shape))

@@ -252,3 +252,20 @@ def test_an_index_out_of_range_is_an_error(function, position):
 def test_integer_division_by_zero_is_an_error():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(torch.floor_divide)(torch.tensor([4, 2]), torch.tensor([2, 0]))
+
+
+def test_a_python_integer_wraps_to_the_tensors_dtype():
+    x = torch.tensor([0, 1, 7, 200, 255], dtype=torch.uint8)
+    assert_agrees(lambda x: (x // -2, x % -3, torch.fmod(x, -3), x + -1), x)
+
+
+def test_a_dilated_window_that_misses_the_input_has_eagers_index():
+    assert_agrees(lambda x: F.max_pool2d(x, 2, 1, 1, 3, return_indices=True), noise(1, 1, 2, 2))
+
+
+def test_lookups_along_two_dims_of_one_element():
+    def function(x, index):
+        sums = x.sum((0, 1), keepdim=True).exp()
+        return sums.index_select(0, index) + sums.index_select(1, index)
+
+    assert_agrees(function, noise(9, 9, 5), torch.zeros(3, dtype=torch.int64))
