@@ -29,4 +29,4 @@ $(VENV)/installed-%: setup.py constraints.txt | $(BIN)/python
 	touch $@
 
 clean:
-	rm -rf .venv build dist npucc.egg-info .mypy_cache .pytest_cache .ruff_cache .hypothesis
+	rm -rf .venv build dist npucc.egg-info .mypy_cache .pytest_cache .ruff_cache

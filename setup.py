@@ -14,7 +14,7 @@ EXTRAS = {
     "ascend": ["ascendnpu-ir==1.2.0"],
     "bench": ["matplotlib", "onnx", "onnxruntime", "onnxscript", "transformers"],
     "examples": ["transformers"],
-    "test": ["ascendnpu-ir==1.2.0", "filecheck", "hypothesis", "lit", "mypy", "pytest", "ruff"],
+    "test": ["ascendnpu-ir==1.2.0", "filecheck", "lit", "mypy", "pytest", "ruff"],
 }
 
 
