@@ -9,7 +9,7 @@ SUBPACKAGES = ["dialects", "passes", "runtime"]
 
 # Enough to load and run a cpu artifact; docs/ahead-of-time.md shows how to install only these.
 RUNTIME = ["numpy>=1.26", "llvmlite>=0.50", "safetensors>=0.4", "ml_dtypes>=0.5"]
-COMPILER = ["torch>=2.13", "torch-mlir==20261001"]
+COMPILER = ["torch>=2.13,<2.15", "torch-mlir==20261001"]
 EXTRAS = {
     "ascend": ["ascendnpu-ir==1.2.0"],
     "bench": ["matplotlib", "onnx", "onnxruntime", "onnxscript", "transformers"],

@@ -187,6 +187,8 @@ class Grouping:
 
     def _waits_through_another(self, early: Group, late: Group) -> bool:
         """Search from both ends at once: one of them is nearly always soon done."""
+        if late in self._producers(early):
+            return False  # there is no cycle, so nothing leads back
         forwards = _beyond(early, late, self._consumers)
         backwards = _beyond(late, early, self._producers)
         return any(map(any, zip(forwards, backwards)))
