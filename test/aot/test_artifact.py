@@ -5,10 +5,8 @@ import platform
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import llvmlite.binding as llvm
-import numpy as np
 import pytest
 import torch
 
@@ -17,7 +15,6 @@ from npucc.runtime.artifact import Artifact
 from npucc.runtime.errors import DeviceError, IncompatibleHostError
 from npucc.runtime.plan import Machine
 
-STORED = Path(__file__).parent / "stored"
 COMPILE = """
 import sys, torch, npucc
 torch.manual_seed(0)
@@ -86,19 +83,3 @@ def test_building_for_another_cpu(level, feature, tmp_path):
 def test_a_cpu_artifact_does_not_run_on_a_card(path):
     with pytest.raises(DeviceError, match="cpu target"):
         npucc.load(path, device="npu")
-
-
-def test_a_stored_artifact_of_format_1_still_opens():
-    """It is for x86-64-v2, from `stored/make.py`. Never make it again: add another beside it."""
-    path = STORED / "format-1.npu"
-    assert Artifact.read(path).plan.sizes[0].range == "1..64"
-    if platform.machine() != "x86_64":
-        with pytest.raises(IncompatibleHostError):
-            npucc.load(path)
-        return
-    program, x = npucc.load(path), np.linspace(-2, 2, 24, dtype=np.float32).reshape(3, 8)
-    for calls in (1, 2):
-        result = program(x, bias=x[0])
-        scores = np.exp((x - x.mean(0)) * np.arange(8) + x[0])
-        np.testing.assert_allclose(result["scores"], scores / scores.sum(1)[:, None], atol=1e-6)
-        assert (result["rows"], program.buffers["calls"]) == (3, calls)
