@@ -9,6 +9,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from npucc.dialects.ascend.chip import CHIPS, VECTOR_CORES_PER_CUBE
 from npucc.dialects.dtypes import DType
 
 KIB = 1024
@@ -42,7 +43,7 @@ class Target:
     cpu: str = ""
     """The processor that LLVM generates code for; empty for an NPU."""
     chip: str = ""
-    """The name that the vendor's compiler knows an NPU by."""
+    """The name that the vendor's runtime knows an NPU by."""
     fuses_contracts: bool = True
     """False where a separate matrix core, with no vector unit, runs them."""
 
@@ -93,7 +94,8 @@ def _cpu(cpu: str, vector_bytes: int, registers: int, *math: str) -> Target:
     )
 
 
-def _ascend(chip: str, cores: int, megahertz: int) -> Target:
+def _ascend(chip: str) -> Target:
+    cores, megahertz = CHIPS[chip].cube_cores * VECTOR_CORES_PER_CUBE, CHIPS[chip].megahertz
     return Target(
         name="ascend910b",
         cores=cores,
@@ -119,10 +121,8 @@ TARGETS = {
     "x86-64-v3": _cpu("x86-64-v3", 32, 16, "fma"),
     "x86-64-v4": _cpu("x86-64-v4", 64, 32, "fma"),
     "armv8-a": _cpu("generic", 16, 32, "fma", "max"),
-    "ascend910b": _ascend("Ascend910B2", cores=48, megahertz=1800),
-    "ascend910b2": _ascend("Ascend910B2", cores=48, megahertz=1800),
-    "ascend910b3": _ascend("Ascend910B3", cores=40, megahertz=1800),
-    "ascend910b4": _ascend("Ascend910B4", cores=40, megahertz=1500),
+    "ascend910b": _ascend("Ascend910B2"),
+    **{chip.lower(): _ascend(chip) for chip in CHIPS},
 }
 
 

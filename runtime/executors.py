@@ -28,6 +28,6 @@ def executor_for(
         from npucc.runtime.ascend.device import Device
 
         return Device(plan, constants)
-    from npucc.runtime.ascend.simulator import Simulator
+    from npucc.runtime.simulator.executor import Simulator
 
     return Simulator(plan, constants)

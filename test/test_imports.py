@@ -32,7 +32,7 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
     strays = []
     for path in (ROOT / folder).rglob("*.py"):
         allowed = [*ALLOWED[folder], *sys.stdlib_module_names]
-        if path.is_relative_to(ROOT / "runtime" / "ascend"):
+        if any(path.is_relative_to(ROOT / "runtime" / each) for each in ("ascend", "simulator")):
             allowed += ASCEND_ONLY
         prefixes = tuple(f"{name}." for name in allowed)
         strays += [

@@ -1,6 +1,35 @@
-"""What every Ascend 910B has in common. docs/ascend.md gives the source of each figure."""
+"""The chips with the 910B's cores, `dav-c220`. docs/ascend.md gives the source of each figure."""
 
+from dataclasses import dataclass
 from enum import StrEnum
+
+
+@dataclass(frozen=True)
+class Chip:
+    """All that sets one chip apart. Each runs the kernels of any other."""
+
+    cube_cores: int
+    megahertz: int
+    built_as: str = ""
+    """Its twin, if Huawei's compiler does not know it."""
+
+
+CHIPS = {
+    "Ascend910B1": Chip(24, 1850),
+    "Ascend910B2": Chip(24, 1800),
+    "Ascend910B2C": Chip(24, 1800),
+    "Ascend910B3": Chip(20, 1800),
+    "Ascend910B4": Chip(20, 1500),
+    "Ascend910B4-1": Chip(20, 1500),
+    "Ascend910_9362": Chip(20, 1500),
+    "Ascend910_9363": Chip(20, 1500, built_as="Ascend910_9362"),
+    "Ascend910_9372": Chip(20, 1800),
+    "Ascend910_9381": Chip(24, 1800),
+    "Ascend910_9382": Chip(24, 1800),
+    "Ascend910_9391": Chip(24, 1850),
+    "Ascend910_9392": Chip(24, 1850),
+}
+"""By the name that Huawei's runtime reports."""
 
 BLOCK = 32
 """Bytes in the unit that on-chip addresses and row strides are multiples of."""

@@ -15,8 +15,8 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Result
 
-from npucc.dialects.ascend import instructions
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend import cube, instructions
+from npucc.dialects.ascend.chip import FRACTAL, Space
 from npucc.dialects.context import context
 
 Problems = Iterator[str]
@@ -37,6 +37,19 @@ def space_of(value: ir.Value) -> str | None:
 
 def shape_of(value: ir.Value) -> tuple[int, ...]:
     return tuple(value.type.shape) if is_buffer(value) else ()
+
+
+def element_bytes(value: ir.Value) -> int:
+    return instructions.ELEMENT_BITS[element_of(value)] // 8
+
+
+def may_overrun_l0b(transposed_tile: ir.Value, n: int | ir.Value) -> bool:
+    """Whether multiplying by `n` columns of this tile can go wrong. All of them never does."""
+    if isinstance(n, ir.OpResult) and n.owner.name == "arith.constant":
+        n = n.owner.attributes["value"].value
+    columns, depth = shape_of(transposed_tile)
+    known = n if isinstance(n, int) else None
+    return cube.may_overrun_l0b(columns, depth * element_bytes(transposed_tile), known)
 
 
 def broadcast_dims(source: ir.Value, destination: ir.Value) -> list[int]:
@@ -80,6 +93,21 @@ def _flat(*values: ir.Value) -> Problems:
 def _matrices(*values: ir.Value) -> Problems:
     if any(len(shape_of(value)) != 2 for value in values):
         yield "needs two-dimensional operands"
+
+
+def _in_fractals(*tiles: ir.Value) -> Problems:
+    for tile in tiles:
+        rows, columns = shape_of(tile)
+        width = instructions.per_block(element_of(tile)) if space_of(tile) == Space.L1 else FRACTAL
+        is_view = isinstance(tile.type.layout, ir.StridedLayoutAttr)
+        if is_view or not tile.type.has_static_shape or rows % FRACTAL or columns % width:
+            yield f"needs a whole buffer of {FRACTAL}x{width} fractals, not {tile.type}"
+
+
+def _contiguous_rows(matrix: ir.Value) -> Problems:
+    """Huawei's library never looks at the inner stride."""
+    if shape_of(matrix)[-1] != 1 and matrix.type.get_strides_and_offset()[0][-1] != 1:
+        yield "needs contiguous rows in global memory"
 
 
 def _broadcasts(source: ir.Value, destination: ir.Value) -> Problems:
@@ -215,6 +243,9 @@ class LoadMatrix(Transfer, name="load_matrix"):
     def problems(self) -> Problems:
         yield from self.route_problems(Space.GLOBAL, Space.L1)
         yield from _matrices(self.source, self.destination)
+        yield from _of_element(instructions.MATMUL, self.source)
+        yield from _in_fractals(self.destination)
+        yield from _contiguous_rows(self.source)
 
 
 class Fixpipe(Transfer, name="fixpipe"):
@@ -224,7 +255,9 @@ class Fixpipe(Transfer, name="fixpipe"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        return self.route_problems(Space.ACCUMULATOR, Space.GLOBAL)
+        yield from self.route_problems(Space.ACCUMULATOR, Space.GLOBAL)
+        yield from _matrices(self.source, self.destination)
+        yield from _contiguous_rows(self.destination)
 
 
 class Unary(VectorInstruction, name="unary"):
@@ -372,7 +405,8 @@ class Scan(VectorInstruction, name="scan"):
 class Matmul(Instruction, name="matmul"):
     """Adds lhs[:m, :k] @ rhs[:k, :n] to the accumulator, which it first clears if `first`.
 
-    `transposed` says for each operand whether L1 holds its transpose.
+    `transposed` says for each operand whether L1 holds its transpose. `m` and `n` may reach past
+    what was loaded, so long as those rows and columns of the result are never stored.
     """
 
     lhs: Operand[ir.MemRefType]
@@ -391,3 +425,12 @@ class Matmul(Instruction, name="matmul"):
         yield from _of_element({"f32"}, self.destination)
         yield from _same_element(self.lhs, self.rhs)
         yield from _matrices(self.lhs, self.rhs, self.destination)
+        yield from _in_fractals(self.lhs, self.rhs, self.destination)
+        flip_lhs, flip_rhs = (flag.value for flag in self.transposed)
+        rows, columns = shape_of(self.lhs)[flip_lhs], shape_of(self.rhs)[not flip_rhs]
+        if shape_of(self.destination)[0] > rows:  # the library takes their number for m
+            yield "needs no more rows in its accumulator than in its left tile"
+        if not cube.fits_l0(max(rows, columns), element_bytes(self.lhs)):
+            yield f"overflows L0 with {max(rows, columns)} rows or columns in a tile"
+        if flip_rhs and may_overrun_l0b(self.rhs, self.n):
+            yield f"may overrun L0B unless n is all {columns} columns of its transposed tile"

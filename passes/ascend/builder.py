@@ -27,7 +27,7 @@ Number: TypeAlias = int | ir.Value
 T = TypeVar("T")
 
 STORED_AS = {
-    DType.BOOL: "i8",
+    DType.BOOL: "ui8",  # every byte but 0 is true
     DType.U8: "ui8",
     DType.I8: "i8",
     DType.U16: "i16",

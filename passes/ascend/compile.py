@@ -32,6 +32,9 @@ from npucc.runtime.errors import CompileError
 
 ENTRY = "npucc_kernel"
 
+REVISION = 2
+"""Tells the runtime that a kernel keeps the rule on L0B. Those with no revision predate it."""
+
 _SMALLEST_BUDGET = 16
 
 
@@ -55,6 +58,7 @@ def compile_kernel(kernel: Graph, target: Target) -> AscendKernel:
         attributes = module.body.operations[0].attributes
         properties = {
             "entry": ENTRY,
+            "revision": REVISION,
             "chip": target.chip,
             "megahertz": target.megahertz,
             "core_type": attributes["ascend.core_type"].value,

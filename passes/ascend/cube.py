@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from npucc.dialects.ascend.chip import CAPACITY, FRACTAL, VECTOR_CORES_PER_CUBE, Space
+from npucc.dialects.ascend.ops import may_overrun_l0b
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import ZERO, Index, axes_of, axis
 from npucc.dialects.stage import Kind
@@ -111,7 +112,8 @@ def lower_cube_kernel(builder: Builder, kernel: Graph, target: Target) -> None:
             k = side(2, axis(len(grid), slabs))
             (a, flip_a), (b, flip_b) = loaded(left, m, k), loaded(right, k, n)
             first = builder.at_most(builder.axes[len(grid)], 0)
-            operands = a.memref, b.memref, first, m.count, k.count, n.count, total.memref
+            width = n.size if flip_b and may_overrun_l0b(b.memref, n.count) else n.count
+            operands = a.memref, b.memref, first, m.count, k.count, width, total.memref
             flips = ir.ArrayAttr.get([ir.BoolAttr.get(flip) for flip in (flip_a, flip_b)])
             builder.emit("ascend.matmul", *operands, transposed=flips)
         with builder.when([builder.index(slabs - 1)]):

@@ -19,7 +19,7 @@ from npucc.passes.ascend.boxes import Box, box_of, points
 from npucc.passes.ascend.steps import (
     KernelPass,
     Path,
-    Step,
+    Statement,
     filling,
     in_loops,
     ops_with_paths,
@@ -51,7 +51,7 @@ class InsertDma(KernelPass):
     target: Target
     resident: bool = True
 
-    def body(self, kernel: TileKernel) -> Iterable[Step]:
+    def body(self, kernel: TileKernel) -> Iterable[Statement]:
         room = int(self.target.scratchpad_bytes * RESIDENT_SHARE) if self.resident else 0
         body = replace_ops(kernel.body, lambda op: [op.map_accesses(_without_repeats)])
         return _Loader(tuple(body), len(kernel.grid), room).body()
@@ -70,13 +70,13 @@ Read = tuple[TileOp, Access]
 
 
 class _Loader:
-    def __init__(self, body: tuple[Step, ...], grid_rank: int, room: int) -> None:
+    def __init__(self, body: tuple[Statement, ...], grid_rank: int, room: int) -> None:
         self._body, self._grid_rank = body, grid_rank
         self._paths = dict(ops_with_paths(body))
         self._written = {op.result for op in self._paths}
         self._loads: dict[Read, _Load] = {}
         self._exact: dict[Hashable, Tensor] = {}
-        self._open: list[list[Step]] = []
+        self._open: list[list[Statement]] = []
         reads: dict[Tensor, list[Read]] = defaultdict(list)
         for op in self._paths:
             for access in op.reads:
@@ -93,7 +93,7 @@ class _Loader:
             else:
                 self._loads |= _shared(self._per_tile(reads[tensor]))
 
-    def body(self) -> tuple[Step, ...]:
+    def body(self) -> tuple[Statement, ...]:
         return self._steps(self._body)
 
     def _whole_rows(self, reads: Sequence[Read]) -> dict[Read, _Load]:
@@ -119,7 +119,7 @@ class _Loader:
                 loads[op, access] = _Load(box, home)
         return loads
 
-    def _steps(self, body: Iterable[Step]) -> tuple[Step, ...]:
+    def _steps(self, body: Iterable[Statement]) -> tuple[Statement, ...]:
         self._open.append([])
         for step in body:
             if isinstance(step, Loop):

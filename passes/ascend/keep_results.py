@@ -13,7 +13,7 @@ from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
 from npucc.dialects.tile import TileKernel, TileOp, ops_in
 from npucc.passes.ascend import steps
 from npucc.passes.ascend.bounds import loop_extents, own_extents, sweep
-from npucc.passes.ascend.steps import KernelPass, Step, own_element, replace_ops, scratch
+from npucc.passes.ascend.steps import KernelPass, Statement, own_element, replace_ops, scratch
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class KeepResults(KernelPass):
 
     target: Target
 
-    def body(self, kernel: TileKernel) -> Iterable[Step]:
+    def body(self, kernel: TileKernel) -> Iterable[Statement]:
         body = tuple(replace_ops(kernel.body, _without_resume))
         read = {tensor for op in ops_in(body) for tensor in op.operands}
         writers = {op.result: (op, path) for op, path in steps.ops_with_paths(body)}
@@ -54,7 +54,9 @@ def _without_resume(op: TileOp) -> Iterable[TileOp]:
     return steps.in_two_steps(op, op.term, partial(op.combiner.combine, scalar.load(op.write)))
 
 
-def _kept(body: tuple[Step, ...], corner: Access, tile: Tensor, depth: int) -> tuple[Step, ...]:
+def _kept(
+    body: tuple[Statement, ...], corner: Access, tile: Tensor, depth: int
+) -> tuple[Statement, ...]:
     """`body` with `tile` standing for the part of a tensor that starts at `corner`."""
     tensor = corner.tensor
 

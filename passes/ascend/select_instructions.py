@@ -8,7 +8,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, select
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tile import TileKernel, TileOp
-from npucc.passes.ascend.steps import KernelPass, Step, in_two_steps, ragged_edges, replace_ops
+from npucc.passes.ascend.steps import KernelPass, Statement, in_two_steps, ragged_edges, replace_ops
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class SelectInstructions(KernelPass):
         %c = arith.cmpi eq, %m, %b : i32
     """
 
-    def body(self, kernel: TileKernel) -> Iterable[Step]:
+    def body(self, kernel: TileKernel) -> Iterable[Statement]:
         return replace_ops(kernel.body, lambda op: map(_selected, _counting(op)))
 
 

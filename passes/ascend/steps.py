@@ -17,7 +17,7 @@ from npucc.dialects.tile import Loop, TileKernel, TileOp, ops_in
 from npucc.passes.ascend.bounds import end_set_by
 from npucc.passes.base import UnitPass
 
-Step = TileOp | Loop
+Statement = TileOp | Loop
 Path = tuple[Loop, ...]
 """The loops around an op, outermost first."""
 
@@ -27,7 +27,7 @@ class KernelPass(UnitPass):
     """Gives each tile kernel a new body, and the scratch buffers that this writes."""
 
     @abstractmethod
-    def body(self, kernel: TileKernel) -> Iterable[Step]: ...
+    def body(self, kernel: TileKernel) -> Iterable[Statement]: ...
 
     def apply(self, unit: Unit) -> list[Unit]:
         if not isinstance(unit, TileKernel):
@@ -38,7 +38,9 @@ class KernelPass(UnitPass):
         return [replace(unit, body=body, scratch=scratch)]
 
 
-def replace_ops(body: Iterable[Step], change: Callable[[TileOp], Iterable[Step]]) -> Iterator[Step]:
+def replace_ops(
+    body: Iterable[Statement], change: Callable[[TileOp], Iterable[Statement]]
+) -> Iterator[Statement]:
     for step in body:
         if isinstance(step, Loop):
             yield replace(step, body=tuple(replace_ops(step.body, change)))
@@ -46,7 +48,7 @@ def replace_ops(body: Iterable[Step], change: Callable[[TileOp], Iterable[Step]]
             yield from change(step)
 
 
-def ops_with_paths(body: Iterable[Step], path: Path = ()) -> Iterator[tuple[TileOp, Path]]:
+def ops_with_paths(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[TileOp, Path]]:
     for step in body:
         if isinstance(step, Loop):
             yield from ops_with_paths(step.body, (*path, step))
@@ -54,7 +56,7 @@ def ops_with_paths(body: Iterable[Step], path: Path = ()) -> Iterator[tuple[Tile
             yield step, path
 
 
-def in_loops(counts: Sequence[Index], *body: Step) -> tuple[Step, ...]:
+def in_loops(counts: Sequence[Index], *body: Statement) -> tuple[Statement, ...]:
     for count in reversed(counts):
         body = (Loop(count, body),)
     return body

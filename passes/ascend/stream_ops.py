@@ -13,7 +13,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel, TileOp
 from npucc.passes.ascend import steps
 from npucc.passes.ascend.ordering import axis_order
-from npucc.passes.ascend.steps import KernelPass, Step, filling, in_loops, own_element, scratch
+from npucc.passes.ascend.steps import KernelPass, Statement, filling, in_loops, own_element, scratch
 
 _BYTES_PER_POINT = 16  # a value, and the copies of it that are loaded, combined and stored
 _SHORTEST_DYNAMIC = 256
@@ -40,10 +40,10 @@ class StreamOps(KernelPass):
     budget: int | None = None
     """The bytes to plan for, if fewer than the target has."""
 
-    def body(self, kernel: TileKernel) -> Iterable[Step]:
+    def body(self, kernel: TileKernel) -> Iterable[Statement]:
         return steps.replace_ops(kernel.body, self._streamed)
 
-    def _streamed(self, op: TileOp) -> Iterable[Step]:
+    def _streamed(self, op: TileOp) -> Iterable[Statement]:
         if op.kind not in (Kind.SCAN, Kind.SCATTER) or 0 in op.extents:
             return [op]
         sizes = self._sizes(op)
@@ -106,7 +106,7 @@ def _start(scatter: TileOp) -> TileOp:
     )
 
 
-def _carrying(scan: TileOp, count: Index) -> list[Step]:
+def _carrying(scan: TileOp, count: Index) -> list[Statement]:
     (dim,), dtype, depth = scan.along, scan.result.dtype, scan.depth
     partial = scratch(scan.parallel, dtype)
     carry = scratch([ONE if n == dim else size for n, size in enumerate(scan.parallel)], dtype)
@@ -124,7 +124,7 @@ def _carrying(scan: TileOp, count: Index) -> list[Step]:
     ]
 
 
-def _accumulating(start: TileOp, scatter: TileOp, counts: Sequence[Index]) -> list[Step]:
+def _accumulating(start: TileOp, scatter: TileOp, counts: Sequence[Index]) -> list[Statement]:
     """Scatter into a buffer that holds one piece of the result, so positions count from there."""
     piece = scratch(start.parallel, start.result.dtype)
     own = scatter.axes[: len(scatter.parallel)]

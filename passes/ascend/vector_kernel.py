@@ -21,7 +21,7 @@ from npucc.passes.ascend.elements import narrowed
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.ordering import axis_order
 from npucc.passes.ascend.placement import Placement, allocate
-from npucc.passes.ascend.steps import Step, is_load, ops_with_paths, ragged_edges
+from npucc.passes.ascend.steps import Statement, is_load, ops_with_paths, ragged_edges
 from npucc.passes.ascend.vectorizer import Vectorizer
 
 _LOOKUP = 1000  # the position of the first axis that stands for an index read from data
@@ -57,7 +57,7 @@ class VectorKernel:
             builder.emit("ascend.store", words, builder.view(status, [STATUS_WORDS], offset=offset))
         builder.finish("vector", cores, self._messages)
 
-    def _steps(self, body: Iterable[Step], depth: int) -> None:
+    def _steps(self, body: Iterable[Statement], depth: int) -> None:
         builder = self._builder
         for step in body:
             if isinstance(step, Loop):

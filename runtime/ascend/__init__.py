@@ -1,1 +1,1 @@
-"""Executors for Ascend kernels: the simulator and the card."""
+"""Builds Ascend kernels for a card, and launches them on it."""

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.ascend.device_api import Card
 from npucc.runtime.ascend.device_build import BINARY_FILE
+from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import DeviceError
 from npucc.runtime.executor import Executor, Measurement
@@ -20,17 +22,23 @@ class Device(Executor):
 
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
+        for index, kernel in enumerate(plan.kernels):
+            if overruns_l0b(plan, index):
+                raise DeviceError(
+                    f"kernel {kernel.name} is from an earlier npucc, and may overrun the card's "
+                    "L0B buffer: compile the model again"
+                )
         self._card = card = _open_card(plan)
         weakref.finalize(self, card.close)
         self._lock = threading.Lock()
-        self._stubs = []
-        for kernel in plan.kernels:
-            facts = kernel.properties
-            if not card.chip.startswith(facts["chip"]):
-                raise DeviceError(f"the program is for an {facts['chip']}, not this {card.chip}")
-            self._stubs.append(
-                card.register(kernel.files[BINARY_FILE], facts["entry"], facts["core_type"])
+        if card.chip not in CHIPS:
+            raise DeviceError(f"the program runs on {', '.join(CHIPS)}, not on this {card.chip}")
+        self._functions = [
+            card.load(
+                each.files[BINARY_FILE], each.properties["entry"], each.properties["core_type"]
             )
+            for each in plan.kernels
+        ]
         *offsets, nbytes = _offsets(data.nbytes for data in constants.values())
         start = card.allocate(nbytes)
         self._weights = {buffer: start + offset for buffer, offset in zip(constants, offsets)}
@@ -42,7 +50,7 @@ class Device(Executor):
 
     def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
         plan, inputs = self.plan, len(self.plan.inputs)
-        with self._lock:
+        with self._lock, self._card.selected():
             *places, arena = self._reserve(arguments, layout.arena_bytes)
             addresses = {buffer: arena + offset for buffer, offset in layout.offsets.items()}
             addresses |= self._weights | dict(zip(plan.inputs + plan.outputs, places, strict=True))
@@ -55,7 +63,7 @@ class Device(Executor):
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         operands = next(len(each.operands) for each in self.plan.launches if each.kernel == kernel)
-        with self._lock:
+        with self._lock, self._card.selected():
             places = self._reserve(buffers, arena_bytes=0)[:-1]
             for address, data in zip(places[:operands], buffers):
                 self._card.upload(address, data)
@@ -70,7 +78,6 @@ class Device(Executor):
 
     def _reserve(self, buffers: Sequence[np.ndarray], arena_bytes: int) -> list[int]:
         """An address for each buffer, and then the arena's."""
-        self._card.select()
         offsets = _offsets(data.nbytes for data in buffers)
         nbytes = max(offsets[-1] + arena_bytes, 1)
         if nbytes > len(self._workspace):
@@ -94,10 +101,10 @@ class Device(Executor):
         cores = kernel.properties["cores"]
         numbers = [sizes[position] for position in kernel.properties["size_arguments"]]
         if (status := new_status(kernel)) is None:
-            card.launch(self._stubs[index], cores, addresses + numbers)
+            card.launch(self._functions[index], cores, addresses + numbers)
             return
         card.upload(self._status_address, status)
-        card.launch(self._stubs[index], cores, [*addresses, self._status_address, *numbers])
+        card.launch(self._functions[index], cores, [*addresses, self._status_address, *numbers])
         card.synchronize()
         card.download(self._status_address, status)
         raise_on_failure(kernel, status)
@@ -119,5 +126,5 @@ def _open_card(plan: Plan) -> Card:
 
 
 def _offsets(lengths: Iterable[int]) -> list[int]:
-    """Where each block starts when they are packed together, and then where the last one ends."""
+    """Where each buffer starts when they are packed together, and then where the last one ends."""
     return list(itertools.accumulate(map(aligned, lengths), initial=0))

@@ -88,6 +88,39 @@ def test_the_cube_multiplies_either_layout_without_copying(flips, dtype):
     assert program.plan.kernels[0].properties["core_type"] == "cube"
 
 
+@pytest.mark.parametrize(
+    ("k", "n", "dtype", "dynamic"),
+    [
+        (128, 400, torch.float16, False),
+        (128, 144, torch.bfloat16, False),
+        (64, 400, torch.float32, False),
+        (300, 464, torch.float16, True),
+    ],
+)
+def test_a_ragged_transposed_tile_is_multiplied_whole(k, n, dtype, dynamic):
+    x, w = (torch.randint(-1, 2, (rows, k)).to(dtype) for rows in (3072, n))
+    program = compiled(lambda x, w: F.linear(x, w), x, w, dynamic=dynamic)
+    assert program.plan.kernels[0].properties["tile_sizes"][1] == 256
+    assert torch.equal(program(x, w).float(), x.float() @ w.float().T)
+
+
+def test_every_byte_of_a_mask_but_zero_is_true():
+    def function(mask, x, index):
+        moved = (
+            mask.t().contiguous(),
+            mask[index],
+            mask.flatten()[index],
+            mask.scatter(0, index[None], mask),
+        )
+        counted = mask.sum(0), mask.cumsum(1), mask.all(1), mask[8:].any(0), mask.float()
+        return torch.where(mask, x, 0), ~mask, mask ^ mask.t(), *counted, *(~each for each in moved)
+
+    raw = torch.arange(256).to(torch.uint8).view(16, 16)
+    others = noise(16, 16), torch.randperm(16)
+    program = compiled(function, raw.bool(), *others)
+    assert_close(program(raw.view(torch.bool), *others), function, (raw.bool(), *others))
+
+
 def test_a_convolution_runs_on_the_cube():
     def function(x, w, b):
         return F.conv2d(x, w, b, stride=2, padding=1).relu()

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from npucc.runtime.ascend.simulator import SOURCE, SimulatedKernel
 from npucc.runtime.errors import SimulatorError
 from npucc.runtime.plan import Kernel
+from npucc.runtime.simulator.executor import SOURCE, SimulatedKernel
 
 GLOBAL, TILE = 'memref<64xf32, "gm">', 'memref<64xf32, "ub">'
 LOAD = f'"ascend.load"(%x, %zero, %a) : ({GLOBAL}, index, {TILE}) -> ()'
@@ -133,6 +133,39 @@ def test_a_core_does_not_inherit_the_scratchpad_of_the_one_before():
 def test_two_cores_writing_one_byte_is_a_race():
     message = fault_of(*BUFFERS, LOAD, EXP, STORE, cores=2)
     assert "'ascend.store' on line 7, core 1: race: it writes a byte that core 0 wrote" in message
+
+
+def product(k=4, n=4, stored=4):
+    """Loads 4x4 of x into a tile, multiplies that by itself, and stores some columns."""
+    tile, total = 'memref<16x16xf32, "l1">', 'memref<16x16xf32, "l0c">'
+    source, corner, result = (
+        f'memref<4x{columns}xf32, strided<[16, 1]>, "{space}">'
+        for columns, space in [(4, "gm"), (stored, "l0c"), (stored, "gm")]
+    )
+    cast = "memref.reinterpret_cast {} to offset: [0], sizes: [4, {}], strides: [16, 1] : {} to {}"
+    return [
+        f"%a = memref.alloc() : {tile}  %c = memref.alloc() : {total}  %t = arith.constant true",
+        *(f"%{name} = arith.constant {size} : index" for name, size in zip("mkn", (4, k, n))),
+        "%from = " + cast.format("%x", 4, GLOBAL, source),
+        "%part = " + cast.format("%c", stored, total, corner),
+        "%to = " + cast.format("%y", stored, GLOBAL, result),
+        f'"ascend.load_matrix"(%from, %a) : ({source}, {tile}) -> ()',
+        '"ascend.matmul"(%a, %a, %t, %m, %k, %n, %c) {transposed = [false, true]}',
+        f": ({tile}, {tile}, i1, index, index, index, {total}) -> ()",
+        f'"ascend.fixpipe"(%part, %to) : ({corner}, {result}) -> ()',
+    ]
+
+
+def test_the_cube_may_compute_undefined_columns_that_are_never_stored():
+    x, y = arrays()
+    kernel(*product(n=16)).run([x, y], [])
+    x, y = (each.reshape(4, 16)[:, :4] for each in (x, y))
+    np.testing.assert_allclose(y, x @ x.T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [{"n": 16, "stored": 5}, {"k": 5}], ids=str)
+def test_storing_a_product_of_undefined_elements_stops(sizes):
+    assert "'ascend.fixpipe' on line 13, core 0: read of uninit" in fault_of(*product(**sizes))
 
 
 def test_an_op_that_the_chip_lacks_is_refused():

@@ -15,8 +15,8 @@ from torch_mlir.execution_engine import ExecutionEngine
 from torch_mlir.passmanager import PassManager
 from torch_mlir.runtime import get_ranked_memref_descriptor
 
-from npucc.runtime.ascend.simulator import Simulator
 from npucc.runtime.ascend.status import new_status, raise_on_failure
+from npucc.runtime.simulator.executor import Simulator
 
 _CONVERSION = (
     "--execution-engine-convert-hivm-to-upstream",

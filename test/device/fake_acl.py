@@ -1,6 +1,6 @@
-"""A fake of libascendcl.so and libruntime.so, called through real C function pointers.
+"""A fake of libascendcl.so, called through real C function pointers.
 
-It refuses what the real ones document as errors. Its device addresses are no host addresses, and
+It refuses what the real one documents as errors. Its device addresses are no host addresses, and
 its kernels are Python functions that run only when their stream is synchronized.
 """
 
@@ -20,16 +20,17 @@ PROTOTYPES = {
     "aclInit": [P],
     "aclrtGetDeviceCount": [P],
     "aclrtSetDevice": [c_int],
+    "aclrtResetDevice": [c_int],
     "aclrtCreateStream": [P],
     "aclrtDestroyStream": [P],
     "aclrtSynchronizeStream": [P],
     "aclrtMalloc": [P, c_size_t, c_int],
     "aclrtFree": [P],
     "aclrtMemcpy": [P, c_size_t, P, c_size_t, c_int],
-    "rtDevBinaryRegister": [P, P],
-    "rtDevBinaryUnRegister": [P],
-    "rtFunctionRegister": [P, P, P, P, c_uint32],
-    "rtKernelLaunch": [P, c_uint32, P, c_uint32, P, P],
+    "aclrtBinaryLoadFromData": [P, c_size_t, P, P],
+    "aclrtBinaryUnLoad": [P],
+    "aclrtBinaryGetFunction": [P, P, P],
+    "aclrtLaunchKernelWithHostArgs": [P, c_uint32, P, P, P, c_size_t, P, c_size_t],
 }
 
 
@@ -41,6 +42,7 @@ class FakeAcl:
         self.calls, self.complaints, self.fail_at = [], [], None
         self.blocks, self.binaries, self.functions, self.magics = {}, {}, {}, []
         self.streams, self.queue, self.threads = 0, [], set()
+        self.selections = 0
         self._next_address = 0x1240_0000_0000
         for name, arguments in PROTOTYPES.items():
             setattr(self, name, CFUNCTYPE(c_int, *arguments)(partial(self._dispatch, name)))
@@ -74,6 +76,14 @@ class FakeAcl:
     def _aclrtSetDevice(self, device):
         assert 0 <= device < self.cards
         self.threads.add(threading.get_ident())
+        self.selections += 1
+
+    def _aclrtResetDevice(self, device):
+        assert device == 0 and self.selections > 0
+        self.selections -= 1
+        if not self.selections:
+            assert not (self.blocks or self.binaries or self.streams), "freed while in use"
+            self.threads.clear()
 
     def _aclrtCreateStream(self, stream):
         self.streams += 1
@@ -105,22 +115,23 @@ class FakeAcl:
             source = self.memory(source, nbytes).ctypes.data
         ctypes.memmove(destination, source, nbytes)
 
-    def _rtDevBinaryRegister(self, binary, handle):
-        magic, version, data, length = struct.unpack("IIPQ", string_at(binary, 24))
-        assert version == 0
+    def _aclrtBinaryLoadFromData(self, data, length, options, handle):
+        first, count = struct.unpack("PN", string_at(options, 16))
+        kind, magic, *reserved = struct.unpack("i4I", string_at(first, 20))
+        assert length > 0 and (count, kind) == (1, 2) and not any(reserved)
         self.magics.append(struct.pack(">I", magic))
         P.from_address(handle).value = key = (1 << 40) + len(self.calls)
         self.binaries[key] = data, length
 
-    def _rtDevBinaryUnRegister(self, handle):
+    def _aclrtBinaryUnLoad(self, handle):
         del self.binaries[handle]
-        self.functions = {stub: at for stub, at in self.functions.items() if at != handle}
 
-    def _rtFunctionRegister(self, handle, stub, stub_name, symbol, mode):
-        assert stub not in self.functions and string_at(symbol) == b"npucc_kernel" and mode == 0
-        self.functions[stub] = handle
+    def _aclrtBinaryGetFunction(self, handle, symbol, function):
+        assert handle in self.binaries and string_at(symbol) == b"npucc_kernel"
+        P.from_address(function).value = key = handle + (1 << 41)
+        self.functions[key] = handle
 
-    def _rtKernelLaunch(self, stub, cores, arguments, nbytes, descriptor, stream):
-        assert descriptor is None and stream == STREAM
-        words = struct.unpack(f"{nbytes // 8}q", string_at(arguments, nbytes))
-        self.queue.append((string_at(*self.binaries[self.functions[stub]]), cores, words))
+    def _aclrtLaunchKernelWithHostArgs(self, function, blocks, stream, config, at, nbytes, *holes):
+        assert 0 < blocks < 2**16 and stream == STREAM and config is None and holes == (None, 0)
+        words = struct.unpack(f"{nbytes // 8}q", string_at(at, nbytes))
+        self.queue.append((string_at(*self.binaries[self.functions[function]]), blocks, words))

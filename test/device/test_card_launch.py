@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from fake_acl import FakeAcl
 
+from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.ascend.device import Device
 from npucc.runtime.errors import DeviceError, KernelError
 from npucc.runtime.plan import Buffer, Kernel, Launch, Plan, Size, Slot
@@ -62,11 +63,14 @@ def chip(fake, code, cores, words):
 @pytest.fixture
 def fake(monkeypatch):
     fake = FakeAcl(chip)
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: fake)
+    real = ctypes.CDLL
+    monkeypatch.setattr(
+        ctypes, "CDLL", lambda name, *more: fake if name == "libascendcl.so" else real(name, *more)
+    )
     yield fake
     gc.collect()
     assert fake.complaints == []
-    assert not (fake.blocks or fake.binaries or fake.streams)
+    assert not (fake.blocks or fake.binaries or fake.streams or fake.selections)
 
 
 def load(plan=PLAN):
@@ -84,7 +88,7 @@ def test_call_sequence(fake):
     device = load()
     assert fake.calls == [
         *("aclInit", "aclrtGetDeviceCount", "aclrtSetDevice", "aclrtCreateStream"),
-        *("rtDevBinaryRegister", "rtFunctionRegister") * 2,
+        *("aclrtBinaryLoadFromData", "aclrtBinaryGetFunction") * 2,
         *("aclrtMalloc", "aclrtMemcpy", "aclrtMalloc"),
     ]
     assert fake.magics == [b"AICC", b"AARF"]
@@ -92,10 +96,11 @@ def test_call_sequence(fake):
     start = len(fake.calls)
     assert call(device, [90]) == [30]
     assert fake.calls[start:] == [
-        *("aclrtSetDevice", "aclrtMemcpy", "rtKernelLaunch"),
-        *("aclrtMemcpy", "rtKernelLaunch", "aclrtSynchronizeStream", "aclrtMemcpy"),
-        *("aclrtSynchronizeStream", "aclrtMemcpy"),
+        *("aclrtSetDevice", "aclrtMemcpy", "aclrtLaunchKernelWithHostArgs"),
+        *("aclrtMemcpy", "aclrtLaunchKernelWithHostArgs", "aclrtSynchronizeStream", "aclrtMemcpy"),
+        *("aclrtSynchronizeStream", "aclrtMemcpy", "aclrtResetDevice"),
     ]
+    assert fake.selections == 1
 
 
 def test_sizes_may_change_between_calls(fake):
@@ -133,6 +138,7 @@ def test_every_return_code_is_checked(fake):
         with pytest.raises(DeviceError, match=f"{name} failed with error 100000"):
             call(load(), [10])
         gc.collect(1)
+        fake.selections -= name == "aclrtResetDevice"
 
 
 def test_no_card(fake):
@@ -141,9 +147,16 @@ def test_no_card(fake):
         load()
 
 
-def test_another_chip(fake):
-    fake.chip.value = b"Ascend910B4"
-    with pytest.raises(DeviceError, match="for an Ascend910B2, not this Ascend910B4"):
+@pytest.mark.parametrize("name", CHIPS)
+def test_every_chip_of_the_family_runs_all_the_blocks(fake, name):
+    fake.chip = ctypes.create_string_buffer(name.encode())
+    assert call(load(), [10, 40]) == [10, 20]
+
+
+@pytest.mark.parametrize("name", ["Ascend910B", "Ascend310P3", "Ascend950PR_9599"])
+def test_a_chip_with_other_cores_is_refused(fake, name):
+    fake.chip = ctypes.create_string_buffer(name.encode())
+    with pytest.raises(DeviceError, match=f"not on this {name}$"):
         load()
 
 

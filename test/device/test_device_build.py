@@ -1,55 +1,47 @@
 """Huawei's own compiler builds device binaries, with a script in the place of the toolkit's."""
 
-import sys
-
 import pytest
 import torch
+import vendor
 
 import npucc
+from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.errors import CompileError, DeviceError
 
-HIVMC = """
-import pathlib, sys
-if "--version" in sys.argv:
-    print("hivmc 0.2.0")
-else:
-    source, binary = pathlib.Path(sys.argv[1]), pathlib.Path(sys.argv[sys.argv.index("-o") + 1])
-    binary.write_bytes(b"ELF of " + source.read_bytes())
-"""
 
-
-def compiled():
-    return npucc.compile(torch.nn.Softmax(1), (torch.zeros(4, 64),), target="ascend910b3")
+def compiled(target="ascend910b3"):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 48, bias=False), torch.nn.Softmax(1))
+    return npucc.compile(model, (torch.zeros(16, 64),), target=target)
 
 
 @pytest.fixture
-def install_hivmc(monkeypatch, tmp_path):
+def toolkit(monkeypatch, tmp_path):
+    """An empty folder, which is all of the PATH."""
     monkeypatch.delenv("BISHENG_INSTALL_PATH", raising=False)
-    monkeypatch.setenv("PATH", str(tmp_path))
-
-    def install(script):
-        (tmp_path / "hivmc").write_text(f"#!{sys.executable}\n{script}")
-        (tmp_path / "hivmc").chmod(0o755)
-
-    return install
+    (folder := tmp_path / "the toolkit").mkdir()
+    monkeypatch.setenv("PATH", str(folder))
+    return folder
 
 
-def test_binaries_go_into_the_artifact(install_hivmc, tmp_path):
-    install_hivmc(HIVMC)
-    compiled().save(tmp_path / "model.npu")
-    (kernel,) = npucc.load(tmp_path / "model.npu").executor.plan.kernels
-    binary = kernel.files["device.o"]
-    assert binary.startswith(b"ELF of ") and b"npucc_kernel" in binary
-    assert b'"VECTOR_CORE_COUNT", 40' in binary
+@pytest.mark.parametrize("chip", CHIPS)
+def test_binaries_for_each_chip_go_into_the_artifact(toolkit, tmp_path, chip):
+    (toolkit / "hivmc").symlink_to(vendor.fake_hivmc())
+    compiled(chip.lower()).save(tmp_path / "model.npu")
+    cube, vector = (k.files["device.o"] for k in npucc.load(tmp_path / "model.npu").plan.kernels)
+    assert b"call @mma_tile" in cube and b"/meta_op.aic.bc" in cube
+    assert b"call @vexp" in vector and b"/meta_op.aiv.bc" in vector
+    assert f'"CUBE_CORE_COUNT", {CHIPS[chip].cube_cores}'.encode() in cube
 
 
-def test_a_failure_of_the_toolkit_is_an_error(install_hivmc):
-    install_hivmc("raise SystemExit('no licence')")
+@pytest.mark.parametrize("ending", ["exit 1", "exit 0"])
+def test_a_toolkit_that_makes_no_binary_is_an_error(toolkit, ending):
+    (toolkit / "hivmc").write_text(f"#!/bin/sh\necho no licence >&2\n{ending}")
+    (toolkit / "hivmc").chmod(0o755)
     with pytest.raises(CompileError, match="no licence"):
         compiled()
 
 
-def test_without_the_toolkit_the_device_is_refused(install_hivmc, tmp_path):
+def test_without_the_toolkit_the_device_is_refused(toolkit, tmp_path):
     compiled().save(tmp_path / "model.npu")
     with pytest.raises(DeviceError, match="no device binaries.*hivmc"):
         npucc.load(tmp_path / "model.npu", device="npu")

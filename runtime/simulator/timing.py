@@ -8,9 +8,9 @@ from typing import Any
 
 from npucc.dialects.ascend.chip import BLOCK, FRACTAL, REPEAT, Space
 from npucc.dialects.ascend.instructions import runs_as_scalar_loop
-from npucc.runtime.ascend.storage import ELEMENTS, Storage, View
-from npucc.runtime.ascend.units import Core
 from npucc.runtime.executor import Event, Measurement
+from npucc.runtime.simulator.storage import ELEMENTS, Storage, View
+from npucc.runtime.simulator.units import Core
 
 MEMORY_BYTES_PER_MICROSECOND = 1.6e6
 DMA_BYTES_PER_CYCLE = 32

@@ -13,9 +13,9 @@ from torch_mlir import ir
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import CAPACITY, Space
 from npucc.dialects.ascend.footprint import claims
-from npucc.runtime.ascend.storage import ELEMENTS, Fault, Storage, View
-from npucc.runtime.ascend.timing import Clock
-from npucc.runtime.ascend.units import INSTRUCTIONS, Core
+from npucc.runtime.simulator.storage import ELEMENTS, Fault, Storage, View
+from npucc.runtime.simulator.timing import Clock
+from npucc.runtime.simulator.units import INSTRUCTIONS, Core
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "arith.addi": operator.add,
@@ -37,7 +37,7 @@ _PREDICATES = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, 
 
 
 @dataclass
-class _Frame:
+class _Machine:
     """One launch: a place for each SSA value, the running core, and the clock if it is timed."""
 
     values: list[Any]
@@ -45,7 +45,7 @@ class _Frame:
     clock: Clock | None
 
 
-Step = Callable[[_Frame], None]
+Action = Callable[[_Machine], None]
 
 
 def _place_of(op: ir.OpView) -> str:
@@ -72,27 +72,27 @@ class Interpreter:
             ELEMENTS[ops.element_of(argument)] if ops.is_buffer(argument) else None
             for argument in body.arguments
         ]
-        self._steps = self._block(body)
+        self._actions = self._block(body)
         self._slots.clear()
 
     def run(self, arguments: Sequence[Any], cores: int, clock: Clock | None = None) -> Core:
         """Run each core in turn on flat arrays and sizes, and return the traffic."""
-        frame = _Frame(list(self._initial), Core(), clock)
+        machine = _Machine(list(self._initial), Core(), clock)
         for slot, (dtype, argument) in enumerate(zip(self._arguments, arguments, strict=True)):
-            frame.values[slot] = (
+            machine.values[slot] = (
                 argument if dtype is None else Storage.over(argument, dtype).whole()
             )
         for slot, (space, shape, dtype) in self._allocations.items():
             strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
             storage = Storage.on_chip(space, math.prod(shape), dtype)
-            frame.values[slot] = storage.view(dtype, 0, shape, strides)
+            machine.values[slot] = storage.view(dtype, 0, shape, strides)
         with np.errstate(all="ignore"):
-            for frame.core.number in range(cores):
+            for machine.core.number in range(cores):
                 if clock:
-                    clock.start_core(frame.core.number)
-                for step in self._steps:
-                    step(frame)
-        return frame.core
+                    clock.start_core(machine.core.number)
+                for action in self._actions:
+                    action(machine)
+        return machine.core
 
     def _slot(self, value: ir.Value) -> int:
         if value not in self._slots:
@@ -103,12 +103,12 @@ class Interpreter:
         self._initial.append(value)
         return len(self._initial) - 1
 
-    def _block(self, block: ir.Block) -> list[Step]:
+    def _block(self, block: ir.Block) -> list[Action]:
         for argument in block.arguments:
             self._slot(argument)
-        return [step for op in block.operations if (step := self._step(op))]
+        return [action for op in block.operations if (action := self._action(op))]
 
-    def _step(self, op: ir.OpView) -> Step | None:
+    def _action(self, op: ir.OpView) -> Action | None:
         inputs = [self._slot(operand) for operand in op.operands]
         result = self._slot(op.results[0]) if len(op.results) else -1
         match op.name:
@@ -129,13 +129,13 @@ class Interpreter:
             case "memref.alloc":
                 space, dtype = Space(ops.space_of(op.result) or ""), _dtype(op.result)
                 self._allocations[result] = space, ops.shape_of(op.result), dtype
-                return lambda frame: frame.values[result].storage.marks.fill(False)
+                return lambda machine: machine.values[result].storage.marks.fill(False)
             case "memref.reinterpret_cast" | "memref.subview":
                 return self._view(op, inputs, result)
             case "ascend.bitcast":
                 return _arithmetic(_bitcast(_dtype(op.result)), inputs, result)
             case "ascend.core_id":
-                return lambda frame: frame.values.__setitem__(result, frame.core.number)
+                return lambda machine: machine.values.__setitem__(result, machine.core.number)
             case "ascend.double_buffer":
                 return _alternate(inputs[0])
             case name if name in _ARITHMETIC:
@@ -144,7 +144,7 @@ class Interpreter:
                 return self._instruction(op, inputs, result)
         raise Fault(f"{_place_of(op)}: the chip has no such instruction")
 
-    def _view(self, op: ir.OpView, inputs: list[int], result: int) -> Step:
+    def _view(self, op: ir.OpView, inputs: list[int], result: int) -> Action:
         source, *dynamic = inputs
         offsets, sizes, strides = (
             [
@@ -155,8 +155,8 @@ class Interpreter:
         )
         relative = op.name == "memref.subview"
 
-        def step(frame: _Frame) -> None:
-            values = frame.values
+        def act(machine: _Machine) -> None:
+            values = machine.values
             base: View = values[source]
             steps = tuple([values[slot] for slot in strides])
             if relative:
@@ -167,9 +167,9 @@ class Interpreter:
             shape = tuple([values[slot] for slot in sizes])
             values[result] = base.storage.view(base.dtype, offset, shape, steps)
 
-        return step
+        return act
 
-    def _instruction(self, op: ir.OpView, inputs: list[int], result: int) -> Step:
+    def _instruction(self, op: ir.OpView, inputs: list[int], result: int) -> Action:
         name, place, execute = op.name, _place_of(op), INSTRUCTIONS[op.name]
         options = {
             key: _plain(op.attributes[key])
@@ -179,19 +179,19 @@ class Interpreter:
         inputs += map(self._constant, options.values())
         label = options.get("function", name.partition(".")[2])
 
-        def step(frame: _Frame) -> None:
-            values = frame.values
+        def act(machine: _Machine) -> None:
+            values = machine.values
             operands = [values[slot] for slot in inputs]
             try:
-                value = execute(frame.core, *operands)
+                value = execute(machine.core, *operands)
             except Fault as fault:
-                raise Fault(f"{place}, core {frame.core.number}: {fault}") from None
+                raise Fault(f"{place}, core {machine.core.number}: {fault}") from None
             if result >= 0:
                 values[result] = value
-            if frame.clock:
-                frame.clock.issue(name, label, operands)
+            if machine.clock:
+                machine.clock.issue(name, label, operands)
 
-        return step
+        return act
 
 
 def _check_capacity(body: ir.Block) -> None:
@@ -213,42 +213,42 @@ def _bitcast(dtype: np.dtype) -> Callable[[View], View]:
     return lambda view: view.storage.view(dtype, view.offset, view.sizes, view.strides)
 
 
-def _arithmetic(function: Callable[..., Any], inputs: list[int], result: int) -> Step:
+def _arithmetic(function: Callable[..., Any], inputs: list[int], result: int) -> Action:
     first, last = inputs[0], inputs[-1]
 
-    def unary(frame: _Frame) -> None:
-        frame.values[result] = function(frame.values[first])
+    def unary(machine: _Machine) -> None:
+        machine.values[result] = function(machine.values[first])
 
-    def binary(frame: _Frame) -> None:
-        values = frame.values
+    def binary(machine: _Machine) -> None:
+        values = machine.values
         values[result] = function(values[first], values[last])
 
     return unary if len(inputs) == 1 else binary
 
 
-def _alternate(buffer: int) -> Step:
-    def step(frame: _Frame) -> None:
-        if frame.clock:
-            frame.clock.alternate(frame.values[buffer].storage)
+def _alternate(buffer: int) -> Action:
+    def act(machine: _Machine) -> None:
+        if machine.clock:
+            machine.clock.alternate(machine.values[buffer].storage)
 
-    return step
+    return act
 
 
-def _loop(bounds: list[int], variable: int, body: list[Step]) -> Step:
-    def step(frame: _Frame) -> None:
-        values = frame.values
+def _loop(bounds: list[int], variable: int, body: list[Action]) -> Action:
+    def act(machine: _Machine) -> None:
+        values = machine.values
         for position in range(*(values[slot] for slot in bounds)):
             values[variable] = position
             for inner in body:
-                inner(frame)
+                inner(machine)
 
-    return step
+    return act
 
 
-def _branch(condition: int, body: list[Step]) -> Step:
-    def step(frame: _Frame) -> None:
-        if frame.values[condition]:
+def _branch(condition: int, body: list[Action]) -> Action:
+    def act(machine: _Machine) -> None:
+        if machine.values[condition]:
             for inner in body:
-                inner(frame)
+                inner(machine)
 
-    return step
+    return act

@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from torch_mlir import ir
 
 from npucc.dialects.ascend.ops import ascend_context
-from npucc.runtime.ascend.interpreter import Interpreter
+from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
-from npucc.runtime.ascend.storage import Fault
-from npucc.runtime.ascend.timing import Clock
-from npucc.runtime.ascend.units import Core
 from npucc.runtime.errors import SimulatorError
 from npucc.runtime.executor import Executor, Measurement
 from npucc.runtime.plan import Kernel, Plan
+from npucc.runtime.simulator.interpreter import Interpreter
+from npucc.runtime.simulator.repair import with_whole_columns
+from npucc.runtime.simulator.storage import Fault
+from npucc.runtime.simulator.timing import Clock
+from npucc.runtime.simulator.units import Core
 
 SOURCE = "ascend.mlir"
 """The kernel's file that the simulator runs, and whose lines its errors name."""
@@ -56,7 +59,7 @@ class SimulatedKernel:
 class Simulator(Executor):
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
-        self._kernels = [SimulatedKernel(kernel) for kernel in plan.kernels]
+        self._kernels = [SimulatedKernel(_sound(plan, n)) for n in range(len(plan.kernels))]
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         self._kernels[kernel].run(buffers, sizes)
@@ -65,3 +68,10 @@ class Simulator(Executor):
         self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]
     ) -> Measurement:
         return self._kernels[kernel].measure(buffers, sizes)
+
+
+def _sound(plan: Plan, index: int) -> Kernel:
+    kernel = plan.kernels[index]
+    if overruns_l0b(plan, index):
+        return replace(kernel, files={SOURCE: with_whole_columns(kernel.files[SOURCE])})
+    return kernel

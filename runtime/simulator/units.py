@@ -1,8 +1,8 @@
 """What each instruction does to simulated memory.
 
 The vector unit works on whole tiles, padding and all, so an undefined element makes the results
-that depend on it undefined. The fault comes when one is used: stored, multiplied on the cube,
-taken as an index, or read by the scalar unit.
+that depend on it undefined. The fault comes when one is used: stored, taken as an index, or
+read by the scalar unit. So it is with the rows and columns of a product on the cube.
 """
 
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from npucc.dialects.ascend.chip import BLOCK, FRACTAL, L0_OPERAND_BYTES, Space
-from npucc.runtime.ascend.storage import Fault, View
+from npucc.dialects.ascend.chip import Space
+from npucc.runtime.simulator.storage import Fault, View
 
 Operand = View | np.generic
 
@@ -206,18 +206,16 @@ def matmul(
             raise Fault(f"out of bounds: {view} holds no {rows}x{columns} matrix")
         return values[:rows, :columns], known[:rows, :columns]
 
-    if -(-max(m, n) // FRACTAL) * FRACTAL * BLOCK > L0_OPERAND_BYTES:
-        raise Fault(f"buffer overflow: one block for each of {max(m, n)} rows does not fit L0")
     left, left_known = corner(lhs, m, k, transposed[0])
     right, right_known = corner(rhs, k, n, transposed[1])
     out, defined = corner(destination, m, n, False)
-    _require_defined(left_known, lhs)
-    _require_defined(right_known, rhs)
+    known = np.outer(left_known.all(1), right_known.all(0))
     product = left.astype(np.float32, copy=False) @ right.astype(np.float32, copy=False)
     if first:
-        out[...], defined[...] = product, True
+        out[...], defined[...] = product, known
     else:
         out += product
+        defined &= known
 
 
 def read_element(core: Core, view: View, position: int) -> Any:

@@ -1,0 +1,1 @@
+"""Runs Ascend kernels on NumPy, and estimates their time."""

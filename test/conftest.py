@@ -1,0 +1,32 @@
+"""Every Ascend kernel that a test simulates must also build for a card."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import vendor
+
+from npucc.runtime.simulator.executor import Simulator
+
+
+@pytest.fixture(scope="session", autouse=True)
+def simulated_kernels():
+    kernels, start = [], Simulator.__init__
+
+    def recording(self, plan, *others):
+        start(self, plan, *others)
+        kernels.extend(plan.kernels)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Simulator, "__init__", recording)
+        yield kernels
+
+
+@pytest.fixture(autouse=True)
+def kernels_build_for_a_card(simulated_kernels):
+    yield
+    kernels, simulated_kernels[:] = list(simulated_kernels), []
+    if kernels:
+        vendor.fake_hivmc()
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(vendor.built, kernels))
