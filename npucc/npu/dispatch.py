@@ -1,18 +1,24 @@
 """Routes every op on npu tensors to a compiled kernel."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 import npucc.ops  # noqa: F401 (defines the fused ops)
 from npucc.eager import run_op
-from npucc.npu import module
+from npucc.npu import generators, module
 from npucc.npu.memory import CPU, HostCall, is_npu
+from npucc.torch_internals.device_dispatch import (
+    base_name,
+    has_kernel,
+    kernel,
+    ops_in,
+    takes_numbers_as_tensors,
+)
+from npucc.torch_internals.operators import OpOverload, parameters
+from npucc.torch_internals.pytree import tree_leaves
 
 aten = torch.ops.aten
 
@@ -47,40 +53,33 @@ def install(library: torch.library.Library, every_op: torch.library.Library) -> 
     library.impl("_copy_from", _copy_from, "PrivateUse1")
     for key in ("Conjugate", "Negative"):  # whose fallback would copy, and so recurse for ever
         library.impl("_copy_from", torch.library.fallthrough_kernel, key)
-    library.impl("_to_copy", _to_copy, "PrivateUse1")
-    library.impl("native_dropout", _dropout, "PrivateUse1")
+    library.impl("native_dropout", generators.dropout, "PrivateUse1")
     library.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
     library.impl("_efficientzerotensor", aten.zeros.default, "PrivateUse1")
     # This keeps nn.TransformerEncoder from packing its batch into a nested tensor.
     library.impl("_nested_tensor_from_mask_left_aligned", lambda x, mask: False, "PrivateUse1")
     for op in _METADATA_OPS:
-        library.impl(op, functools.partial(op._op_dk, torch.DispatchKey.CPU), "PrivateUse1")
-    for op in filter(_is_claimed, _ops_in("aten")):
+        library.impl(op, kernel(op, "CPU"), "PrivateUse1")
+    for op in filter(_is_claimed, ops_in("aten")):
         library.impl(op, functools.partial(_run, op), "PrivateUse1")
-    for op in _ops_in("npucc"):
+    for op in ops_in("npucc"):
         for key in ("AutogradPrivateUse1", "PrivateUse1"):
             _FUSED.impl(op, functools.partial(_run_fused, op), key)
 
 
-def _ops_in(namespace: str) -> Iterator[OpOverload]:
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith(f"{namespace}::"):
-            yield torch._library.utils.lookup_op(name)
-
-
 def _is_claimed(op: OpOverload) -> bool:
     """Whether to register for the op by name, since the fallback would see only its pieces."""
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    wanted = has_kernel("CPU") or op._opname in _KEPT_WHOLE
-    return wanted and not has_kernel("CompositeImplicitAutograd") and not has_kernel("PrivateUse1")
+    wanted = has_kernel(op, "CPU") or base_name(op) in _KEPT_WHOLE
+    is_taken = has_kernel(op, "CompositeImplicitAutograd") or has_kernel(op, "PrivateUse1")
+    return wanted and not is_taken
 
 
 def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket not in _TAKE_CPU_INDICES:
         _require_one_device(op, tree_leaves((args, kwargs)))
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        kwargs = _with_generator(op, args, kwargs)
-    if not torch._C._should_allow_numbers_as_tensors(op._opname):
+    if generators.is_random(op):
+        op, args, kwargs = generators.seeded(op, args, kwargs)
+    if not takes_numbers_as_tensors(op):
         args = _with_tensors(op, args)
     call = HostCall()
     return call.to_device(call.run(run_op, op, args, kwargs, module.target()))
@@ -117,23 +116,8 @@ def _with_tensors(op: OpOverload, args: tuple) -> tuple:
 
     return tuple(
         wrapped(x) if isinstance(x, int | float | complex) and str(formal.type) == "Tensor" else x
-        for x, formal in zip(args, op._schema.arguments)
+        for x, formal in zip(args, parameters(op))
     )
-
-
-def _with_generator(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The device draws from its own generator, and leaves the CPU's sequence alone."""
-    if any(argument.name == "generator" for argument in op._schema.arguments[len(args) :]):
-        return kwargs | {"generator": kwargs.get("generator") or module.default_generator}
-    return kwargs
-
-
-def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    """torch's own has no generator to replace."""
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
-    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 
 def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
@@ -143,9 +127,3 @@ def _copy_from(source: Tensor, destination: Tensor, non_blocking: bool = False) 
         return _run(aten.copy_.default, destination, source)
     HostCall().run(Tensor.copy_, destination, source)
     return destination
-
-
-def _to_copy(x: Tensor, **options: Any) -> Tensor:
-    """A copy that does not block would ask for pinned memory, which torch cannot allocate."""
-    blocking = options | {"non_blocking": False}
-    return aten._to_copy.default._op_dk(torch.DispatchKey.CompositeExplicitAutograd, x, **blocking)

@@ -11,11 +11,17 @@ from torch import Tensor, UntypedStorage
 from torch.fx.node import map_aggregate
 
 from npucc.runtime.errors import UnsupportedError
+from npucc.torch_internals import device_storage
+from npucc.torch_internals.device_dispatch import kernel, without_autocast
+from npucc.torch_internals.device_storage import blank_tensor, borrow
 
 aten = torch.ops.aten
 
-DEVICE = torch._C._acc.create_empty_tensor((0,), torch.uint8).device  # before it has its name
+DEVICE = blank_tensor(torch.uint8).device  # before it has its name
 CPU = torch.device("cpu")
+
+# The CPU's kernel only writes metadata, so it serves both devices.
+_point_at = kernel(aten.set_.source_Storage_storage_offset, "CPU")
 
 
 def is_npu(value: Any) -> bool:
@@ -65,7 +71,7 @@ class HostCall:
         """The function's results, still on the host."""
         args = map_aggregate(args, self._to_host)
         try:
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 return function(*args)
         finally:
             self._follow_resizes()
@@ -97,8 +103,7 @@ class HostCall:
         host = result.untyped_storage()
         if host not in self._storages:
             self._storages[host] = _storage_over(host)
-        blank = torch._C._acc.create_empty_tensor((0,), result.dtype)
-        return _lay_out(blank, self._storages[host], like=result)
+        return _lay_out(blank_tensor(result.dtype), self._storages[host], like=result)
 
     def _follow_resizes(self) -> None:
         for host, storage in self._storages.items():
@@ -120,18 +125,30 @@ def install(library: torch.library.Library) -> None:
     library.impl("_lazy_clone", Tensor.clone, "PrivateUse1")
     library.impl("set_", lambda x: x.set_(UntypedStorage(device=DEVICE)), "PrivateUse1")
     library.impl("set_.source_Storage_storage_offset", _set, "PrivateUse1")
+    # `Module.to` then moves each parameter in place, so that tied weights stay tied.
+    for key in ("AutogradPrivateUse1", "PrivateUse1"):
+        library.impl("_has_compatible_shallow_copy_type", _can_exchange_data, key)
+
+
+def _can_exchange_data(*tensors: Tensor) -> bool:
+    return all(
+        (x.is_cpu or is_npu(x))
+        and x.layout == torch.strided
+        and not (x.is_quantized or x.is_nested)
+        for x in tensors
+    )
 
 
 def _new_storage(cls: Any, *args: Any, device: Any = None, **kwargs: Any) -> UntypedStorage:
     if device is not None and is_npu(torch.device(device)):
         require_device(torch.device(device))
         return _storage_over(UntypedStorage(*args, **kwargs))
-    return torch._C.StorageBase.__new__(cls, *args, device=device, **kwargs)  # type: ignore[call-arg]
+    return device_storage.new_storage(cls, *args, device=device, **kwargs)
 
 
 def _resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
     if not is_npu(storage):
-        return torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+        return device_storage.resize_storage(storage, size)
     _follow(storage, _host_of(storage).resize_(size))
     return storage
 
@@ -148,22 +165,14 @@ def _set(tensor: Tensor, storage: UntypedStorage, *layout: Any) -> Tensor:
 def _lay_out(
     tensor: Tensor, storage: UntypedStorage, like: Tensor, keep_signs: bool = False
 ) -> Tensor:
-    """Point a tensor at a storage. The CPU's kernel only writes metadata, so it serves both."""
-    layout = like.storage_offset(), like.shape, like.stride()
-    aten.set_.source_Storage_storage_offset._op_dk(torch.DispatchKey.CPU, tensor, storage, *layout)
+    _point_at(tensor, storage, like.storage_offset(), like.shape, like.stride())
     if not keep_signs:
-        torch._C._set_conj(tensor, like.is_conj())
-        torch._C._set_neg(tensor, like.is_neg())
+        device_storage.copy_signs(tensor, like)
     return tensor
 
 
-def _borrow(storage: UntypedStorage, device: torch.device) -> UntypedStorage:
-    construct: Any = torch._C._construct_storage_from_data_pointer
-    return construct(storage.data_ptr(), device, storage.nbytes())
-
-
 def _storage_over(host: UntypedStorage) -> UntypedStorage:
-    storage = _borrow(host, DEVICE)
+    storage = borrow(host, DEVICE)
     vars(storage)["allocation"] = Allocation(host)  # torch keeps attributes as long as the storage
     return storage
 
@@ -171,13 +180,11 @@ def _storage_over(host: UntypedStorage) -> UntypedStorage:
 def _host_of(storage: UntypedStorage) -> UntypedStorage:
     """A slice of a storage has no host, but its bytes are the CPU's."""
     allocation = vars(storage).get("allocation")
-    return _borrow(storage, CPU) if allocation is None else allocation.holder.untyped_storage()
+    return borrow(storage, CPU) if allocation is None else allocation.holder.untyped_storage()
 
 
 def _follow(storage: UntypedStorage, host: UntypedStorage) -> None:
     """Move a storage, and so every view of it, to where its host is after a resize."""
     if (storage.data_ptr(), storage.nbytes()) != (host.data_ptr(), host.nbytes()):
-        # torch swaps two storages only if their sizes agree or one is empty.
-        for step in (UntypedStorage(), host):
-            storage._swap_data_ptr_(_borrow(step, DEVICE))  # type: ignore[attr-defined]
+        device_storage.repoint(storage, host)
         vars(storage)["allocation"].count(host.nbytes())

@@ -1,20 +1,21 @@
 """Makes torch's spare device type, PrivateUse1, into `npu`."""
 
 import torch
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+from npucc.backend import backend, uses_npu
 from npucc.npu import (
-    accelerator,
     autocast,
-    backward,
+    collectives,
     dispatch,
-    guard,
+    generators,
     memory,
     module,
     recurrent,
     sync_batch_norm,
 )
 from npucc.runtime.errors import DeviceError
+from npucc.torch_internals import device_patches
+from npucc.torch_internals.device_registration import register_device
 
 # Registrations last as long as their library.
 _ATEN = torch.library.Library("aten", "IMPL")
@@ -28,12 +29,17 @@ def register() -> None:
             "hide that one to use npucc.npu"
         )
     module.target()
-    backward.install()
-    _setup_privateuseone_for_python_backend("npu", backend_module=module)
-    guard.make_native()
-    accelerator.install(_ATEN)
+    register_device("npu", module)
+    module.make_importable_as("torch.npu")
+    device_patches.report_memory(module.mem_get_info)
+    device_patches.keep_data_parallel_in_place()
+    device_patches.print_from_host(memory.is_npu)
+    device_patches.divert_default_backend(uses_npu, backend)  # Inductor has no code for the device
+    device_patches.construct_generators(generators.class_for)
     memory.install(_ATEN)
     dispatch.install(_ATEN, _EVERY_OP)
     autocast.install(_ATEN, _EVERY_OP)
     recurrent.install(_ATEN)
     sync_batch_norm.install(_ATEN)
+    if torch.distributed.is_available():
+        collectives.install()

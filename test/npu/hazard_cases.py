@@ -1,6 +1,7 @@
 """What crashes a naive Python device, or breaks CPU code beside it. See test_npu_device.py."""
 
 import copy
+import dataclasses
 import gc
 import io
 import multiprocessing
@@ -12,11 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import npucc.npu  # noqa: F401
+from npucc.runtime.errors import DeviceError
+from npucc.torch_internals import device_guard
 
 
 def ramp(*shape):
@@ -214,24 +218,60 @@ def test_cpu_training_and_compiling_still_work():
 def test_calls_that_ask_the_accelerator_still_work():
     torch.accelerator.synchronize()
     torch.accelerator.empty_cache()
-    assert torch.accelerator.memory_allocated() == 0
+    assert torch.accelerator.memory_allocated() == 0 < torch.accelerator.get_memory_info()[0]
+    torch.Stream().record_event().synchronize()
     assert torch.accelerator.current_stream().device == torch.device("npu", 0)
     with torch.profiler.profile() as profile:
         ramp(2).neg()
     assert "aten::neg" in {event.name for event in profile.events()}
 
 
-def test_a_gloo_process_group_still_works(tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", [None, "gloo", "hccl"])
+def test_a_process_group_serves_both_devices(backend, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group(backend, store=store, rank=0, world_size=1)
     try:
-        torch.distributed.barrier()
+        dist.barrier()
+        dist.all_gather_object(objects := [None], "text", group=dist.new_group([0]))
+        assert objects == ["text"]
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
         model(ramp(1, 2)).backward()
         assert model.module.weight.grad.tolist() == [[0, 1]]
+        gathered = [torch.empty(3, device="npu")]
+        dist.all_gather(gathered, ramp(3).npu(), async_op=True).wait()
+        dist.all_reduce(gathered[0])
+        assert gathered[0].tolist() == [0, 1, 2]
     finally:
-        torch.distributed.destroy_process_group()
+        dist.destroy_process_group()
+
+
+def test_pinned_memory_is_ordinary_memory():
+    assert torch.ones(2, pin_memory=True).tolist() == ramp(2).fill_(1).pin_memory().tolist()
+
+
+def test_a_module_moves_its_parameters_in_place():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    weight = model[1].weight = model[0].weight
+    values = weight.tolist()
+    for device in ("npu", "cpu"):
+        assert model.to(device)[0].weight is weight is model[1].weight
+        assert weight.device.type == device and weight.tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"mangled_name": "N5torch5OtherE"}, "its N5torch5OtherE is a .*PythonDeviceGuard"),
+        ({"results": {"getStream": "Device"}}, "does not declare one `virtual Device getStream`"),
+        ({"headers": ("c10/Gone.h",)}, "Gone.h"),
+    ],
+)
+def test_an_unexpected_guard_is_refused_and_left_alone(change, message, monkeypatch):
+    monkeypatch.setattr(device_guard, "GUARD", dataclasses.replace(device_guard.GUARD, **change))
+    with pytest.raises(DeviceError, match=f"cannot add its device to torch .*{message}"):
+        device_guard.make_native()
+    assert torch.accelerator.current_stream().device == torch.device("npu", 0)
 
 
 @pytest.mark.parametrize(
@@ -243,7 +283,7 @@ def test_a_gloo_process_group_still_works(tmp_path, monkeypatch):
         lambda: ramp(2).npu().set_(ramp(2).untyped_storage()),
         lambda: ramp(2).npu().to_sparse(),
         lambda: torch.quantize_per_tensor(ramp(2).npu(), 1.0, 0, torch.qint8),
-        lambda: torch.Generator("npu"),
+        lambda: torch.Generator("npu:1"),
     ],
 )
 @pytest.mark.filterwarnings("ignore")

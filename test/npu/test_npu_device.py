@@ -16,9 +16,10 @@ def python(*arguments, **environment):
     )
 
 
-@pytest.mark.parametrize("cases", ["hazard_cases.py", "op_cases.py", "stand_in_cases.py"])
+@pytest.mark.parametrize("cases", ["hazard", "op random autocast stand_in"])
 def test_cases_pass_and_the_process_exits_cleanly(cases):
-    outcome = python("-m", "pytest", "-q", "--show-capture=no", HERE / cases)
+    files = [HERE / f"{name}_cases.py" for name in cases.split()]
+    outcome = python("-m", "pytest", "-q", "--show-capture=no", *files)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
 
 

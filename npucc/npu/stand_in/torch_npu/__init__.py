@@ -1,13 +1,11 @@
 """npucc's stand-in for Huawei's `torch_npu`, with its names and defaults."""
 
-import sys
-
 from torch import Tensor
 
 from npucc import ops
 from npucc.npu import module as npu
 
-sys.modules[f"{__name__}.npu"] = npu
+npu.make_importable_as(f"{__name__}.npu")
 
 
 def npu_format_cast(x: Tensor, acl_format: int) -> Tensor:

@@ -4,8 +4,13 @@ from typing import Any
 
 import torch
 
+from npucc.torch_internals import relying_on
 
-class _Engine(torch._C._ImperativeEngine):
+with relying_on("autograd engine"):
+    from torch._C import _ImperativeEngine
+
+
+class _Engine(_ImperativeEngine):
     """Runs each backward pass on the thread that asked for it, as torch does for the CPU."""
 
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
