@@ -87,7 +87,7 @@ class Stepper:
             def body(at: Value, state: list[Value]) -> list[Value]:
                 return step(self._slots(self._bound(at, size), copies), state)
 
-            return last, builder.loop(first, last, size, state, body)
+            return last, self._loop(first, last, size, state, body)
 
         def ragged(at: Value, state: list[Value]) -> list[Value]:
             left = self.indices.bind(op("arith.subi", stop, at), Index.of(lanes))
@@ -112,9 +112,22 @@ class Stepper:
         return builder.branch(
             builder.compare(CmpIPredicate.sge, length, lanes),
             state,
-            lambda: builder.loop(done, stop, lanes, state, moved_back),
+            lambda: self._loop(done, stop, lanes, state, moved_back),
             lambda: ragged(start, state),
         )
+
+    def _loop(
+        self,
+        start: Value,
+        stop: Value,
+        step: int,
+        state: list[Value],
+        body: Callable[[Value, list[Value]], list[Value]],
+    ) -> list[Value]:
+        """A load is safe only if the body runs, so it may leave the loop but not this test."""
+        builder = self.indices.builder
+        runs = builder.compare(CmpIPredicate.slt, start, stop)
+        return builder.branch(runs, state, lambda: builder.loop(start, stop, step, state, body))
 
     @property
     def _lane(self) -> Index:
