@@ -147,6 +147,11 @@ class Index:
         return direct.union(*(quotient.dividend.axes for quotient in self.quotients))
 
     @cached_property
+    def divisions(self) -> int:
+        """How many divisions of axes this holds, nested ones included."""
+        return sum(1 + quotient.dividend.divisions for quotient in self.quotients)
+
+    @cached_property
     def as_axis(self) -> int | None:
         """The position of the axis that this is, if it is nothing more."""
         match self.terms:

@@ -37,6 +37,7 @@ FLOAT_FUNCTIONS = (
     *("sqrt", "floor", "ceil", "round", "trunc", "copysign"),
     *("exp", "expm1", "log", "log1p", "pow", "tanh", "erf", "sin", "cos", "atan", "atan2"),
 )
+_MOST_DIVISIONS = 16
 
 
 @dataclass(frozen=True)
@@ -284,6 +285,13 @@ def map_accesses(root: Scalar, change: Callable[[Access], Access]) -> Scalar:
 
 def axes_used(nodes: Iterable[Scalar]) -> frozenset[int]:
     return frozenset[int]().union(*(index.axes for node in nodes for index in node.indices))
+
+
+def is_tangled(root: Scalar) -> bool:
+    """Whether an index has grown too large to build on. Reshapes and transposes that do not
+    cancel multiply its size, so a chain of them must be cut by storing a result.
+    """
+    return any(index.divisions > _MOST_DIVISIONS for node in walk(root) for index in node.indices)
 
 
 def _rebuild(node: Scalar, args: tuple[Scalar, ...], detail: Any) -> Scalar:

@@ -58,6 +58,8 @@ def _expand(node: Scalar, inlined: dict[Tensor, Stage]) -> Scalar:
     value = source.values[0].narrow(source.result.dtype)
     if node.detail.indices != source.axes:
         value = scalar.substitute(value, dict(enumerate(node.detail.indices)))
+        if scalar.is_tangled(value):
+            return node
     return scalar.protected(value, node.detail.guards)
 
 
