@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench clean
+.PHONY: demo test fuzz bench clean
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,10 @@ test: $(VENV)/installed-test
 	$(BIN)/mypy -p npucc
 	$(BIN)/lit -sv test/lit
 	$(BIN)/pytest
+
+fuzz: $(VENV)/installed-test
+	PYTHONPATH=test $(BIN)/python -m fuzz --programs 5000
+	PYTHONPATH=test $(BIN)/python -m fuzz --programs 500 --simulator
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks

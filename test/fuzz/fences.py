@@ -1,0 +1,61 @@
+"""Runs native kernels with every buffer against pages that can be neither read nor written."""
+
+import ctypes
+import mmap
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+
+from npucc.runtime.cpu.executor import CpuExecutor
+from npucc.runtime.executor import Executor
+from npucc.runtime.expressions import Evaluator
+
+_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
+_POISON = 0xFF  # a NaN in every float type
+
+
+@contextmanager
+def fenced_kernels():
+    """Every call first runs launch by launch between fences, and then as it does for users."""
+    bind = CpuExecutor.bind
+
+    def bind_both(executor, layout, address_of):
+        fenced, plain = (
+            Executor.bind(executor, layout, address_of),
+            bind(executor, layout, address_of),
+        )
+        return lambda *arguments: (fenced(*arguments), plain(*arguments))
+
+    with mock.patch.multiple(CpuExecutor, bind=bind_both, launch=_launch):
+        yield
+
+
+def _launch(executor, kernel, buffers, sizes):
+    values, properties = Evaluator(sizes), executor.plan.kernels[kernel].properties
+    operands = len(executor.plan.kernels[kernel].reads)
+    scratch = np.full(values[properties["scratch_bytes"]], _POISON, np.uint8)
+    for result in buffers[operands:]:
+        result.fill(_POISON)
+    for at_end in (False, True):
+        *copies, room = (_fenced(each, at_end) for each in (*buffers, scratch))
+        addresses = np.array([each.ctypes.data for each in copies], np.uint64)
+        numbers = np.array(sizes, np.int64)
+        tiles = values[properties["tiles"]]
+        run = _KERNEL(executor.entries[kernel])
+        run(addresses.ctypes.data, numbers.ctypes.data, 0, tiles, room.ctypes.data)
+        assert all(map(np.array_equal, buffers[:operands], copies)), "a kernel wrote to an operand"
+    for result, copy in zip(buffers[operands:], copies[operands:]):
+        result[:] = copy
+
+
+def _fenced(data, at_end):
+    page = mmap.PAGESIZE
+    length = -(-data.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, length + 2 * page), np.uint8)
+    for fence in (memory, memory[page + length :]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), page, 0) == 0
+    start = page + (length - data.nbytes) * at_end
+    copy = memory[start : start + data.nbytes]
+    copy[:] = data
+    return copy

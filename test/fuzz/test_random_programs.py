@@ -1,0 +1,77 @@
+"""A seeded run of the differential tester, the cases that it has found, and tests of the tester."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fuzz import reference
+from fuzz.campaign import Campaign
+from fuzz.cases import Case, Input
+from fuzz.shrinking import shrink
+
+WIDE = "cpu,vector_bytes=64,registers=32,cores=2"
+
+
+def case(line, *shapes, **settings):
+    """Each of `shapes` is one input's in each call."""
+    inputs = tuple(Input(f"x{n}", "f32", each) for n, each in enumerate(shapes))
+    return Case(inputs, (f"v0 = {line}",), ("v0",), **({"threads": 2} | settings))
+
+
+FOUND = {
+    "a load above a loop that a ragged tile never enters": case(
+        "F.batch_norm(x0, None, None, training=True)", [(7, 33, 33)]
+    ),
+    "a ragged panel of a product": case("x0 @ x1", [(13, 64)], [(64, 65)], target=WIDE),
+    "a product smaller than its example": case(
+        "x2 * (x0 @ x1)",
+        [(70, 15), (132, 33), (7, 15)],
+        [(15, 65), (33, 127), (15, 2)],
+        [(70, 65), (132, 127), (7, 2)],
+        dynamic=True,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def campaign():
+    with Campaign() as running:
+        yield running
+
+
+@pytest.mark.parametrize("first", range(0, 150, 50))
+def test_random_programs_on_cpus(campaign, first):
+    assert not list(filter(None, map(campaign.report, range(first, first + 50))))
+
+
+@pytest.mark.parametrize("first", range(0, 40, 20))
+def test_random_programs_on_the_simulator(campaign, first):
+    reports = (campaign.report(seed, simulator=True) for seed in range(first, first + 20))
+    assert not list(filter(None, reports))
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_a_case_that_once_failed(campaign, name):
+    assert campaign.failure(FOUND[name]) is None
+
+
+def test_a_crash_is_a_failure_and_the_campaign_goes_on(campaign):
+    assert "crashed" in campaign.failure(case("__import__('os').abort()", [(1,)]))
+    assert campaign.failure(case("x0 + 1", [(1,)])) is None
+
+
+@pytest.mark.parametrize("error, passes", [(1e-7, True), (1e-4, False), (torch.nan, False)])
+def test_one_wrong_element_is_told_from_rounding(error, passes):
+    softmax = case("x0.softmax(-1)", [(5, 9)])
+    got = reference.eager(softmax, 0)
+    got[0][3, 4] += error
+    assert (reference.difference(softmax, 0, got) is None) == passes
+
+
+def test_shrinking_keeps_only_what_fails():
+    lines = "v0 = x0.relu()", "v1 = v0.sin()", "v2 = v1 + x1"
+    long = replace(case("", [(40, 40)], [(40,)], gradients=True), lines=lines, outputs=("v2",))
+    short = shrink(long, lambda smaller: "sin" in smaller.source)
+    assert short.lines == ("v1 = x0.sin()",) and not short.gradients
+    assert [each.shapes for each in short.inputs] == [((2, 2),)]
