@@ -1,6 +1,8 @@
-"""Imports go one way between the four folders."""
+"""Imports go one way between the folders, and only one of them reaches into torch."""
 
 import ast
+import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +19,15 @@ ALLOWED = {
 }
 # The simulator reads IR, and device binaries come from the vendor's compiler.
 ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
+
+# What is in npucc/. Each entry may import those after it, and the three folders above.
+ORDER = """
+    __main__ cli tools opt npu backend dynamo aot compiler planning capture program ops tensors
+    progress torch_internals
+""".split()  # noqa: SIM905
+# These are free of torch's private API.
+PUBLIC_TORCH_ONLY = ["backend.py", "dynamo", "tensors"]
+PRIVATE = re.compile(r"(?<!self)(?<!aten)\._[a-zA-Z]")
 
 
 def imports(path):
@@ -41,6 +52,39 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
             if not f"{name}.".startswith(prefixes)
         ]
     assert not strays
+
+
+def sources(entry):
+    return [entry] if entry.suffix == ".py" else list(entry.rglob("*.py"))
+
+
+def test_the_parts_of_the_package_import_only_what_lies_below_them():
+    strays = []
+    for entry in (ROOT / "npucc").iterdir():
+        if entry.is_symlink() or entry.stem == "__init__" or not sources(entry):
+            continue
+        above = tuple(f"npucc.{name}." for name in ORDER[: ORDER.index(entry.stem)])
+        for path in sources(entry):
+            found = [name for name in imports(path) if f"{name}.".startswith(above)]
+            strays += [f"{path.relative_to(ROOT)}: {name}" for name in found]
+    assert not strays
+
+
+@pytest.mark.parametrize("entry", PUBLIC_TORCH_ONLY)
+def test_torchs_private_api_stays_in_one_folder(entry):
+    strays = []
+    for path in sources(ROOT / "npucc" / entry):
+        tree = ast.parse(path.read_text(encoding="utf-8"))
+        names = [name for name in imports(path) if name.startswith("torch.")]
+        names += [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        strays += [f"{path.name}: {name}" for name in names if PRIVATE.search(name)]
+    assert not strays
+
+
+def test_a_torch_that_lacks_a_private_name_gives_a_clear_error(monkeypatch):
+    monkeypatch.delattr("torch._C._storage_Use_Count")
+    with pytest.raises(ImportError, match="relies on torch's .*_storage_Use_Count"):
+        runpy.run_path(ROOT / "npucc" / "torch_internals" / "storage.py")
 
 
 def test_the_runtime_and_the_command_line_import_neither_torch_nor_mlir():

@@ -7,6 +7,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.capture import nodes
+from npucc.torch_internals import operators
 
 aten = torch.ops.aten
 
@@ -24,8 +25,8 @@ _POSITIONS = {
 def arguments_of(node: Node) -> list[tuple[Any, Any]]:
     """Each argument and its type in the order of the schema, with the defaults filled in."""
     op = node.target
-    assert isinstance(op, torch._ops.OpOverload)
-    parameters = op._schema.arguments
+    assert isinstance(op, operators.OpOverload)
+    parameters = operators.parameters(op)
     given = {each.name: node.kwargs.get(each.name, each.default_value) for each in parameters}
     given.update(zip(given, node.args))
     types = [each.type for each in parameters]

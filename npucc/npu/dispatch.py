@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import npucc.ops  # noqa: F401 (defines the fused ops)
-from npucc.eager import run_op
+from npucc.dynamo.single_ops import run_op
 from npucc.npu import generators, module
 from npucc.npu.memory import CPU, HostCall, is_npu
 from npucc.torch_internals.device_dispatch import (

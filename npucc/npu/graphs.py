@@ -23,7 +23,6 @@ def compile_on_host(
     module: GraphModule, compile_graph: Callable[[GraphModule], Callable[..., Any]]
 ) -> Callable[..., Any]:
     """Compile a functional aten graph that may mix npu and CPU tensors, and returns a sequence."""
-    repeated_draws.record_values(module.graph)
     results: Any = module.graph.output_node().args[0]
     on_device = [isinstance(node, Node) and is_npu(node.meta.get("val")) for node in results]
     function = compile_graph(_hosted(module))

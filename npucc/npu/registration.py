@@ -2,12 +2,15 @@
 
 import torch
 
-from npucc.backend import backend, uses_npu
+from npucc.backend import backend
+from npucc.dynamo.graphs import uses_npu
+from npucc.dynamo.host import DEVICES
 from npucc.npu import (
     autocast,
     collectives,
     dispatch,
     generators,
+    graphs,
     memory,
     module,
     recurrent,
@@ -35,6 +38,7 @@ def register() -> None:
     device_patches.keep_data_parallel_in_place()
     device_patches.print_from_host(memory.is_npu)
     device_patches.divert_default_backend(uses_npu, backend)  # Inductor has no code for the device
+    DEVICES["npu"] = graphs.compile_on_host
     device_patches.construct_generators(generators.class_for)
     memory.install(_ATEN)
     dispatch.install(_ATEN, _EVERY_OP)

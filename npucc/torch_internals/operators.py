@@ -10,7 +10,17 @@ with relying_on("operator objects"):
     from torch._library.custom_ops import CustomOpDef
     from torch._ops import OpOverload, OpOverloadPacket
 
-__all__ = ["OpOverload", "is_custom", "overloads", "parameters", "writes_an_operand"]
+    ASSERT, ASSERT_WITH_MESSAGE = torch._assert_async, torch.ops.aten._assert_async.msg
+
+__all__ = [
+    "ASSERT",
+    "ASSERT_WITH_MESSAGE",
+    "OpOverload",
+    "is_custom",
+    "overloads",
+    "parameters",
+    "writes_an_operand",
+]
 
 _KNOWN_NAMESPACES = {"aten", "prims", "prim", "npucc", "profiler", "_c10d_functional"}
 

@@ -48,7 +48,7 @@ def test_a_dtype_that_the_target_lacks_is_refused_by_name(target, dtype, message
         ({"options": {"taget": "cpu"}}, "unknown options"),
         ({"options": {"target": "tpu"}}, "unknown target"),
         ({"options": {"fallback": "no"}}, "True or False"),
-        ({"mode": "max-autotune"}, "no modes"),
+        ({"mode": "fastest"}, "unknown mode"),
     ],
 )
 def test_bad_options_are_errors(settings, message):

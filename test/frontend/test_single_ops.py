@@ -5,7 +5,7 @@ import torch
 from agreement import assert_same, noise
 
 from npucc.dialects.targets import Target
-from npucc.eager import OpByOp, compiled_op, run_op
+from npucc.dynamo.single_ops import OpByOp, compiled_op, run_op
 from npucc.runtime.errors import FallbackWarning, UnsupportedError
 
 aten = torch.ops.aten

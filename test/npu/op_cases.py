@@ -11,8 +11,8 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import npucc.npu  # noqa: F401
-from npucc import eager, ops
-from npucc.capture import host
+from npucc import ops
+from npucc.dynamo import host, single_ops
 from npucc.runtime.errors import FallbackWarning, UnsupportedError
 
 pytestmark = pytest.mark.filterwarnings("error::npucc.runtime.errors.FallbackWarning")
@@ -72,7 +72,7 @@ def runs(monkeypatch):
         return lambda *arguments: (runs.append(target.name), function(*arguments))[1]
 
     monkeypatch.setattr(host, "compile_captured", recording)
-    eager.compiled_op.cache_clear()
+    single_ops.compiled_op.cache_clear()
     return runs
 
 
@@ -89,7 +89,7 @@ def test_a_fused_op_compiles_once_and_runs_whole(runs):
     x, gamma = torch.randn(3, 8), torch.randn(8)
     for _ in range(3):
         results = ops.add_rms_norm(x.npu(), x.npu(), gamma.npu())
-    assert len(runs) == 3 and eager.compiled_op.cache_info().misses == 1
+    assert len(runs) == 3 and single_ops.compiled_op.cache_info().misses == 1
     assert_close(moved(results, "cpu"), ops.add_rms_norm(x, x, gamma))
 
 

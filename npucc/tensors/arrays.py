@@ -12,17 +12,20 @@ import torch
 from npucc.runtime.arrays import Arrays, Form, viewed
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import POOLED_BYTES, Block, borrow, bytes_at
-
-# The guards and allocators that Inductor's wrappers use, which bypass the dispatcher.
-_guards: Any = torch._C._dynamo.guards
+from npucc.tensors.overlap import span
+from npucc.torch_internals import storage as native
+from npucc.torch_internals.tensor_kinds import is_dense, is_lazy_zero
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def _alike(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    if len(set(map(id, tensors))) == len(tensors):
+        return native.guard(*tensors)
+    each = list(map(native.guard, tensors))  # torch's guard refuses a tensor that it sees twice
+    return lambda *arguments: all(map(operator.call, each, arguments))
 
 
 class _TensorBlock(Block):
@@ -30,22 +33,22 @@ class _TensorBlock(Block):
 
     def __init__(self, nbytes: int) -> None:
         self._storage = torch.UntypedStorage(nbytes, device="cpu")
-        self._handle, self.address = self._storage._cdata, self._storage.data_ptr()
+        self._handle, self.address = native.handle(self._storage), self._storage.data_ptr()
         self._nbytes = nbytes
         self._templates: dict[torch.dtype, torch.Tensor] = {}
         self._own_references = 0
 
     def view(self, dtype: torch.dtype, form: Form) -> torch.Tensor:
         if dtype not in self._templates:
-            with torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-                template = _guards._empty_strided_cpu((0,), (1,), dtype).set_(self._storage)
+            with native.without_dispatch_modes(), torch.inference_mode(False):
+                template = native.empty_strided((0,), (1,), dtype).set_(self._storage)
             self._templates[dtype] = template
             self._own_references = sys.getrefcount(self._storage)
-        return _guards._reinterpret_tensor(self._templates[dtype], form.shape, form.strides, 0)
+        return native.reinterpret(self._templates[dtype], form.shape, form.strides, 0)
 
     def is_idle(self) -> bool:
         return (
-            torch._C._storage_Use_Count(self._handle) == 1 + len(self._templates)
+            native.use_count(self._handle) == 1 + len(self._templates)
             and sys.getrefcount(self._storage) == self._own_references
         )
 
@@ -67,25 +70,36 @@ class Tensors(Arrays):
             raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
         if not value.is_cpu:
             raise InputError(f"{name} is on {value.device}, but the program takes CPU tensors")
-        is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if is_wrapper or value.is_nested or not torch._C._has_storage(value):
+        if not is_dense(value):
             raise InputError(f"{name} must be a dense tensor with memory of its own")
+        needed = span(value) and span(value) + value.storage_offset() * value.itemsize
+        if (held := value.untyped_storage().nbytes()) < needed and not is_lazy_zero(value):
+            raise InputError(f"{name} needs a storage of {needed} bytes, but its own has {held}")
         return dtype_name(value.dtype)
 
     def fits(self, value: Any, form: Form) -> bool:
-        is_plain = not (value.is_neg() or value._is_zerotensor())
+        is_plain = not (value.is_neg() or is_lazy_zero(value))
         return is_plain and form.is_laid_out_as(value.stride())
 
     def guard(self, values: Sequence[Any]) -> Callable[..., bool]:
-        if len(set(map(id, values))) == len(values):
-            return _guard(*values)
-        each = list(map(_guard, values))  # torch's guard refuses a tensor that it sees twice
-        return lambda *arguments: all(map(operator.call, each, arguments))
+        alike = _alike(values)
+        extents = [(n, x.itemsize, span(x)) for n, x in enumerate(values) if x.numel()]
+
+        def accepts(*arguments: Any) -> bool:
+            if not alike(*arguments):
+                return False
+            for position, itemsize, nbytes in extents:  # a storage can be freed under its tensor
+                x = arguments[position]
+                if x.untyped_storage().nbytes() < x.storage_offset() * itemsize + nbytes:
+                    return False
+            return True
+
+        return accepts
 
     def allocator(self, form: Form) -> Callable[[], torch.Tensor]:
         dtype = getattr(torch, form.dtype)
         if form.nbytes not in POOLED_BYTES:
-            return functools.partial(_guards._empty_strided_cpu, form.shape, form.strides, dtype)
+            return functools.partial(native.empty_strided, form.shape, form.strides, dtype)
         view = functools.partial(_TensorBlock.view, dtype=dtype, form=form)
         return functools.partial(borrow, _TensorBlock, form.nbytes, view)
 
@@ -95,9 +109,7 @@ class Tensors(Arrays):
 
     def as_numpy(self, value: Any) -> np.ndarray:
         value = value.resolve_neg()  # not by `.numpy()`, after which a tensor can never be resized
-        shape, strides = tuple(value.shape), value.stride()
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides))
-        nbytes = (last + 1) * value.itemsize if value.numel() else 0
+        shape, strides, nbytes = tuple(value.shape), value.stride(), span(value)
         form = Form("", dtype_name(value.dtype), shape, strides, nbytes)
         return viewed(bytes_at(value.data_ptr(), nbytes, owner=value), form)
 

@@ -14,6 +14,7 @@ from npucc.capture import nodes
 from npucc.capture.support import obstacle
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
+from npucc.dynamo.custom_ops import require_fresh
 
 aten = torch.ops.aten
 
@@ -26,7 +27,12 @@ _BOOKKEEPING = {
     aten._local_scalar_dense.default,
     aten.sym_constrain_range.default,
     aten.sym_constrain_range_for_size.default,
+    require_fresh,
 }
+
+REBIND = aten.set_.source_Tensor
+WRITES = {aten.copy_.default, REBIND}
+"""How a graph that is otherwise functional changes its inputs."""
 
 
 @dataclass(eq=False)
@@ -55,6 +61,8 @@ class Partition:
     def _place(self, node: Node) -> None:
         if node.op != "call_function":
             self._run_on_host(node)
+        elif node.target in WRITES:
+            self._run_on_host(node, after_all_reads=True)
         elif nodes.is_derived_number(node):
             pass
         elif nodes.is_getitem(node):
@@ -86,10 +94,10 @@ class Partition:
         region.members.append(node)
         self._homes[node] = region
 
-    def _run_on_host(self, node: Node) -> None:
+    def _run_on_host(self, node: Node, after_all_reads: bool = False) -> None:
         """Host nodes keep their order, and go ahead of the open region unless they read it."""
         self._export_operands(node, reader=None)
-        if self._open.results:
+        if self._open.results or (after_all_reads and self._open.members):
             self.steps.append(self._open)
             self._open = Region()
         self.steps.append(node)

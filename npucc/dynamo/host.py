@@ -10,82 +10,117 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.printers import PythonPrinter
 
 from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
-from npucc.capture.partition import Partition, Region
 from npucc.capture.support import describe, report_fallback
 from npucc.compiler import compile_captured
 from npucc.dialects.targets import Target
+from npucc.dynamo.fallback import report_failure
+from npucc.dynamo.partition import REBIND, Partition, Region
+from npucc.runtime.errors import UnsupportedError
+from npucc.torch_internals.repeated_draws import record_values
+from npucc.torch_internals.symbols import PythonPrinter, spellings
 
 _MODULES = [{"math": math, "torch": torch}]  # what the printed expressions of sizes refer to
+
+DEVICES: dict[str, Callable[..., Callable[..., Any]]] = {}
+"""For each device whose memory is the host's: how it compiles a graph, given how the host does."""
 
 
 def compile_graph(module: GraphModule, target: Target, fallback: bool) -> Callable[..., Any]:
     """Compile a functional aten graph to a function with the same arguments and results."""
-    if any(x.device.type == "npu" for node in module.graph.nodes for x in nodes.tensors(node)):
-        from npucc.npu.graphs import compile_on_host  # importing it registers the device
-
-        return compile_on_host(module, lambda hosted: compile_graph(hosted, target, fallback))
-    partition = Partition(module.graph, target)
+    try:
+        record_values(module.graph)
+        devices = {x.device.type for node in module.graph.nodes for x in nodes.tensors(node)}
+        for device in devices & DEVICES.keys():
+            if module.graph.find_nodes(op="call_function", target=REBIND):
+                raise UnsupportedError(f"npucc cannot give an input on {device} another storage")
+            return DEVICES[device](module, lambda hosted: compile_graph(hosted, target, fallback))
+        partition = Partition(module.graph, target)
+        if partition.fallbacks and not fallback:
+            report_fallback(describe(partition.fallbacks), allowed=False)
+        function = _Host(module, partition, target).function()
+    except Exception as error:
+        report_failure(error, fallback)
+        module.recompile()
+        return module.forward
     if partition.fallbacks:
-        report_fallback(describe(partition.fallbacks), fallback)
-    host = _Host(module, partition, target)
-    for step in partition.steps:
-        if isinstance(step, Region):
-            host.call_region(step)
-        else:
-            host.run(step)
-    return GraphModule(host.attributes, host.graph).forward
+        report_fallback(describe(partition.fallbacks), allowed=True)
+    return function
 
 
 class _Host:
     """Builds the FX graph that runs on the host."""
 
     def __init__(self, module: GraphModule, partition: Partition, target: Target) -> None:
-        self.graph = Graph()
-        self.attributes: dict[str, Any] = {}
+        self._graph = Graph()
+        self._attributes: dict[str, Any] = {}
         self._module = module
-        self._views = partition.bases
+        self._steps, self._views = partition.steps, partition.bases
         self._target = target
         self._copies: dict[Node, Node] = {}
         self._symbols: dict[sympy.Basic, Node] = {}
 
-    def run(self, node: Node) -> None:
+    def function(self) -> Callable[..., Any]:
+        for step in self._steps:
+            if not isinstance(step, Region):
+                self._run(step)
+            elif step.results:
+                self._call_region(step)
+        return self._only_call() or GraphModule(self._attributes, self._graph).forward
+
+    def _only_call(self) -> Callable[..., Any] | None:
+        """The region's own function, if the host would just pass arguments and results along."""
+        inputs = self._graph.find_nodes(op="placeholder")
+        steps = [node for node in self._graph.nodes if node.op != "placeholder"]
+        if len(steps) < 4 or steps[1].target is not operator.call:
+            return None
+        function, call, *results, output = steps
+        is_direct = (
+            list(call.args) == [function, *inputs]
+            and all(map(nodes.is_getitem, results))
+            and list(output.args[0]) == results
+        )
+        return self._attributes[function.target] if is_direct else None
+
+    def _run(self, node: Node) -> None:
+        if node.target is REBIND:  # views keep the old storage
+            for view in [view for view, base in self._views.items() if base is node.args[0]]:
+                self._fetch(view)
         if node.op == "get_attr":
             name = str(node.target)
-            self.attributes[name] = operator.attrgetter(name)(self._module)
-        copy = self._copies[node] = self.graph.node_copy(node, self._fetch)
+            self._attributes[name] = operator.attrgetter(name)(self._module)
+        copy = self._copies[node] = self._graph.node_copy(node, self._fetch)
         self._bind_symbols(nodes.value(node), copy)
 
-    def call_region(self, region: Region) -> None:
+    def _call_region(self, region: Region) -> None:
         graph, operands = self._extract(region)
         captured = import_graph(graph)
         arguments = [self._operand(node, graph) for node in operands]
         arguments += [self._number(symbol) for symbol in captured.free_symbols]
         results = self._call(compile_captured(captured, self._target), *arguments)
         for position, node in enumerate(region.results):
-            self._copies[node] = self.graph.call_function(operator.getitem, (results, position))
+            self._copies[node] = self._graph.call_function(operator.getitem, (results, position))
             offset = nodes.value(node).storage_offset()
             if any(map(nodes.is_view, node.users)) and not statically_known_true(offset == 0):
                 moved = (self._copies[node], self._number(offset))
-                self._copies[node] = self.graph.call_function(_at_offset, moved)
+                self._copies[node] = self._graph.call_function(_at_offset, moved)
 
     def _extract(self, region: Region) -> tuple[Graph, list[Node]]:
         """The region as a graph of its own, and the nodes that feed its tensor placeholders."""
         graph, operands = Graph(), []
         copies: dict[Node, Node] = {}
-        first = graph._root
+        last_input: Node | None = None
 
         def fetch(node: Node) -> Node:
-            nonlocal first
+            nonlocal last_input
             for missing in self._views_down_to(node, copies):
                 copies[missing] = graph.node_copy(missing, fetch)
             if node not in copies:
-                with graph.inserting_after(first):
-                    first = copies[node] = graph.placeholder(node.name)
-                first.meta["val"] = nodes.value(node)
+                with graph.inserting_after(last_input) if last_input else graph.inserting_before():
+                    last_input = copies[node] = graph.placeholder(node.name)
+                last_input.meta["val"] = nodes.value(node)
                 if nodes.is_operand(node):
                     operands.append(node)
             return copies[node]
@@ -107,30 +142,33 @@ class _Host:
             return self._copies[node]
         number = (self._fetch(node),)
         options: dict[str, Any] = {"dtype": float_dtype(region), "device": "cpu"}
-        return self.graph.call_function(torch.scalar_tensor, number, options)
+        return self._graph.call_function(torch.scalar_tensor, number, options)
 
     def _fetch(self, node: Node) -> Any:
         """The host's value for a node, making the views and numbers that it does not have yet."""
         if nodes.is_derived_number(node):
             return self._number(nodes.value(node))
         for view in self._views_down_to(node, self._copies):
-            self._copies[view] = self.graph.node_copy(view, self._fetch)
+            self._copies[view] = self._graph.node_copy(view, self._fetch)
         return self._copies[node]
 
     def _bind_symbols(self, value: Any, holder: Node) -> None:
         def bind(number: Any, read: Callable[[], Node]) -> None:
             if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
-                for symbol in (number.node.expr, number.node._expr):
+                for symbol in spellings(number):
                     if symbol.is_Symbol and symbol not in self._symbols:
                         self._symbols[symbol] = read()
 
         bind(value, lambda: holder)
+        if isinstance(value, torch.SymBool):  # torch spells an unknown bool as `u0 == 1`
+            for symbol in value.node.expr.free_symbols - self._symbols.keys():
+                self._symbols[symbol] = self._graph.call_function(int, (holder,))
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             for method, numbers in (("size", value.shape), ("stride", value.stride())):
                 for dim, number in enumerate(numbers):
-                    bind(number, functools.partial(self.graph.call_method, method, (holder, dim)))
+                    bind(number, functools.partial(self._graph.call_method, method, (holder, dim)))
             bind(
-                value.storage_offset(), lambda: self.graph.call_method("storage_offset", (holder,))
+                value.storage_offset(), lambda: self._graph.call_method("storage_offset", (holder,))
             )
 
     def _number(self, number: Any) -> Any:
@@ -145,9 +183,9 @@ class _Host:
         return self._symbols[expression]
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Node:
-        name = f"npucc_function_{len(self.attributes)}"
-        self.attributes[name] = function
-        return self.graph.call_function(operator.call, (self.graph.get_attr(name), *arguments))
+        name = f"npucc_function_{len(self._attributes)}"
+        self._attributes[name] = function
+        return self._graph.call_function(operator.call, (self._graph.get_attr(name), *arguments))
 
 
 def _at_offset(tensor: torch.Tensor, offset: int) -> torch.Tensor:

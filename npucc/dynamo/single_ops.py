@@ -2,23 +2,28 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._guards import TracingContext, tracing
-from torch._ops import OpOverload
-from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from npucc.capture.nodes import lowering_name
 from npucc.capture.support import report_fallback, tensor_obstacle
-from npucc.capture.tracing import compile_module
 from npucc.dialects.targets import Target
+from npucc.dynamo.tracing import PLAIN, compile_module
 from npucc.runtime.errors import UnsupportedError
+from npucc.torch_internals.aot_autograd import UNTRACEABLE, without_dynamo
+from npucc.torch_internals.dispatcher import TorchDispatchMode, as_at_top_level
+from npucc.torch_internals.operators import OpOverload, is_custom, parameters
+from npucc.torch_internals.pytree import (
+    TreeSpec,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
+from npucc.torch_internals.tensor_kinds import is_dense
 
 aten = torch.ops.aten
 
@@ -39,12 +44,6 @@ _ARITHMETIC = {
     for suffix in ("", "_")
 }
 
-_UNTRACEABLE = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
-
 
 def run_op(
     op: OpOverload,
@@ -57,8 +56,7 @@ def run_op(
 
     The first call with each signature compiles. Complex operands are always an error.
     """
-    is_view = op.is_view or torch.Tag.inplace_view in op.tags
-    if is_view or op.namespace == "profiler" or op.overloadpacket in _COMPUTE_NOTHING:
+    if _computes_nothing(op):
         return op(*args, **kwargs)
     leaves, structure = tree_flatten((tuple(args), dict(kwargs)))
     signature = tuple(_describe(leaf, op.overloadpacket in _ARITHMETIC) for leaf in leaves)
@@ -76,6 +74,11 @@ def run_op(
     return function(leaves, args, kwargs)
 
 
+def _computes_nothing(op: OpOverload) -> bool:
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags
+    return is_view or op.namespace in ("prim", "profiler") or op.overloadpacket in _COMPUTE_NOTHING
+
+
 def _reject_as_eager(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Raise eager's error, if any. Tracing words its own differently, and accepts more empties."""
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
@@ -84,14 +87,34 @@ def _reject_as_eager(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, A
 
 
 class OpByOp(TorchDispatchMode):
-    """A context in which every op goes through `run_op`."""
+    """A context in which every op goes through `run_op`, unless it would fall back in a graph."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, target: Target, fallback: bool) -> None:
         super().__init__()
-        self._settings = target, fallback
+        self._target, self._fallback = target, fallback
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return run_op(op, args, kwargs or {}, *self._settings)
+        kwargs = kwargs or {}
+        if types and isinstance(op, OpOverload):
+            return NotImplemented  # the subclass goes first, and we see the ops on its parts
+        if not (reason := self._obstacle(op, tree_leaves((args, kwargs)))):
+            return run_op(op, args, kwargs, self._target, self._fallback)
+        report_fallback(f"  {lowering_name(op)}: {reason}", self._fallback)
+        return op(*args, **kwargs)
+
+    def _obstacle(self, op: Any, operands: list[Any]) -> str | None:
+        if isinstance(op, OpOverload) and _computes_nothing(op):
+            return None
+        if is_custom(op) or not isinstance(op, OpOverload):
+            return "no lowering"
+        for x in operands:
+            if isinstance(x, torch.Tensor) and (problem := tensor_obstacle(x, self._target)):
+                return problem
+            if isinstance(x, torch.Tensor) and not (type(x) in PLAIN and is_dense(x)):
+                return "a tensor is not a plain one"
+        return None
 
 
 @dataclass(frozen=True)
@@ -135,7 +158,7 @@ class _Call(torch.nn.Module):
     def __init__(self, op: OpOverload, structure: TreeSpec, signature: Sequence[Any]) -> None:
         super().__init__()
         self._op, self._structure, self._signature = op, structure, signature
-        self.outs = [argument.name for argument in op._schema.arguments if argument.is_out]
+        self.outs = [argument.name for argument in parameters(op) if argument.is_out]
 
     def forward(self, *tensors: torch.Tensor) -> list[Any]:
         given = iter(tensors)
@@ -166,15 +189,13 @@ def compiled_op(
             results = [_write(kwargs[name], result) for name, result in zip(call.outs, results)]
         return tree_unflatten(results, call.result_structure)
 
-    with _as_at_top_level():
+    with as_at_top_level():
         examples = [variable.example() for variable in variables.values()]
         for example in examples:
             if example.is_complex() and (problem := tensor_obstacle(example, target)):
                 raise UnsupportedError(f"{lowering_name(op)}: {problem}")
-        floats = ShapeEnv() if _FLOAT in signature else None
-        mode = fake_tensor.FakeTensorMode(shape_env=floats, static_shapes=True)
-        with tracing(TracingContext(mode)), contextlib.suppress(*_UNTRACEABLE):
-            if not any("Generator" in str(each.type) for each in op._schema.arguments):
+        with without_dynamo(_FLOAT in signature), contextlib.suppress(*UNTRACEABLE):
+            if not any("Generator" in str(each.type) for each in parameters(op)):
                 traced = compile_module(call, examples, target, fallback)
                 return compiled
     report_fallback(f"  {lowering_name(op)}: no lowering", fallback)
@@ -188,18 +209,3 @@ def _as_tensor(value: Any) -> torch.Tensor:
 
 def _write(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
-
-
-@contextlib.contextmanager
-def _as_at_top_level() -> Iterator[None]:
-    """Undo what the dispatcher switched off on its way down to us, since tracing needs it all."""
-    keys: Any = torch._C.DispatchKey
-    included = torch._C.DispatchKeySet(keys.BackendSelect).add(keys.ADInplaceOrView)
-    excluded = torch._C.DispatchKeySet(keys.AutocastCPU).add(keys.AutocastPrivateUse1)
-    with (
-        _disable_current_modes(),
-        torch.inference_mode(False),
-        torch._C._ForceDispatchKeyGuard(included, excluded),
-        torch.no_grad(),
-    ):
-        yield

@@ -1,0 +1,115 @@
+"""Trace a module to functional aten graphs with AOTAutograd, and compile each of them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    guard_scalar,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
+
+from npucc.capture import nodes
+from npucc.capture.decompositions import decompositions
+from npucc.dialects.targets import Target
+from npucc.dynamo import custom_ops
+from npucc.dynamo.backward import compile_backward
+from npucc.dynamo.host import compile_graph
+from npucc.dynamo.saved import copy_overwritten
+from npucc.tensors.overlap import writes_overlap
+from npucc.torch_internals.aot_autograd import Effects, mark_dynamic, trace
+from npucc.torch_internals.dispatcher import is_autocast_on, without_modes
+from npucc.torch_internals.symbols import is_ragged
+
+aten = torch.ops.aten
+
+_SIZE_LIMIT = 2**31 - 1  # below this, positions along a dimension are 32-bit integers
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True)
+class Traced:
+    """A compiled module, which is right as long as the inputs that it writes overlap no other."""
+
+    function: Callable[..., Any]
+    written: frozenset[int]
+
+
+class OverlappingInputs(Exception):
+    """The example inputs already break that condition."""
+
+
+def compile_module(
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    target: Target,
+    fallback: bool,
+    check_aliases: bool = False,
+) -> Traced:
+    """Compile a module that takes and returns flat values, inside Dynamo or `without_dynamo`."""
+    written: frozenset[int] = frozenset()
+    bare = None
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    is_plain = all(type(x) in PLAIN for x in tensors)
+    records_history = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    may_go_bare = is_plain and not records_history and not is_autocast_on()
+
+    def compile_forward(graph: GraphModule, effects: Effects) -> Callable[..., Any]:
+        nonlocal written, bare
+        same_inputs = effects.input_count == len(inputs)  # else some were opened or merged
+        if effects.written:
+            written = effects.written if same_inputs else frozenset(range(len(inputs)))
+            if writes_overlap(inputs, written):
+                raise OverlappingInputs
+        _add_guards(graph.graph)
+        if check_aliases:
+            custom_ops.check_results(graph.graph)
+        function = compile_graph(graph, target, fallback)
+        # A device's tensors are written through aliases, so only the wrappers can tell autograd.
+        hides_writes = bool(written) and not all(x.is_cpu for x in tensors)
+        if may_go_bare and same_inputs and not (effects.needs_wrappers or hides_writes):
+            bare = _marking(function, effects.dynamic_dims) if effects.dynamic_dims else function
+        return function if is_plain else _without_modes(function)
+
+    backward = functools.partial(compile_backward, target=target, fallback=fallback)
+    wrapped = trace(module, inputs, decompositions(), compile_forward, backward, copy_overwritten)
+    return Traced(bare or wrapped, written)
+
+
+def _add_guards(graph: Graph) -> None:
+    """Assume what makes kernels simpler. Dynamo compiles again for a call that breaks it."""
+    for size in map(nodes.value, graph.find_nodes(op="placeholder")):
+        is_number = isinstance(size, torch.SymInt) and not is_ragged(size)
+        if is_number and statically_known_true(size >= 0):
+            guard_or_false(size < _SIZE_LIMIT)
+    for node in graph.find_nodes(op="call_function", target=aten.linalg_vector_norm.default):
+        for order in nodes.values(node.args[1:2]):
+            if not has_free_unbacked_symbols(order):
+                guard_scalar(order)
+
+
+def _without_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTAutograd watches the first call with a dispatch mode that refuses tensor subclasses."""
+
+    def run(*inputs: Any) -> Any:
+        with without_modes():
+            return function(*inputs)
+
+    return run
+
+
+def _marking(function: Callable[..., Any], dims: dict[int, set[int]]) -> Callable[..., Any]:
+    """Have results say which of their dims are dynamic, for the graph that reads them next."""
+
+    def marked(*inputs: Any) -> Any:
+        results = function(*inputs)
+        for position, dynamic in dims.items():
+            mark_dynamic(results[position], dynamic)
+        return results
+
+    return marked

@@ -1,0 +1,138 @@
+"""AOTAutograd, which turns a module into functional aten graphs for the two passes."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from npucc.torch_internals import relying_on
+from npucc.torch_internals.dynamo import compile_lock, takes_a_list
+
+with relying_on("AOTAutograd"):
+    from torch._functorch import config
+    from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+    from torch._functorch._aot_autograd.runtime_wrappers import (
+        mark_dynamo_propagated_dynamic_indices as mark_dynamic,
+    )
+    from torch._functorch._aot_autograd.schemas import OutputType, PlainTensorMeta
+    from torch._functorch.aot_autograd import aot_module_simplified, make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+    from torch._guards import TracingContext, tracing
+    from torch._subclasses import fake_tensor
+
+    UNTRACEABLE = (
+        fake_tensor.DataDependentOutputException,
+        fake_tensor.DynamicOutputShapeException,
+        fake_tensor.UnsupportedOperatorException,
+    )
+
+__all__ = [
+    "UNTRACEABLE",
+    "Effects",
+    "is_gradient",
+    "mark_dynamic",
+    "trace",
+    "without_dynamo",
+]
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a forward graph does besides computing fresh results."""
+
+    input_count: int
+    written: frozenset[int]
+    dynamic_dims: dict[int, set[int]]  # by the position of the result
+    needs_wrappers: bool  # if not, they only mark those dims, and cost microseconds a call
+
+
+def trace(
+    module: torch.nn.Module,
+    inputs: Sequence[Any],
+    decompositions: Mapping[Any, Function],
+    compile_forward: Callable[[GraphModule, Effects], Function],
+    compile_backward: Callable[[GraphModule], Function],
+    protect_saved: Callable[[Graph, int, set[Node]], None],
+) -> Function:
+    """The module as a function over its compiled graphs, which end with their writes to inputs."""
+
+    def forward(gm: GraphModule, example_inputs: Any) -> Function:
+        # No kernel overwrites a saved tensor, so any backward pass may retain its graph.
+        (_metadata().bw_donated_idxs or []).clear()
+        return make_boxed_func(compile_forward(gm, _effects(training=True)))
+
+    def inference(gm: GraphModule, example_inputs: Any) -> Function:
+        return make_boxed_func(compile_forward(gm, _effects(training=False)))
+
+    @torch.compiler.disable
+    def backward(gm: GraphModule, example_inputs: Any) -> Function:
+        with compile_lock:  # this runs in the first backward pass, when Dynamo has let go of it
+            return torch.compiler.disable(make_boxed_func(compile_backward(gm)))
+
+    def partition(joint: GraphModule, *args: Any, **options: Any) -> tuple[GraphModule, ...]:
+        results = joint.graph.output_node().meta["desc"]
+        written = [x.mutated_input for x in results if isinstance(x, InputMutationAOTOutput)]
+        graphs = min_cut_rematerialization_partition(joint, *args, **options)
+        inputs = graphs[0].graph.find_nodes(op="placeholder")
+        written_later = {node for node in inputs if node.meta.get("desc") in written}
+        protect_saved(graphs[0].graph, options["num_fwd_outputs"], written_later)
+        graphs[0].recompile()
+        return graphs
+
+    # By default it traces the backward pass under the autocast of the forward one, unlike eager.
+    autocast = config.backward_pass_autocast
+    with config.patch(backward_pass_autocast="off" if autocast == "same_as_forward" else autocast):
+        function = aot_module_simplified(
+            module,  # type: ignore[arg-type]
+            inputs,
+            fw_compiler=forward,
+            bw_compiler=backward,
+            inference_compiler=inference,
+            partition_fn=partition,
+            decompositions=dict(decompositions),
+            keep_inference_input_mutations=True,  # or autograd records writes under no_grad
+        )
+    return (lambda *arguments: function(list(arguments))) if takes_a_list(module) else function
+
+
+def _metadata() -> Any:
+    return TracingContext.get().fw_metadata
+
+
+def _effects(training: bool) -> Effects:
+    found = _metadata()
+    inputs, outputs = found.input_info, found.output_info
+    written = [n for n, x in enumerate(inputs) if x.mutates_data or x.mutates_metadata]
+    fresh = (OutputType.non_alias, OutputType.unsafe_view_alias)
+    needs_wrappers = bool(
+        training
+        or found.mutated_inp_runtime_indices
+        or any(output.output_type not in fresh for output in outputs)
+        or not all(isinstance(each, PlainTensorMeta) for each in found.subclass_fw_graph_out_meta)
+        or found.num_intermediate_bases
+        or found.tokens
+        or found.is_rng_op_functionalized
+        or found.grad_enabled_mutation is not None
+    )
+    dynamic_dims = {n: x.dynamic_dims for n, x in enumerate(outputs) if x.dynamic_dims}
+    return Effects(len(inputs), frozenset(written), dynamic_dims, needs_wrappers)
+
+
+@contextlib.contextmanager
+def without_dynamo(symbolic_floats: bool) -> Iterator[None]:
+    """The context that Dynamo would set up for `trace`, with static shapes."""
+    shape_env = ShapeEnv() if symbolic_floats else None
+    mode = fake_tensor.FakeTensorMode(shape_env=shape_env, static_shapes=True)
+    with tracing(TracingContext(mode)):
+        yield
+
+
+def is_gradient(placeholder: Node) -> bool:
+    """Whether an input of a backward graph is the gradient of a result."""
+    return placeholder.name.startswith("tangents")
