@@ -29,11 +29,12 @@ def compile_dynamo_graph(
     if reason := _obstacle(module, inputs):
         report_whole_graph(reason, fallback)
         return module.forward
-    for part in module.modules():  # the bodies of checkpoints and the like are graphs too
-        if isinstance(part, GraphModule) and (part is module or _has_a_write(part)):
-            remove_idle_dropout(part.graph)
-            part.recompile()
-    extra_results = keep_unused_effects(module.graph)
+    try:
+        _remove_idle_dropout(module)
+        extra_results = keep_unused_effects(module.graph)
+    except Exception as error:
+        report_failure(error, fallback)
+        return module.forward
     module.recompile()
     compile_flat = functools.partial(_compile, module, target=target, fallback=fallback)
     function = with_flat_inputs(module, inputs, compile_flat)
@@ -43,6 +44,14 @@ def compile_dynamo_graph(
 def uses_npu(module: GraphModule) -> bool:
     """Whether any tensor in a graph from Dynamo is on the device of `npucc.npu`."""
     return any(x.device.type == "npu" for x in examples.tensors(list(module.graph.nodes)))
+
+
+def _remove_idle_dropout(module: GraphModule) -> None:
+    """The bodies of higher-order ops may not return aliases, so they keep it unless they write."""
+    for part in module.modules():
+        if isinstance(part, GraphModule) and (part is module or _has_a_write(part)):
+            remove_idle_dropout(part.graph)
+            part.recompile()
 
 
 def _has_a_write(module: GraphModule) -> bool:
