@@ -14,10 +14,10 @@ from npucc.passes.lowering.torch_to_npu import TorchToNpu
 from npucc.passes.pipeline import fusion_passes, graph_passes
 from npucc.passes.runner import as_unit, run_passes
 from npucc.planning import buffer_of, plan_of
-from npucc.progress import Progress, silently
 from npucc.runtime.calls import calls_by_size
 from npucc.runtime.executors import executor_for
 from npucc.runtime.plan import Plan, Size
+from npucc.runtime.progress import Progress, silently
 from npucc.tensors import Tensors
 
 

@@ -11,11 +11,11 @@ from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.cost import work
 from npucc.passes.cpu import native
 from npucc.passes.memory.arena import plan_arena
-from npucc.progress import Progress
 from npucc.runtime.cpu.executor import OBJECT_FILE
 from npucc.runtime.cpu.host import FEATURES
 from npucc.runtime.expressions import Expression
 from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Origin, Plan, Size, Slot
+from npucc.runtime.progress import Progress
 
 
 def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: Progress) -> Plan:

@@ -23,7 +23,7 @@ ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
 # What is in npucc/. Each entry may import those after it, and the three folders above.
 ORDER = """
     __main__ cli tools opt npu backend dynamo aot compiler planning capture program ops tensors
-    progress torch_internals
+    torch_internals
 """.split()  # noqa: SIM905
 # These are free of torch's private API.
 PUBLIC_TORCH_ONLY = ["backend.py", "dynamo", "tensors"]

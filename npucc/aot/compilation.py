@@ -19,7 +19,6 @@ from npucc.dialects.tensor import Tensor
 from npucc.passes.memory.constants import split_constants
 from npucc.planning import buffer_of
 from npucc.program import Program
-from npucc.progress import Progress, silently
 from npucc.runtime.arrays import Form
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.errors import OptionError
@@ -27,6 +26,7 @@ from npucc.runtime.executors import executor_for
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.memory import aligned_bytes, aligned_copy, bytes_at
 from npucc.runtime.plan import Plan
+from npucc.runtime.progress import Progress, silently
 from npucc.tensors import Tensors
 
 

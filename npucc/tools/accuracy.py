@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from npucc.aot import exporting, provenance
 from npucc.program import Program
-from npucc.progress import Progress, silently
 from npucc.runtime.plan import Origin
+from npucc.runtime.progress import Progress, silently
 from npucc.runtime.signature import Signature
 from npucc.tensors import Tensors
 from npucc.tools.comparison import Comparison, KernelComparison, Report, compare

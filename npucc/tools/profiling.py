@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from npucc.program import Program
-from npucc.progress import Progress, silently
 from npucc.runtime.executor import Measurement
 from npucc.runtime.plan import Launch
+from npucc.runtime.progress import Progress, silently
 from npucc.tools.inspection import op_names, op_summary
 from npucc.tools.stepping import Stepper
 from npucc.tools.tables import byte_count, table
