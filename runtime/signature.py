@@ -31,6 +31,9 @@ class Tree:
     The `value` of an "array" among results is its position among the plan's outputs, and that of
     an "argument" (a mutated input that is returned) its position among the inputs. A "size" has
     an expression, a "constant" has itself, and a "named" tuple has the name of its type.
+
+    An "array" among parameters has a `value` only if the model addresses its memory. That gives
+    the `order` of its axes, outermost first, and whether it must be `at_start` of its storage.
     """
 
     kind: Kind
@@ -97,6 +100,23 @@ def _integer(path: str, value: Any) -> int:
         return operator.index(value)
     except TypeError:
         raise InputError(f"{path} must be an integer, not {type(value).__name__}") from None
+
+
+def _require_layout(path: str, array: Any, order: Sequence[int], at_start: bool) -> None:
+    shape = getattr(array, "shape", ())
+    if len(shape) != len(order) or 0 in shape:
+        return  # the call refuses a wrong shape
+    is_tensor = hasattr(array, "storage_offset")
+    strides, step = (array.stride(), 1) if is_tensor else (array.strides, array.itemsize)
+    fits = not (at_start and is_tensor and array.storage_offset())
+    for axis in reversed(order):
+        fits &= shape[axis] == 1 or strides[axis] == step
+        step *= shape[axis]
+    if not fits:
+        raise InputError(
+            f"the model's result depends on how {path} lies in memory, so it must have no gaps"
+            f"{', no storage offset' * at_start} and its axes in the order {tuple(order)}"
+        )
 
 
 def _is_same_constant(given: Any, compiled: Any) -> bool:
@@ -172,6 +192,8 @@ class Signature:
         arrays, integers = [], []
         for (path, leaf), value in zip(self._parameter_leaves, self.parameters.values(given)):
             if leaf.kind == "array":
+                if leaf.value:
+                    _require_layout(path, value, **leaf.value)
                 arrays.append(value)
             elif leaf.kind == "size":
                 integers.append(_integer(path, value))

@@ -12,21 +12,26 @@ from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from npucc.aot import sizes
+from npucc.aot import exporting, layouts, sizes
+from npucc.aot.branches import Branches
+from npucc.aot.small_sizes import refused_small_sizes
 from npucc.capture import Captured, nodes
 from npucc.runtime.errors import UnsupportedError
 from npucc.runtime.plan import Plan
-from npucc.runtime.signature import Kind, Signature, Tree
+from npucc.runtime.signature import Condition, Kind, Signature, Tree
+from npucc.torch_internals.size_expressions import Symbolic
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CONSTANTS = (bool, int, float, str, type(None))
 
 
 class Boundary:
     """`tensors` are the graph's tensor inputs: the user's, the mutable `state` and the weights."""
 
-    def __init__(self, exported: ExportedProgram, captured: Captured) -> None:
-        self._exported, self._captured = exported, captured
+    def __init__(
+        self, original: ExportedProgram, exported: ExportedProgram, captured: Captured
+    ) -> None:
+        """`original` is the program before it was decomposed into `exported`."""
+        self._original, self._exported, self._captured = original, exported, captured
         specs = exported.graph_signature
         inputs = list(zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs))
         self._user_nodes = [node for node, spec in inputs if spec.kind == InputKind.USER_INPUT]
@@ -37,8 +42,22 @@ class Boundary:
         self._user = [spec for spec in self.tensors if spec.kind == InputKind.USER_INPUT]
         self.state = [spec for spec in self.tensors if spec.target and spec.target in written]
         self.weights = [spec for spec in self.tensors if spec.target and spec.target not in written]
+        self._parameters, self._positional = self._parameter_tree()
+        paths = dict(self._parameters.leaves())
+        self._arguments = dict(zip(paths, map(nodes.value, self._user_nodes)))
+        self._free = sizes.free_sizes(exported, captured, self._arguments)
 
-    def attach(self, plan: Plan, guards: Sequence[str]) -> tuple[Plan, Signature]:
+    def conditions(self, branches: Branches | None) -> list[Condition]:
+        """What a call's sizes must satisfy."""
+        original, exported, captured = self._original, self._exported, self._captured
+        guards = exporting.size_guards(original)
+        found = list(sizes.conditions(guards, exported, captured, self._arguments, self._free))
+        if symbols := sizes.symbols_of(self._arguments):
+            free = {symbol: size for symbol, (size, _) in zip(captured.free_symbols, self._free)}
+            found[:0] = refused_small_sizes((original, exported), branches, symbols, free)
+        return found
+
+    def attach(self, plan: Plan, conditions: Sequence[Condition]) -> tuple[Plan, Signature]:
         """`plan` takes the tensors that are not weights, in the graph's order.
 
         It is returned taking the user's first, and with names that the user knows.
@@ -47,16 +66,16 @@ class Boundary:
         taken = [spec.arg.name for spec in self.tensors if spec.arg.name not in weights]
         buffer_of = dict(zip(taken, plan.inputs, strict=True))
         inputs = tuple(buffer_of[spec.arg.name] for spec in self._user + self.state)
-        parameters, positional = self._parameters()
+        parameters, positional = self._parameters, self._positional
         result, mutations = self._results()
         state = tuple(str(spec.target) for spec in self.state)
         paths = [path for path, leaf in parameters.leaves() if leaf.kind == "array"]
-        arguments = dict(zip(dict(parameters.leaves()), map(nodes.value, self._user_nodes)))
-        free = sizes.free_sizes(self._exported, self._captured, arguments)
+        free = self._free
         plan = replace(plan, sizes=(*(size for size, _ in free), *plan.sizes[len(free) :]))
         sources = tuple(source for _, source in free)
-        conditions = tuple(sizes.conditions(guards, self._captured, arguments, free))
-        signature = Signature(parameters, positional, result, sources, conditions, state, mutations)
+        signature = Signature(
+            parameters, positional, result, sources, tuple(conditions), state, mutations
+        )
 
         names = dict(zip(inputs, [*paths, *state]))
         names |= {plan.outputs[new]: names[inputs[old]] for old, new in mutations}
@@ -68,12 +87,17 @@ class Boundary:
         ]
         return replace(plan, inputs=inputs, buffers=tuple(buffers)), signature
 
-    def _parameters(self) -> tuple[Tree, int]:
+    def _parameter_tree(self) -> tuple[Tree, int]:
         args, kwargs = self._exported.call_spec.in_spec.children()
         declared = self._exported.module_call_graph[0].signature
         names = list(declared and declared.forward_arg_names or [])[: args.num_children]
         names += [f"arg{position}" for position in range(len(names), args.num_children)]
-        leaves = (self._leaf(nodes.value(node)) for node in self._user_nodes)
+        values = list(map(nodes.value, self._user_nodes))
+        pinned = layouts.pinned(self._original, values)
+        leaves = (
+            Tree("array", value=pinned[position]) if position in pinned else self._leaf(value)
+            for position, value in enumerate(values)
+        )
         named = zip([*names, *kwargs.context], [*args.children(), *kwargs.children()])
         children = tuple(_tree(spec, leaves, name) for name, spec in named)
         return Tree("dict", children=children), args.num_children
@@ -100,7 +124,7 @@ class Boundary:
     def _leaf(self, value: Any) -> Tree:
         if isinstance(value, torch.Tensor):
             return Tree("array")
-        if isinstance(value, _SYMBOLIC):
+        if isinstance(value, Symbolic):
             return Tree("size", value=self._captured.expression(value))
         if isinstance(value, _CONSTANTS):
             return Tree("constant", value=value)

@@ -1,5 +1,6 @@
 """`npucc.compile`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,10 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputSpec
 
 from npucc import compiler
-from npucc.aot import exporting, provenance
+from npucc.aot import exporting, misuse, provenance
 from npucc.aot.boundary import Boundary
-from npucc.capture import Captured, capture
+from npucc.aot.branches import Branches
+from npucc.capture import Captured, capture, nodes
 from npucc.dialects.graph import Graph
 from npucc.dialects.targets import TARGETS, Target, host
 from npucc.dialects.tensor import Tensor
@@ -28,6 +30,7 @@ from npucc.runtime.memory import aligned_bytes, aligned_copy, bytes_at
 from npucc.runtime.plan import Plan
 from npucc.runtime.progress import Progress, silently
 from npucc.tensors import Tensors
+from npucc.torch_internals.exported_programs import tracing_lock
 
 
 def compile(
@@ -46,14 +49,20 @@ def compile(
     `cpu` builds for other machines than this, such as "x86-64-v3". An op that has no lowering
     raises `UnsupportedError`, which lists every such op with its source line.
     """
+    args = exporting.as_tuple(args)
+    misuse.check_call(model, args, kwargs, dynamic_shapes, progress)
     chosen = _target(target, cpu)
-    if not isinstance(model, ExportedProgram):
-        model = exporting.export(model, exporting.as_tuple(args), kwargs or {}, dynamic_shapes)
-    elif exporting.as_tuple(args) or kwargs or dynamic_shapes is not None:
-        raise OptionError("an exported program already has its arguments and dynamic shapes")
-    exported = exporting.functional(model)
-    captured = capture(exported.graph, chosen)
-    boundary = Boundary(exported, captured)
+    with tracing_lock:
+        branches = None
+        if not isinstance(model, ExportedProgram):
+            export = functools.partial(exporting.export, model, args, kwargs or {}, dynamic_shapes)
+            branches = Branches(export)
+            model = branches.exported
+        exported = exporting.functional(model)
+        _return_assertions(exported.graph)
+        captured = capture(exported.graph, chosen)
+        boundary = Boundary(model, exported, captured)
+        conditions = boundary.conditions(branches)
     imported = compiler.import_graph(captured)
     position = {spec.arg.name: at for at, spec in enumerate(boundary.tensors)}
 
@@ -63,7 +72,7 @@ def compile(
     weights = {position[spec.arg.name]: data_of(spec) for spec in boundary.weights}
     plan, constants = _compile_with_weights(captured, imported, weights, chosen, progress)
     plan = provenance.with_value_keys(plan, exported.graph)
-    plan, signature = boundary.attach(plan, exporting.size_guards(model))
+    plan, signature = boundary.attach(plan, conditions)
     if not chosen.cpu:
         from npucc.runtime.ascend.device_build import with_binaries
 
@@ -72,7 +81,19 @@ def compile(
     return Program(artifact, result_spec=exported.call_spec.out_spec)
 
 
+def _return_assertions(graph: torch.fx.Graph) -> None:
+    """Make each assertion about data an extra result, since only those are computed."""
+    assertions = graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg)
+    for node in assertions:
+        node.target = torch.ops.aten._functional_assert_async.msg
+        node.args, node.meta["val"] = (*node.args, None), nodes.value(nodes.parent(node))
+    results: Any = graph.output_node().args[0]
+    graph.output_node().args = ((*results, *assertions),)
+
+
 def _target(name: str, cpu: str | None) -> Target:
+    if not isinstance(name, str):
+        raise OptionError(f"the target is a name such as 'cpu' or 'ascend910b', not {name!r}")
     family = host().cpu.partition("-")[0]
     cpus = [each for each in TARGETS if TARGETS[each].cpu.partition("-")[0] == family]
     if cpu is not None and name != "cpu":

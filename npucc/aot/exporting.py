@@ -12,11 +12,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
-from torch.fx.proxy import _register_stack_trace_anchor
 from torch.utils._pytree import tree_map_only
 
+from npucc.aot import misuse
 from npucc.capture import functionalize, nodes
 from npucc.tensors import Tensors
+from npucc.torch_internals import exported_programs
+from npucc.torch_internals.size_expressions import Symbols
 
 Model = Callable[..., Any] | ExportedProgram
 
@@ -32,7 +34,7 @@ class _Function(torch.nn.Module):
 
         with contextlib.suppress(ValueError):  # built-in functions have none
             call.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
-        _register_stack_trace_anchor(inspect.unwrap(function))  # or its source lines are dropped
+        exported_programs.keep_source_lines(inspect.unwrap(function))
         self.forward = call
 
 
@@ -43,11 +45,11 @@ def export(
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:
     """Trace on copies: export takes a tensor that is passed twice for a single input."""
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), dict(kwargs))
-    args, kwargs = copied(as_tensors((tuple(args), dict(kwargs))))
-    with torch.no_grad():
+    with exported_programs.tracing_lock, misuse.explained(), torch.no_grad():
+        module = model if isinstance(model, torch.nn.Module) else _Function(model)
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), dict(kwargs))
+        args, kwargs = copied(as_tensors((tuple(args), dict(kwargs))))
         return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
 
 
@@ -57,7 +59,10 @@ def as_tuple(args: Any) -> tuple[Any, ...]:
 
 
 def as_tensors(values: Any) -> Any:
-    return tree_map_only(np.ndarray, lambda array: Tensors().from_numpy(array.copy()), values)
+    def as_tensor(array: np.ndarray) -> torch.Tensor:
+        return Tensors().from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+    return tree_map_only(np.ndarray, as_tensor, values)
 
 
 def copied(values: Any) -> Any:
@@ -80,17 +85,23 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
         and nodes.is_tensor(node)
         and not _follows_from_its_shape(nodes.value(node))
     ]
-    original, exported = exported.graph_module, copy.copy(exported)
-    exported._guards_code = size_guards(exported)
+    shapes = (tensor.shape for node in placeholders for tensor in nodes.tensors(node))
+    if dynamic := [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]:
+        Symbols(dynamic[0]).keep_only_symbols()
+    exported = exported_programs.with_guards(exported, size_guards(exported))
     if sparse:
-        exported._graph_module = torch.fx.GraphModule(original, copy.deepcopy(original.graph))
-        exported._graph_module.meta = original.meta
+        exported = exported_programs.with_graph(exported, copy.deepcopy(exported.graph))
         placeholders = exported.graph.find_nodes(op="placeholder")
         for node in (placeholders[position] for position in sparse):
             example = nodes.value(node)
             with example.fake_mode:
                 node.meta["val"] = example.new_empty(example.shape)
-    with torch.no_grad(), warnings.catch_warnings():
+    with (
+        exported_programs.tracing_lock,
+        misuse.explained(),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+    ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's use of itself
         return functionalize(exported)
 
@@ -98,7 +109,8 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
 def size_guards(exported: ExportedProgram) -> list[str]:
     """Those about the example's layout do not matter, since arguments are copied to fit."""
     layout = (".stride()", ".storage_offset()", "._base")
-    return [each for each in exported._guards_code if not any(word in each for word in layout)]
+    guards = exported_programs.guards_of(exported)
+    return [each for each in guards if not any(word in each for word in layout)]
 
 
 def _follows_from_its_shape(tensor: torch.Tensor) -> bool:

@@ -2,18 +2,21 @@
 
 import copy
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
-from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.nodes import lowering_name
 from npucc.passes.lowering import LOWERINGS
+from npucc.torch_internals.exported_programs import with_graph
+from npucc.torch_internals.schemas import (
+    Decompositions,
+    Operator,
+    composite_decompositions,
+    core_decompositions,
+)
 
 aten = torch.ops.aten
 
@@ -46,24 +49,36 @@ _NORMS = [
     aten._native_batch_norm_legit_functional.default,
 ]
 
+_COMPARISONS = [
+    overload
+    for op in (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+    for overload in (op.Scalar, op.Tensor)
+]
+
 # These would still need eager, and the warning should name the op that the user wrote.
 _KEPT_WHOLE = [aten.bernoulli, aten.isin, aten.mvlgamma, aten.special_log_ndtr]
 
 
 @functools.cache
-def decompositions() -> dict[OpOverload, Callable[..., Any]]:
-    """The table for tracing. torch never decomposes an op that has a lowering of its own."""
-    table = {**_core_aten_decompositions_post_autograd(), **get_decompositions(_ALSO_DECOMPOSED)}
-    return {
+def decompositions() -> Decompositions:
+    """The table for tracing. An op that has a lowering at most gets operands of other dtypes."""
+    table = {
         op: function
-        for op, function in table.items()
-        if isinstance(op, OpOverload)
-        and lowering_name(op) not in LOWERINGS
-        and op.overloadpacket not in _KEPT_WHOLE
-    } | {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
+        for op, function in core_decompositions(_ALSO_DECOMPOSED).items()
+        if lowering_name(op) not in LOWERINGS and op.overloadpacket not in _KEPT_WHOLE
+    }
+    table |= {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
+    return table | {op: functools.partial(_in_default_dtype, op) for op in _COMPARISONS}
 
 
-def _with_wide_statistics(op: OpOverload, x: torch.Tensor, *arguments: Any) -> Any:
+def _in_default_dtype(op: Operator, x: torch.Tensor, y: Any) -> Any:
+    """Integers are compared with a Python float in that dtype, which the result does not show."""
+    if x.is_floating_point() or x.is_complex() or not isinstance(y, float | torch.SymFloat):
+        return NotImplemented
+    return op(x.to(torch.get_default_dtype()), y)
+
+
+def _with_wide_statistics(op: Operator, x: torch.Tensor, *arguments: Any) -> Any:
     """With 16-bit input and float32 parameters eager keeps float32 statistics; tracing does not."""
     dtypes = {each.dtype for each in arguments if isinstance(each, torch.Tensor)}
     if x.itemsize >= 4 or torch.float32 not in dtypes:
@@ -74,11 +89,7 @@ def _with_wide_statistics(op: OpOverload, x: torch.Tensor, *arguments: Any) -> A
 
 def functionalize(program: ExportedProgram) -> ExportedProgram:
     """The same program without in-place ops, in terms of the ops that have lowerings."""
-    table = {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}
-    original = program.graph_module
-    graph = copy.deepcopy(original.graph)
+    graph = copy.deepcopy(program.graph)
     if remove_idle_dropout(graph):
-        program = copy.copy(program)
-        program._graph_module = torch.fx.GraphModule(original, graph)
-        program._graph_module.meta = original.meta
-    return program.run_decompositions(table | decompositions())
+        program = with_graph(program, graph)
+    return program.run_decompositions(composite_decompositions() | decompositions())

@@ -29,6 +29,8 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.passes.lowering.torch_to_npu import NAMES, SIZE_OP, TYPE, TYPES, VALUE
 from npucc.runtime.errors import UnsupportedError
+from npucc.torch_internals.schemas import result_count
+from npucc.torch_internals.size_expressions import has_dynamic_layout, symbolic_sqrt
 
 aten = torch.ops.aten
 
@@ -41,7 +43,7 @@ _FLOAT_OPS: dict[Any, tuple[Any, ...]] = {
     operator.pow: ("aten.pow.Tensor_Tensor",),
     operator.neg: ("aten.neg",),
     math.sqrt: ("aten.sqrt",),
-    torch._sym_sqrt: ("aten.sqrt",),  # type: ignore[attr-defined]
+    symbolic_sqrt: ("aten.sqrt",),
     torch.sym_float: ("aten.clone",),
     torch.sym_max: ("aten.maximum",),
     torch.sym_min: ("aten.minimum",),
@@ -92,8 +94,8 @@ def _obstacle(node: Node, target: Target) -> str | None:
 
 
 def _is_ignored(node: Node) -> bool:
-    """Integers are imported where they are used, and tracing has already checked metadata."""
-    if node.target is aten._assert_tensor_metadata.default:
+    """Integers are imported where they are used, and a call checks what is asserted of sizes."""
+    if node.target in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
         return True
     return nodes.is_derived_number(node) and not isinstance(nodes.value(node), torch.SymFloat)
 
@@ -153,10 +155,10 @@ class _Importer(GraphNodeImporter):
         operands = [self._import_argument(location, *argument) for argument in arguments]
         many = isinstance(value, list | tuple)
         results = list(value) if many else [value]
-        is_list = many and len(target._schema.returns) == 1
+        is_list = many and result_count(target) == 1
         types = [ir.Type.parse("!torch.list<vtensor>")] if is_list else map(self._type, results)
         attributes = {NAMES: self._names(node, len(results) if many else None)}
-        if any(each._has_symbolic_sizes_strides for each in nodes.tensors(node)):
+        if any(map(has_dynamic_layout, nodes.tensors(node))):
             shapes = [self._builtin_type(each, None) for each in results]
             attributes[TYPES] = ir.ArrayAttr.get(shapes)
         origin = Origin(name, nodes.module_path(node), *nodes.source_line(node) or ())

@@ -6,10 +6,11 @@ import re
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
+
+from npucc.torch_internals.schemas import Operator
+from npucc.torch_internals.size_expressions import expression_of
 
 _TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.+)", line (\d+),')
@@ -18,8 +19,8 @@ _FRAME = re.compile(r'File "(.+)", line (\d+),')
 def value(node: Node) -> Any:
     """The fake tensor, symbolic number or tuple of them that tracing recorded."""
     found = node.meta.get("val")
-    is_settled = isinstance(found, torch.SymFloat) and found.node.expr.is_number
-    return float(found.node.expr) if is_settled else found  # type: ignore[union-attr]
+    is_settled = isinstance(found, torch.SymFloat) and expression_of(found).is_number
+    return float(expression_of(found)) if is_settled else found
 
 
 def values(arguments: Any) -> Any:
@@ -27,11 +28,15 @@ def values(arguments: Any) -> Any:
     return torch.fx.map_arg(arguments, value)
 
 
+def leaves(nested: Any) -> list[Any]:
+    """What lies in nested lists and tuples, such as an op's arguments or results."""
+    if isinstance(nested, list | tuple):
+        return [leaf for each in nested for leaf in leaves(each)]
+    return [nested]
+
+
 def tensors(node: Node) -> list[torch.Tensor]:
-    found = value(node)
-    if isinstance(found, torch.Tensor):
-        return [found]
-    return [leaf for leaf in tree_leaves(found) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves(value(node)) if isinstance(leaf, torch.Tensor)]
 
 
 def is_tensor(node: Any) -> bool:
@@ -54,6 +59,10 @@ def parent(node: Node) -> Node:
     return first
 
 
+def is_op(node: Node) -> bool:
+    return isinstance(node.target, Operator)
+
+
 def is_getitem(node: Node) -> bool:
     return node.target is operator.getitem
 
@@ -65,7 +74,7 @@ def is_derived_number(node: Node) -> bool:
         and is_number(node)
         and not is_getitem(node)
         and not node.meta.get("unbacked_bindings")
-        and (not isinstance(node.target, OpOverload) or "sym_" in node.target.name())
+        and (not isinstance(node.target, Operator) or "sym_" in node.target.name())
     )
 
 
@@ -74,12 +83,18 @@ def is_view(node: Node) -> bool:
     if is_getitem(node):
         return is_view(parent(node))
     op = node.target
-    return isinstance(op, OpOverload) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
+    return isinstance(op, Operator) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
 
 
-def lowering_name(op: OpOverload) -> str:
+def lowering_name(op: Operator) -> str:
     """The op's key among the lowerings, such as `aten.add.Tensor` or `aten.relu`."""
     return str(op).removesuffix(".default")
+
+
+def op_name(node: Node) -> str:
+    """What the node calls, for a message."""
+    op = node.target
+    return lowering_name(op) if isinstance(op, Operator) else str(getattr(op, "__name__", op))
 
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:

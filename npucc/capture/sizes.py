@@ -7,13 +7,18 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
-from torch.utils._sympy.printers import PythonPrinter
 
 from npucc.capture import nodes
 from npucc.dialects.index import Index, Size, product, total
+from npucc.torch_internals.size_expressions import (
+    FloorDiv,
+    Max,
+    Mod,
+    PythonMod,
+    PythonPrinter,
+    Symbols,
+    expression_of,
+)
 
 _GUESS = 256  # the hint for a size that depends on data
 
@@ -36,10 +41,10 @@ class SizeTable:
         self.sources: list[SizeSource] = []
         self._known: dict[sympy.Expr, Index] = {}
         numbers = list(_symbolic_sizes(graph))
-        self._environment: ShapeEnv = numbers[0].node.shape_env if numbers else None  # type: ignore[assignment]
+        self._symbols: Symbols = Symbols(numbers[0]) if numbers else None  # type: ignore[assignment]
         found = dict.fromkeys(
             symbol
-            for expression in dict.fromkeys(number.node.expr for number in numbers)
+            for expression in dict.fromkeys(map(expression_of, numbers))
             for symbol in _unknowns(expression)
         )
         self.free_symbols = tuple(found)
@@ -53,7 +58,7 @@ class SizeTable:
         """The index for an int, a `SymInt` or a sympy expression."""
         if isinstance(number, int | sympy.Integer):
             return Index.of(int(number))
-        expression = number.node.expr if isinstance(number, torch.SymInt) else number
+        expression = expression_of(number)
         if expression not in self._known:
             self._known[expression] = self._translate(expression)
         return self._known[expression]
@@ -61,19 +66,22 @@ class SizeTable:
     def stride(self, number: Any) -> Index:
         """Without the `Max(1, size)` that torch puts in strides, which only empty tensors need."""
         if isinstance(number, torch.SymInt):
-            number = number.node.expr.replace(_is_at_least_one, lambda part: part.args[1])
+            number = expression_of(number).replace(_is_at_least_one, lambda part: part.args[1])
         return self.index(number)
 
     def expression(self, number: Any) -> str:
         """Python text for a number, over the free sizes s0, s1..."""
-        if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
-            number = number.node.expr
-        return str(_Printer().doprint(sympy.sympify(number).xreplace(self._names)))
+        return str(_Printer().doprint(expression_of(number).xreplace(self._names)))
 
     def _translate(self, expression: sympy.Expr) -> Index:
         parts = expression.args
         if expression.is_Integer:
             return Index.of(int(expression))
+        # torch has broadcast, squeezed or skipped a size that it found to be 1 or 0, and guards
+        # that it stays so. Lowerings do the same for an extent that is that constant.
+        example = expression.xreplace(self._symbols.examples)
+        if example in (0, 1) and self._symbols.is_known_to_equal(expression, int(example)):
+            return Index.of(int(example))
         if (expression.is_Add or expression.is_Mul) and all(part.is_integer for part in parts):
             return (total if expression.is_Add else product)(map(self.index, parts))
         if expression.is_Pow and parts[1].is_Integer and parts[1] > 0:
@@ -88,13 +96,13 @@ class SizeTable:
         return self._add(above, self.expression(above)) - self._add(below, self.expression(below))
 
     def _is_nonnegative(self, expression: sympy.Expr) -> bool:
-        return bool(self._environment.bound_sympy(expression).lower >= 0)
+        return bool(self._symbols.bounds(expression)[0] >= 0)
 
     def _add(self, value: sympy.Expr, expression: str | None) -> Index:
-        bounds = self._environment.bound_sympy(value)
-        lower = int(bounds.lower) if bounds.lower.is_Integer else -(2**63)
-        upper = int(bounds.upper) if bounds.upper.is_Integer else None
-        known = self._environment.backed_var_to_val
+        least, most = self._symbols.bounds(value)
+        lower = int(least) if least.is_Integer else -(2**63)
+        upper = int(most) if most.is_Integer else None
+        known = self._symbols.examples
         hint = value.xreplace({symbol: known.get(symbol, _GUESS) for symbol in value.free_symbols})
         hint = max(int(hint), lower, 0)
         self.sizes.append(Size(len(self.sizes), hint if upper is None else min(hint, upper), upper))
@@ -127,7 +135,6 @@ def _unknowns(expression: sympy.Expr) -> list[sympy.Expr]:
 
 def _symbolic_sizes(graph: Graph) -> Iterator[torch.SymInt]:
     for node in graph.nodes:
-        value = nodes.value(node)
-        for leaf in [value] if isinstance(value, torch.Tensor) else tree_leaves(value):
+        for leaf in nodes.leaves(nodes.value(node)):
             numbers = (*leaf.shape, *leaf.stride()) if isinstance(leaf, torch.Tensor) else (leaf,)
             yield from (number for number in numbers if isinstance(number, torch.SymInt))

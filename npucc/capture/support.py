@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from npucc.capture import nodes
+from npucc.capture.refusals import dtype_refusal, size_refusal
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.passes.lowering import LOWERINGS
 from npucc.runtime.errors import FallbackWarning, UnsupportedError
+from npucc.torch_internals.schemas import Operator
 
 aten = torch.ops.aten
 
@@ -32,14 +33,14 @@ def obstacle(node: Node, target: Target) -> str | None:
             if problem := tensor_obstacle(tensor, target):
                 return problem
     op = node.target
-    if not isinstance(op, OpOverload) or nodes.lowering_name(op) not in LOWERINGS:
+    if not isinstance(op, Operator) or nodes.lowering_name(op) not in LOWERINGS:
         return "no lowering"
     if any(isinstance(nodes.value(source), torch.SymBool) for source in node.all_input_nodes):
         return "an argument is a symbolic bool"
-    if op in _RESTRICTIONS:
-        args, kwargs = nodes.values((node.args, node.kwargs))
-        return _RESTRICTIONS[op](*args, **kwargs)
-    return None
+    args, kwargs = nodes.values((node.args, node.kwargs))
+    if op in _RESTRICTIONS and (problem := _RESTRICTIONS[op](*args, **kwargs)):
+        return problem
+    return size_refusal(op, args, kwargs) or dtype_refusal(op, args, kwargs)
 
 
 def tensor_obstacle(tensor: torch.Tensor, target: Target) -> str | None:
@@ -59,11 +60,7 @@ def describe(obstacles: Iterable[tuple[Node, str]]) -> str:
     """One line for each distinct op, reason and source line."""
     lines: dict[str, None] = {}
     for node, reason in obstacles:
-        op = node.target
-        name = (
-            nodes.lowering_name(op) if isinstance(op, OpOverload) else getattr(op, "__name__", op)
-        )
-        source = nodes.source_line(node)
+        name, source = nodes.op_name(node), nodes.source_line(node)
         lines[f"  {name}: {reason}" + (f", at {source[0]}:{source[1]}" if source else "")] = None
     return "\n".join(lines)
 
@@ -101,7 +98,7 @@ def _vector_norm(x: torch.Tensor, order: Any = 2, *_: Any, **options: Any) -> st
 
 
 # The few ops whose lowering does not cover every argument that torch accepts.
-_RESTRICTIONS: dict[OpOverload, Callable[..., str | None]] = {
+_RESTRICTIONS: dict[Operator, Callable[..., str | None]] = {
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.as_strided.default: _as_strided,

@@ -10,9 +10,11 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = _LINEAR * 0.044715
 
 elementwise("relu")(lambda x: x.maximum(0))
-elementwise("leaky_relu")(lambda x, slope: where(x > 0, x, x * slope))
+elementwise("leaky_relu", rounds_numbers=False)(lambda x, slope: where(x > 0, x, x * slope))
 elementwise("silu")(lambda x: x / (1 + (-x).exp()))
-elementwise("threshold_backward")(lambda grad, x, threshold: where(x <= threshold, 0, grad))
+elementwise("threshold_backward", rounds_numbers=False)(
+    lambda grad, x, threshold: where(x <= threshold, 0, grad)
+)
 elementwise("sigmoid_backward")(lambda grad, y: grad * (1 - y) * y)
 elementwise("tanh_backward")(lambda grad, y: grad * (1 - y * y))
 
@@ -22,7 +24,7 @@ def sigmoid(x: Array) -> Array:
     return 1 / (1 + (-x).exp())
 
 
-@elementwise("softplus")
+@elementwise("softplus", rounds_numbers=False)
 def softplus(x: Array, beta: Operand, threshold: Operand) -> Array:
     return where(x * beta > threshold, x, (x * beta).exp().log1p() / beta)
 

@@ -21,7 +21,7 @@ def ones(out: Out, *options: Any) -> Array:
     return as_array(1, out.dtype)
 
 
-@lowering("scalar_tensor")
+@lowering("scalar_tensor", "prims::scalar_tensor")
 def scalar_tensor(out: Out, value: Operand, *options: Any) -> Array:
     return as_array(value, out.dtype)
 

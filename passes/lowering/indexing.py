@@ -24,7 +24,6 @@ from npucc.passes.lowering.array import (
 from npucc.passes.lowering.pointwise import floor_divide
 from npucc.passes.lowering.reductions import norm
 from npucc.passes.lowering.registry import Out, lowering
-from npucc.runtime.errors import CompileError
 
 _COMBINERS = {
     None: Combiner.SET,
@@ -183,7 +182,7 @@ def scatter_reduce(
 
 @lowering("index_add")
 def index_add(out: Out, x: Array, dim: int, index: Array, source: Array, alpha: Operand) -> Array:
-    update = source * as_array(alpha, x.dtype.compute)
+    update = source * as_array(alpha, x.dtype)
     return _write_slices(Combiner.SUM, x, dim, index, update, "index_add")
 
 
@@ -205,9 +204,6 @@ def _write_slices(
     combiner: Combiner, x: Array, dim: int, index: Array, source: Array, op: str
 ) -> Array:
     x, index, source = map(_at_least_1d, (x, index, source))
-    expected = replaced(x.shape, dim, index.shape[0])
-    if [extent.hint for extent in source.shape] != [extent.hint for extent in expected]:
-        raise CompileError(f"{op}: the source must have the shape {expected}, not {source.shape}")
     at, (step,) = loops(x.shape, index.shape)
     places = {dim % x.rank: in_range(index, x.shape[dim], op)[[step]]}
     return scatter(combiner, x, index.shape, source[replaced(at, dim, step)], places)

@@ -21,7 +21,7 @@ for _op in ("and", "or", "xor"):
     )
 
 elementwise("bitwise_not", "logical_not")(lambda x: ~x)
-elementwise("mul.Tensor", "mul.Scalar")(lambda x, y: x * _like(y, x))
+elementwise("mul.Tensor", "mul.Scalar", rounds_numbers=False)(lambda x, y: x * _like(y, x))
 elementwise("maximum", "clamp_min", "clamp_min.Tensor")(lambda x, y: x.maximum(y))
 elementwise("minimum", "clamp_max", "clamp_max.Tensor")(lambda x, y: x.minimum(y))
 elementwise("fmax")(lambda x, y: where(y.isnan() | (x > y), x, y))
@@ -66,6 +66,11 @@ def masked_fill(out: Out, x: Array, mask: Array, value: Operand) -> Array:
     return choose(out, mask, value, x)
 
 
+@lowering("_functional_assert_async.msg")
+def assertion(out: Out, condition: Array, message: str, token: Any) -> Array:
+    return checked(condition.cast(DType.BOOL), message)
+
+
 @elementwise("add.Tensor", "add.Scalar")
 def add(x: Array, y: Operand, alpha: Operand) -> Array:
     return x + _like(y, x) * _like(alpha, x)
@@ -76,7 +81,7 @@ def sub(x: Array, y: Operand, alpha: Operand) -> Array:
     return x - _like(y, x) * _like(alpha, x)
 
 
-@elementwise("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode")
+@elementwise("div.Tensor", "div.Scalar", "div.Tensor_mode", "div.Scalar_mode", rounds_numbers=False)
 def div(x: Array, y: Operand, rounding: str | None = None) -> Array:
     if rounding == "floor":
         return floor_divide(x, y)
@@ -88,7 +93,7 @@ def div(x: Array, y: Operand, rounding: str | None = None) -> Array:
     return apply("trunc", quotient) if rounding else quotient
 
 
-@elementwise("floor_divide", "floor_divide.Scalar")
+@elementwise("floor_divide", "floor_divide.Scalar", rounds_numbers=False)
 def floor_divide(x: Array, divisor: Operand) -> Array:
     y = _divisor(divisor, x)
     rest = apply("rem", x, y)
@@ -143,7 +148,7 @@ def signbit(out: Out, x: Array) -> Array:
     return (apply("copysign", 1, x) if x.dtype.is_float else x) < 0
 
 
-@elementwise("round.decimals")
+@elementwise("round.decimals", rounds_numbers=False)
 def round_decimals(x: Array, decimals: int) -> Array:
     scale = 10.0 ** abs(decimals)
     return apply("round", x * scale) / scale if decimals >= 0 else apply("round", x / scale) * scale

@@ -4,12 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import ml_dtypes
+import numpy as np
+
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index
 from npucc.dialects.tensor import Shape
 from npucc.passes.lowering.array import Array, as_array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_HALVES = {DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -48,16 +53,21 @@ def lowering(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def elementwise(*names: str) -> Callable[[Function], Function]:
-    """Register `function(*arguments)`, whose tensors are first promoted to the result's dtype.
+def elementwise(*names: str, rounds_numbers: bool = True) -> Callable[[Function], Function]:
+    """Register `function(*arguments)`, whose operands are first converted to the result's dtype.
 
     Python numbers other than the first argument stay numbers, so that it can specialize on them.
+    Unless `rounds_numbers`, those and tensors of rank 0 are not rounded to 16 bits, as in eager.
     """
 
     def register(function: Function) -> Function:
         def promoted(out: Out, first: Any, *rest: Any) -> Array:
-            first, *others = (promote(x, out.dtype) for x in (first, *rest))
-            result = function(as_array(first, out.dtype.compute), *others)
+            is_exact = out.dtype.is_float and not rounds_numbers
+            others = (
+                _converted(x, out.dtype.compute if is_exact and _is_single(x) else out.dtype)
+                for x in rest
+            )
+            result = function(as_array(_converted(first, out.dtype), out.dtype.compute), *others)
             return result.broadcast(out.shape)
 
         _add(names, promoted, function)
@@ -66,11 +76,16 @@ def elementwise(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def promote(value: Any, dtype: DType) -> Any:
-    """As in eager, a number or a tensor of rank 0 is not rounded to 16 bits on the way in."""
+def _is_single(value: Any) -> bool:
+    return not (isinstance(value, Array) and value.rank)
+
+
+def _converted(value: Any, dtype: DType) -> Any:
     if isinstance(value, Array | Index):
-        exact = dtype.is_float and not (isinstance(value, Array) and value.rank)
-        return as_array(value, dtype.compute if exact else dtype)
+        return as_array(value, dtype)
+    if dtype in _HALVES and type(value) in (int, float):
+        with np.errstate(over="ignore"):
+            return float(np.float32(value).astype(_HALVES[dtype]))
     return dtype.wrap(value) if dtype.is_integer and type(value) is int else value
 
 

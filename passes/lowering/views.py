@@ -94,6 +94,31 @@ def unfold(out: Out, x: Array, dim: int, size: Any, step: Int) -> Array:
     return x.view(out.shape, lambda *at: replaced(at[:-1], dim, at[dim % x.rank] * step + at[-1]))
 
 
+@lowering("pixel_shuffle")
+def pixel_shuffle(out: Out, x: Array, factor: Int) -> Array:
+    def source(*at: Index) -> tuple[Index, ...]:
+        *batch, channel, row, column = at
+        channel = (channel * factor + row % factor) * factor + column % factor
+        return *batch, channel, row // factor, column // factor
+
+    return x.view(out.shape, source)
+
+
+@lowering("pixel_unshuffle")
+def pixel_unshuffle(out: Out, x: Array, factor: Int) -> Array:
+    def source(*at: Index) -> tuple[Index, ...]:
+        *batch, channel, row, column = at
+        down, across = channel // factor % factor, channel % factor
+        return *batch, channel // factor // factor, row * factor + down, column * factor + across
+
+    return x.view(out.shape, source)
+
+
+@lowering("channel_shuffle")
+def channel_shuffle(out: Out, x: Array, groups: Int) -> Array:
+    return x.along(1, x.shape[1], lambda i: i % groups * (x.shape[1] // groups) + i // groups)
+
+
 @lowering("as_strided")
 def as_strided(
     out: Out, x: Array, sizes: Any, strides: Sequence[Int], offset: Int, order: Sequence[int]

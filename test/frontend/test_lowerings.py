@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from agreement import assert_agrees, assert_gradients_agree, compiled, noise
 
+from npucc.runtime.errors import FallbackWarning
+
 INF, NAN = math.inf, math.nan
 SPECIAL = [0.0, -0.0, 0.5, -0.75, 1.0, -1.0, 2.5, -3.5, 8.0, 1e-20, 1e4, INF, -INF, NAN]
 
@@ -51,6 +53,10 @@ DIFFERENTIABLE = {
     "views": (
         lambda x: x.flip(0).permute(2, 0, 1)[1::2, -1].repeat(2, 3).unfold(1, 3, 2) * 2,
         (2, 3, 5),
+    ),
+    "shuffles": (
+        lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3), F.channel_shuffle(x, 2)),
+        (2, 8, 3, 6),
     ),
     "diagonal": (lambda x: x.diagonal(1, 2, 0) * 2, (4, 2, 3)),
     "cat_and_pad": (
@@ -269,3 +275,48 @@ def test_lookups_along_two_dims_of_one_element():
         return sums.index_select(0, index) + sums.index_select(1, index)
 
     assert_agrees(function, noise(9, 9, 5), torch.zeros(3, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * F.avg_pool1d(x, 7).sigmoid(),
+        lambda x: torch.where(x > 0, x[:, ::16], x[:, 3::16].expand_as(x)),
+        lambda x: x[:, ::16] - x[:, :: x.shape[1]] + x[:, ::16].squeeze(1)[:, None],
+    ],
+    ids=["pooled", "strided", "both"],
+)
+def test_a_size_expression_of_one_broadcasts(function):
+    for shape in [(3, 7), (4, 9)]:
+        assert_gradients_agree(function, noise(*shape), dynamic=True)
+
+
+def test_a_dynamic_extreme_of_nothing_is_an_error():
+    function = torch.compile(lambda x: x[5:].max(), backend="npucc", dynamic=True)
+    assert function(torch.arange(9.0)) == 8
+    with pytest.warns(FallbackWarning), pytest.raises(RuntimeError, match="numel"):
+        function(torch.arange(5.0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_python_numbers_are_rounded_to_16_bits_where_eager_rounds_them(dtype):
+    def function(x, single):
+        rounded = x - 0.3, x + 1001, x % 0.3, x.fmod(0.3), 0.3 % x, x % single, single * x
+        return *rounded, x * 0.3, x / 0.3, x // 0.3, x * single, F.leaky_relu(x, 0.3)
+
+    x = torch.cat([torch.tensor(0.3).to(dtype) * torch.tensor([-4, 1, 64]), noise(61)]).to(dtype)
+    got, expected = (each(x, torch.tensor(0.3)) for each in (compiled(function), function))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_integers_meet_python_floats_in_the_default_dtype():
+    def function(x):
+        return x > 1_700_000_000.5, x == 1_700_000_001.0, x / 3, x * 0.1, x.sqrt()
+
+    x = torch.arange(1_699_999_999, 1_700_000_003)
+    assert_agrees(function, x)
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_agrees(function, x)
+    finally:
+        torch.set_default_dtype(torch.float32)

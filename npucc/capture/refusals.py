@@ -1,0 +1,163 @@
+"""The calls that eager refuses, though tracing on fake tensors lets them through."""
+
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
+from torch.fx.node import map_aggregate
+
+from npucc.capture import nodes
+from npucc.passes.lowering import LOWERINGS
+from npucc.torch_internals.schemas import Operator, as_plain_eager, named_arguments
+from npucc.torch_internals.size_expressions import Symbolic, Symbols, expression_of
+
+aten = torch.ops.aten
+
+_ABOUT_TYPES = re.compile(r"type|not implemented for|overflow|bool|integer|floating", re.IGNORECASE)
+_LACKS_16_BITS = re.compile(r"not implemented for '(Half|BFloat16)'")
+_ORDINARY = ({torch.float32}, {torch.float64})
+
+
+def dtype_refusal(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Eager's objection to the dtypes, or to a number that its dtype cannot hold.
+
+    Only eager's kernels know these rules, so the op is tried on zeros, and on few where it can be.
+    """
+    name = nodes.lowering_name(op)
+    given = named_arguments(op, args, kwargs)
+    found = (getattr(each, "dtype", each) for each in nodes.leaves([*given.values()]))
+    dtypes = {each for each in found if isinstance(each, torch.dtype)}
+    if dtypes in _ORDINARY or not dtypes or op.is_view or "backward" in name:
+        return None
+    has_geometry = LOWERINGS[name].family in ("norms", "pooling") or op is aten.convolution.default
+    if has_geometry and len(dtypes) == 1 and all(each.is_floating_point for each in dtypes):
+        return None
+
+    objection = _objection(op, given, whole=has_geometry)
+    if objection and _LACKS_16_BITS.search(objection):  # npucc has every op of float32's in them
+        objection = _objection(op, map_aggregate(given, _widened), whole=has_geometry)
+    return objection and f"eager refuses its dtypes ({objection})"
+
+
+def _objection(op: Operator, given: Any, whole: bool) -> str | None:
+    def stand_in(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            shape = [stand_in(size) if whole else 2 for size in value.shape]
+            return torch.zeros(shape, dtype=value.dtype, device="cpu")
+        if isinstance(value, Symbolic):
+            example = expression_of(value).xreplace(Symbols(value).examples)
+            kind = int if isinstance(value, torch.SymInt) else float
+            return kind(example if example.is_number else 1)
+        return value
+
+    with as_plain_eager(), warnings.catch_warnings(action="ignore"):
+        arguments = {name: map_aggregate(value, stand_in) for name, value in given.items()}
+        if "size" in given:
+            arguments["size"] = [2] * len(given["size"])
+        try:
+            op(**arguments)
+        except (RuntimeError, TypeError, ValueError, IndexError) as error:
+            message = str(error).partition("\n")[0]
+            return message if _ABOUT_TYPES.search(message) else None
+    return None
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.to(_widened(value.dtype))
+    return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
+
+
+def size_refusal(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Eager's objection to the sizes. Where they are dynamic, the answer becomes a guard."""
+    rule = _SIZE_RULES.get(op.overloadpacket)
+    return rule(**named_arguments(op, args, kwargs)) if rule else None
+
+
+def _extreme(self: torch.Tensor, dim: Any = None, **_: Any) -> str | None:
+    dims = [dim] if isinstance(dim, int) else dim or range(self.dim())
+    filled = not self.dim() or all(guard_or_false(self.shape[each] > 0) for each in dims)
+    return None if filled else "it may look for the extreme of no elements"
+
+
+def _vector_norm(ord: Any, **others: Any) -> str | None:
+    return _extreme(**others) if isinstance(ord, int | float) and not 0 <= ord < torch.inf else None
+
+
+def _scatter(self: torch.Tensor, dim: int, index: torch.Tensor, **_: Any) -> str | None:
+    return _places(self, {dim: index}) if self.dim() else None
+
+
+def _index_put(self: torch.Tensor, indices: Sequence[Any], **_: Any) -> str | None:
+    masks = (torch.bool, torch.uint8)
+    given = {dim: each for dim, each in enumerate(indices) if each is not None}
+    return None if any(each.dtype in masks for each in given.values()) else _places(self, given)
+
+
+def _places(x: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> str | None:
+    """For an index that is out of range a kernel writes the first element, so one must exist."""
+    exist = all(guard_or_false(x.shape[dim] > 0) for dim in indices)
+    is_idle = exist or any(guard_or_false(index.numel() == 0) for index in indices.values())
+    return None if is_idle else "it may write at an index of an empty dimension"
+
+
+def _write_slices(
+    self: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, **_: Any
+) -> str | None:
+    expected = list(self.shape) or [1]
+    expected[dim] = index.numel()
+    return _has_shape("source", source, expected) or _scatter(self, dim, index)
+
+
+def _has_shape(name: str, tensor: torch.Tensor | None, shape: Sequence[Any]) -> str | None:
+    fits = tensor is None or guard_or_false(sym_eq(list(tensor.shape) or [1], list(shape)))
+    return None if fits else f"its {name} must have the shape {tuple(shape)}"
+
+
+def _channels(input: torch.Tensor, **others: Any) -> str | None:
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        each = others.get(name)
+        if each is not None and not guard_or_false(each.numel() == input.shape[1]):
+            return f"its {name} must have one element for each of {input.shape[1]} channels"
+    return None
+
+
+def _convolution(
+    input: torch.Tensor, weight: torch.Tensor, bias: Any, transposed: bool, groups: int, **_: Any
+) -> str | None:
+    features, channels = weight.shape[0], weight.shape[1] * groups
+    if transposed:
+        features, channels = channels, features
+    if not guard_or_false(input.shape[1] == channels):
+        return f"its input must have {channels} channels"
+    return _has_shape("bias", bias, [features])
+
+
+def _biased_product(self: torch.Tensor, **others: Any) -> str | None:
+    left, right = (each for each in others.values() if isinstance(each, torch.Tensor))
+    shape = [*left.shape[:-1], right.shape[-1]]
+    fits = self.dim() <= len(shape) and all(
+        guard_or_false(size == 1) or guard_or_false(size == full)
+        for size, full in zip(self.shape[::-1], shape[::-1])
+    )
+    return None if fits else f"its bias must broadcast to {tuple(shape)}"
+
+
+_SIZE_RULES: dict[Any, Callable[..., str | None]] = {
+    **dict.fromkeys(
+        (aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.max, aten.min), _extreme
+    ),
+    aten.linalg_vector_norm: _vector_norm,
+    **dict.fromkeys((aten.scatter, aten.scatter_add, aten.scatter_reduce), _scatter),
+    **dict.fromkeys((aten.index_put, aten._unsafe_index_put), _index_put),
+    **dict.fromkeys((aten.index_add, aten.index_copy), _write_slices),
+    aten._native_batch_norm_legit: _channels,
+    aten._native_batch_norm_legit_functional: _channels,
+    aten._native_batch_norm_legit_no_training: _channels,
+    aten.native_group_norm: _channels,
+    aten.convolution: _convolution,
+    **dict.fromkeys((aten.addmm, aten.baddbmm), _biased_product),
+}

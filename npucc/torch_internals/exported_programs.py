@@ -1,0 +1,36 @@
+"""The parts of `torch.export` and its programs that have no public name."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch._dynamo.convert_frame import compile_lock
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+from torch.fx.proxy import _register_stack_trace_anchor
+
+tracing_lock = compile_lock
+"""Tracing changes globals of torch, so one thread traces at a time. Dynamo holds this lock too."""
+
+
+def keep_source_lines(function: Callable[..., Any]) -> None:
+    """Export records only the frames from a method called `forward` on, unless told of others."""
+    _register_stack_trace_anchor(function)
+
+
+def guards_of(program: ExportedProgram) -> list[str]:
+    """Python source about the arguments, such as `L['x'].size()[0] % 2 == 0`. A file keeps them."""
+    return program._guards_code
+
+
+def with_guards(program: ExportedProgram, guards: Sequence[str]) -> ExportedProgram:
+    program = copy.copy(program)
+    program._guards_code = list(guards)
+    return program
+
+
+def with_graph(program: ExportedProgram, graph: Graph) -> ExportedProgram:
+    original, program = program.graph_module, copy.copy(program)
+    program._graph_module = GraphModule(original, graph)
+    program._graph_module.meta = original.meta
+    return program
