@@ -148,6 +148,10 @@ class Plan:
                 sizes.append(int(Evaluator(sizes)[size.expression]))
         return tuple(sizes)
 
+    def room_for(self, nbytes: int) -> int:
+        """What a buffer takes of an allocation that it shares. An Ascend needs 32 bytes spare."""
+        return aligned(nbytes if self.machine else nbytes + 32)
+
     def layout(self, free_sizes: Sequence[int] = ()) -> Layout:
         """Place every buffer."""
         sizes = self.all_sizes(free_sizes)
@@ -157,5 +161,5 @@ class Plan:
         ends: dict[int, int] = {}
         for slot in self.arena:
             offsets[slot.buffer] = max([ends[below] for below in slot.above], default=0)
-            ends[slot.buffer] = offsets[slot.buffer] + aligned(nbytes[slot.buffer])
+            ends[slot.buffer] = offsets[slot.buffer] + self.room_for(nbytes[slot.buffer])
         return Layout(sizes, values, nbytes, offsets, max(ends.values(), default=0))
