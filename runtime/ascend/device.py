@@ -14,7 +14,7 @@ from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import DeviceError
 from npucc.runtime.executor import Executor, Measurement
-from npucc.runtime.plan import Layout, Plan, aligned
+from npucc.runtime.plan import Layout, Plan
 
 
 class Device(Executor):
@@ -39,7 +39,7 @@ class Device(Executor):
             )
             for each in plan.kernels
         ]
-        *offsets, nbytes = _offsets(data.nbytes for data in constants.values())
+        *offsets, nbytes = _offsets(self.plan, (data.nbytes for data in constants.values()))
         start = card.allocate(nbytes)
         self._weights = {buffer: start + offset for buffer, offset in zip(constants, offsets)}
         for buffer, data in constants.items():
@@ -78,7 +78,7 @@ class Device(Executor):
 
     def _reserve(self, buffers: Sequence[np.ndarray], arena_bytes: int) -> list[int]:
         """An address for each buffer, and then the arena's."""
-        offsets = _offsets(data.nbytes for data in buffers)
+        offsets = _offsets(self.plan, (data.nbytes for data in buffers))
         nbytes = max(offsets[-1] + arena_bytes, 1)
         if nbytes > len(self._workspace):
             outgrown, self._workspace = self._workspace, range(0)
@@ -125,6 +125,6 @@ def _open_card(plan: Plan) -> Card:
     raise DeviceError(unbuilt)
 
 
-def _offsets(lengths: Iterable[int]) -> list[int]:
+def _offsets(plan: Plan, lengths: Iterable[int]) -> list[int]:
     """Where each buffer starts when they are packed together, and then where the last one ends."""
-    return list(itertools.accumulate(map(aligned, lengths), initial=0))
+    return list(itertools.accumulate(map(plan.room_for, lengths), initial=0))

@@ -121,6 +121,12 @@ def test_every_byte_of_a_mask_but_zero_is_true():
     assert_close(program(raw.view(torch.bool), *others), function, (raw.bool(), *others))
 
 
+def test_buffers_in_the_arena_keep_their_padding():
+    plan = compiled(lambda x: (x @ x).exp() @ x, noise(16, 16)).plan
+    first, second = sorted(plan.layout().offsets.values())
+    assert second - first >= 16 * 16 * 4 + 32
+
+
 def test_a_convolution_runs_on_the_cube():
     def function(x, w, b):
         return F.conv2d(x, w, b, stride=2, padding=1).relu()

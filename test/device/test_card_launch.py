@@ -7,12 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import vendor
 from fake_acl import FakeAcl
 
+import npucc
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.ascend.device import Device
 from npucc.runtime.errors import DeviceError, KernelError
 from npucc.runtime.plan import Buffer, Kernel, Launch, Plan, Size, Slot
+from npucc.runtime.simulator.executor import SimulatedKernel
 
 WEIGHT = np.array([10], np.float32)
 
@@ -158,6 +162,30 @@ def test_a_chip_with_other_cores_is_refused(fake, name):
     fake.chip = ctypes.create_string_buffer(name.encode())
     with pytest.raises(DeviceError, match=f"not on this {name}$"):
         load()
+
+
+@pytest.mark.parametrize("rows", [15, 16])
+def test_a_model_is_right_when_kernels_spoil_their_padding(fake, monkeypatch, tmp_path, rows):
+    monkeypatch.setenv("BISHENG_INSTALL_PATH", str(vendor.fake_hivmc().parent))
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(32, 16), torch.nn.Softmax(1), torch.nn.Linear(16, 7)
+    model, x = torch.nn.Sequential(*layers), torch.randn(rows, 32)
+    (program := npucc.compile(model, (x,), target="ascend910b")).save(tmp_path / "model.npu")
+    plan, launches = program.plan, iter(program.plan.launches)
+
+    def simulate(fake, code, cores, words):
+        launch = next(launches)
+        kernel, lengths = plan.kernels[launch.kernel], plan.layout().nbytes
+        assert code == kernel.files["device.o"] and cores == kernel.properties["cores"]
+        spans = [(at, lengths[buffer]) for at, buffer in zip(words, launch.buffers, strict=True)]
+        for at, nbytes in spans:
+            assert at % 64 == 0
+            fake.memory(at, -(-nbytes // 32) * 32 + 32)[nbytes:] = 0xFF
+        SimulatedKernel(kernel).run([fake.memory(*span) for span in spans], [])
+
+    fake.run_kernel = simulate
+    result = npucc.load(tmp_path / "model.npu", device="npu")(x.numpy())
+    np.testing.assert_allclose(result, model(x).detach(), atol=1e-6)
 
 
 def test_no_binaries(fake):
