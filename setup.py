@@ -14,7 +14,16 @@ EXTRAS = {
     "ascend": ["ascendnpu-ir==1.2.0"],
     "bench": ["matplotlib", "onnx", "onnxruntime", "onnxscript", "transformers"],
     "examples": ["transformers"],
-    "test": ["ascendnpu-ir==1.2.0", "filecheck", "lit", "mypy", "pytest", "ruff"],
+    "test": [
+        "accelerate",
+        "ascendnpu-ir==1.2.0",
+        "filecheck",
+        "lit",
+        "mypy",
+        "pytest",
+        "ruff",
+        "transformers",
+    ],
 }
 
 

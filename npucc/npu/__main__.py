@@ -1,6 +1,7 @@
 """`python -m npucc.npu script.py [args]` runs a torch_npu script unchanged."""
 
 import argparse
+import importlib
 import runpy
 import sys
 import unittest
@@ -13,7 +14,7 @@ STAND_IN = Path(__file__).parent / "stand_in"
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m npucc.npu",
-        description="Run a script with `torch_npu` resolving to npucc's stand-in. "
+        description="Run a script with `torch_npu` and `torchair` resolving to npucc's stand-ins. "
         "NPUCC_TARGET names the target: cpu (the default) or ascend910b.",
     )
     parser.add_argument(
@@ -28,6 +29,7 @@ def main() -> None:
         unittest.skip = lambda reason: reason if callable(reason) else lambda test: test
     sys.argv = [str(options.script), *options.args]
     sys.path[:1] = [str(STAND_IN), str(options.script.resolve().parent)]
+    importlib.import_module("torch_npu")  # as torch itself does where it is installed
     runpy.run_path(str(options.script), run_name="__main__")
 
 

@@ -73,3 +73,16 @@ def default_process_groups_to(default: str) -> None:
         configure(self, default if backend == torch.distributed.Backend.UNDEFINED else backend)
 
     configure = _replace(torch.distributed.BackendConfig, "__init__", configure_with_default)
+
+
+def redirect_default_device(redirect: Callable[[Any], Any]) -> None:
+    """For `set_default_device` and `with torch.device(...)`. Call before wrapping factories."""
+    with relying_on("default device"):
+        from torch.utils._device import DeviceContext, _device_constructors
+
+    _device_constructors()  # remembers the factories by identity, as it finds them first
+
+    def initialize_redirected(self: Any, device: Any) -> None:
+        initialize(self, redirect(device))
+
+    initialize = _replace(DeviceContext, "__init__", initialize_redirected)

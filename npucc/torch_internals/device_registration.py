@@ -3,11 +3,15 @@
 import ctypes
 from types import ModuleType
 
+import torch
+
 from npucc.torch_internals import device_autograd, device_guard, relying_on
 from npucc.torch_internals.virtual_tables import VirtualClass, symbol
 
 with relying_on("support for devices written in Python"):
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+    _FOR_LAZY_TENSORS: list = torch.nn.parameter.UninitializedTensorMixin._allowed_methods  # type: ignore[attr-defined]
 
 _HOOKS = VirtualClass(
     "N5torch3acc11PythonHooksE",
@@ -21,6 +25,7 @@ def register_device(name: str, module: ModuleType) -> None:
         patched.slots()  # to refuse an unknown torch before anything in it has changed
     device_autograd.install()
     _setup_privateuseone_for_python_backend(name, backend_module=module)
+    _FOR_LAZY_TENSORS.append(getattr(torch.Tensor, name))
     device_guard.make_native()
     _pin_ordinary_memory()
 

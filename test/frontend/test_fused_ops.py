@@ -27,6 +27,10 @@ def group_norm_silu(x, weight, bias):
     return F.silu(y), mean, rstd
 
 
+def rotated_neighbours(x, cos, sin):
+    return x * cos + x @ torch.block_diag(*[torch.tensor([[0.0, 1], [-1, 0]])] * 12) * sin
+
+
 def arguments(kinds):
     makers = {
         "x": lambda: noise(3, 4, 24),
@@ -63,6 +67,15 @@ CASES = {
         lambda x, mask: torch.where(mask, -10000, x * 0.5).softmax(-1),
         "x mask",
     ),
+    "fast_gelu": (ops.fast_gelu, lambda x: x / (1 + (-1.702 * x).exp()), "x"),
+    "swiglu": (lambda x: ops.swiglu(x, 1), lambda x: F.silu(x[:, :2]) * x[:, 2:], "x"),
+    "geglu": (ops.geglu, lambda x: (x[..., :12] * F.gelu(x[..., 12:]), F.gelu(x[..., 12:])), "x"),
+    "rotary_mul_0": (
+        ops.rotary_mul,
+        lambda x, cos, sin: x * cos + torch.cat([-x[..., 12:], x[..., :12]], -1) * sin,
+        "x row row",
+    ),
+    "rotary_mul_1": (lambda *a: ops.rotary_mul(*a, "interleave"), rotated_neighbours, "x row row"),
 }
 
 
@@ -115,6 +128,8 @@ def test_statistics_of_half_precision_input_are_single_precision():
         (lambda: ops.normalize_batch(noise(2, 4, 24), *arguments("lengths")), "one entry"),
         (lambda: ops.rms_norm(*arguments("x channels")), "shape of gamma"),
         (lambda: ops.rms_norm(*arguments("lengths lengths")), "floating-point"),
+        (lambda: ops.swiglu(*arguments("x"), 0), "even size"),
+        (lambda: ops.rotary_mul(*arguments("x row row"), "quarter"), "not 'quarter'"),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -2,13 +2,15 @@
 
 import math
 import unittest
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
-
-from npucc.npu.stand_in import torch_npu
-from npucc.npu.stand_in.torch_npu.testing import common_utils, decorator, testcase
+import torch_npu
+import torchair
+from torch_npu.testing import common_utils, decorator, testcase
 
 CASE = testcase.TestCase()
 
@@ -90,3 +92,54 @@ def test_the_common_calls_of_torch_npu(monkeypatch):
         end.record()
     npu.synchronize()
     assert npu is torch.npu and start.elapsed_time(end) >= 0
+
+
+def test_streams_nest_and_belong_to_their_thread():
+    main, side = torch.npu.current_stream(), torch.npu.Stream("npu:0", priority=-1)
+    with torch.npu.stream(side), ThreadPoolExecutor(1) as pool:
+        assert torch.npu.current_stream() == side != main == torch.npu.default_stream()
+        assert pool.submit(torch.npu.current_stream).result() == main
+        with main:
+            assert torch.npu.current_stream() == main
+        torch.ones(1).npu().record_stream(side)
+        main.wait_stream(side)
+    assert torch.npu.current_stream() == main and isinstance(side.record_event(), torch.npu.Event)
+
+
+def test_memory_statistics_follow_allocations():
+    free, _ = torch.npu.mem_get_info()
+    block = torch.ones(1000).npu()
+    assert torch.npu.mem_get_info()[0] == free - block.nbytes
+    del block
+    peak = torch.npu.memory_stats()["allocated_bytes.all.peak"]
+    assert f"{peak:,}" in torch.npu.memory_summary()
+    torch.npu.reset_max_memory_allocated()
+    assert torch.npu.max_memory_allocated() == torch.npu.memory_allocated() <= peak - 4000
+
+
+def test_the_parts_of_the_device_module_import_under_both_names():
+    assert import_module("torch_npu.npu.amp") is import_module("torch.npu.amp") is torch.npu.amp
+
+
+def test_torchair_compiles_fused_ops_in_either_spelling():
+    def block(x, gamma):
+        y = torch.ops.npu.npu_rms_norm(x, gamma, epsilon=1e-5)[0]
+        y = torch_npu.npu_fusion_attention(y, y, y, 2, "BSH", sink=None)[0]
+        return torch.ops.npu.npu_swiglu.default(y)
+
+    config = torchair.CompilerConfig()
+    config.experimental_config.frozen_parameter = True
+    backend = torchair.get_npu_backend(compiler_config=config)
+    args = torch.randn(2, 3, 8), torch.randn(8)
+    result = torch.compile(block, backend=backend, fullgraph=True)(*(x.npu() for x in args))
+    torch.testing.assert_close(result.cpu(), block(*args))
+
+
+def test_the_profiler_sees_ops_on_the_device():
+    profiler, x = torch_npu.profiler, torch.ones(2).npu()
+    config = profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1)
+    with profiler.profile(
+        activities=list(profiler.ProfilerActivity), experimental_config=config
+    ) as p:
+        x.view(1, 2)
+    assert "aten::view" in {event.name for event in p.events()}

@@ -1,6 +1,7 @@
 """The torch device changes its whole process, so each of these tests starts another."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
+STAND_IN = HERE.parents[1] / "npucc" / "npu" / "stand_in"
 
 
 def python(*arguments, **environment):
@@ -16,10 +18,13 @@ def python(*arguments, **environment):
     )
 
 
-@pytest.mark.parametrize("cases", ["hazard", "op random autocast stand_in"])
+@pytest.mark.parametrize(
+    "cases", ["hazard", "op random autocast", "stand_in fused transformers transfer"]
+)
 def test_cases_pass_and_the_process_exits_cleanly(cases):
     files = [HERE / f"{name}_cases.py" for name in cases.split()]
-    outcome = python("-m", "pytest", "-q", "--show-capture=no", *files)
+    options = ["-o", f"pythonpath={shlex.quote(str(STAND_IN))}"] if "stand_in" in cases else []
+    outcome = python("-m", "pytest", "-q", "--show-capture=no", *options, *files)
     assert outcome.returncode == 0, outcome.stdout + outcome.stderr
 
 

@@ -26,6 +26,8 @@ __all__ = [
 
 DeviceLike = torch.device | str | int | None
 
+other_names: set[str] = set()  # device types that also mean npu here
+
 
 def target() -> Target:
     """The target that `NPUCC_TARGET` names, or `cpu`."""
@@ -59,7 +61,7 @@ def set_device(device: DeviceLike) -> None:
     if device is None or (isinstance(device, int) and device < 0):
         return
     chosen = torch.device("npu", device) if isinstance(device, int) else torch.device(device)
-    if not is_npu(chosen):
+    if not is_npu(chosen) and chosen.type not in other_names:
         raise ValueError(f"expected an npu device, not {chosen}")
     require_device(chosen)
 

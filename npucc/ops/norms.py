@@ -1,60 +1,26 @@
-"""Fused ops that NPU libraries have and torch lacks.
+"""Norms, with the steps that usually come before and after them."""
 
-Each is registered as `torch.ops.npucc.<name>` and defined by the torch ops in its body. So it
-works in eager, export and autograd as they do, and compiles to one kernel through ordinary fusion.
-"""
-
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from npucc.runtime.errors import InputError
-
-__all__ = [
-    "add_layer_norm",
-    "add_rms_norm",
-    "group_norm_silu",
-    "normalize_batch",
-    "rms_norm",
-    "scaled_masked_softmax",
-]
-
-Arguments = ParamSpec("Arguments")
-Results = TypeVar("Results")
-
-_LIBRARY = torch.library.Library("npucc", "DEF")
+from npucc.ops.definition import fused_op, require, widened
 
 
-def _custom_op(definition: Callable[Arguments, Results]) -> Callable[Arguments, Results]:
-    name = definition.__name__
-    _LIBRARY.define(name + torch.library.infer_schema(definition, mutates_args=()))
-    _LIBRARY.impl(name, definition, "CompositeImplicitAutograd")
-    op = getattr(torch.ops.npucc, name).default
-
-    @functools.wraps(definition)
-    def call(*args: Any, **kwargs: Any) -> Results:
-        return op(*args, **kwargs)
-
-    return call
-
-
-@_custom_op
+@fused_op
 def normalize_batch(x: Tensor, lengths: Tensor, kind: int = 0) -> Tensor:
     """`(x - mean) / (std + 1e-5)` for `x` of shape (batch, channels, time).
 
     The mean and the unbiased standard deviation cover `x[i, :, :lengths[i]]`: each channel by
     itself for kind 0, and all channels together for kind 1. They apply to the whole row.
     """
-    _require(kind in (0, 1), f"kind is 0 (per channel) or 1 (all channels), not {kind}")
-    _require(x.dim() == 3, f"x must be (batch, channels, time), not of rank {x.dim()}")
-    _require(lengths.shape == x.shape[:1], "lengths must hold one entry for each batch item")
-    _require(not lengths.is_floating_point(), f"lengths must be integers, not {lengths.dtype}")
-    wide, dims = _widened(x), (2,) if kind == 0 else (1, 2)
+    require(kind in (0, 1), f"kind is 0 (per channel) or 1 (all channels), not {kind}")
+    require(x.dim() == 3, f"x must be (batch, channels, time), not of rank {x.dim()}")
+    require(lengths.shape == x.shape[:1], "lengths must hold one entry for each batch item")
+    require(not lengths.is_floating_point(), f"lengths must be integers, not {lengths.dtype}")
+    wide, dims = widened(x), (2,) if kind == 0 else (1, 2)
     lengths = lengths.long().clamp(0, x.shape[2]).int()[:, None, None]
     inside = torch.arange(x.shape[2], dtype=torch.int32, device=x.device) < lengths
     count = lengths.to(wide.dtype) * (1 if kind == 0 else x.shape[1])
@@ -63,15 +29,15 @@ def normalize_batch(x: Tensor, lengths: Tensor, kind: int = 0) -> Tensor:
     return (centred * (variance.sqrt() + 1e-5).reciprocal()).to(x.dtype)
 
 
-@_custom_op
+@fused_op
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     """Returns `x * rstd * gamma` and `rstd`, which is float32 and keeps the axes of `gamma`."""
-    wide = _widened(x)
+    wide = widened(x)
     rstd = (wide.square().mean(_trailing_dims(x, gamma), keepdim=True) + epsilon).rsqrt()
     return (wide * rstd * gamma).to(x.dtype), rstd
 
 
-@_custom_op
+@fused_op
 def add_rms_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,7 +46,7 @@ def add_rms_norm(
     return *rms_norm(total, gamma, epsilon), total
 
 
-@_custom_op
+@fused_op
 def add_layer_norm(
     x1: Tensor,
     x2: Tensor,
@@ -94,49 +60,26 @@ def add_layer_norm(
     The sum is returned whatever `additional_output` says. Compiled code drops it if it is unused.
     """
     total = x1 + x2
-    wide = _widened(total)
+    wide = widened(total)
     variance, mean = torch.var_mean(wide, _trailing_dims(total, gamma), correction=0, keepdim=True)
     rstd = (variance + epsilon).rsqrt()
     return ((wide - mean) * rstd * gamma + beta).to(total.dtype), mean, rstd, total
 
 
-@_custom_op
+@fused_op
 def group_norm_silu(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, group: int, eps: float = 1e-5
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns SiLU of the group norm of `x`, and `mean` and `rstd` of shape (batch, group)."""
-    _require(x.dim() >= 2, f"x must be (batch, channels, ...), not of rank {x.dim()}")
-    wide = _widened(x).contiguous()
+    require(x.dim() >= 2, f"x must be (batch, channels, ...), not of rank {x.dim()}")
+    wide = widened(x).contiguous()
     weight, bias = (None if each is None else each.to(wide.dtype) for each in (weight, bias))
     sizes = x.shape[0], x.shape[1], math.prod(x.shape[2:]), group
     y, mean, rstd = torch.native_group_norm(wide, weight, bias, *sizes, eps)
     return F.silu(y).to(x.dtype), mean.to(x.dtype), rstd.to(x.dtype)
 
 
-@_custom_op
-def scaled_masked_softmax(
-    x: Tensor, mask: Tensor, scale: float = 1.0, fixed_triu_mask: bool = False
-) -> Tensor:
-    """Softmax of `x * scale` over the last axis, with -10000 wherever `mask` is true.
-
-    `fixed_triu_mask` replaces `mask` by the causal one, which is true above the diagonal.
-    """
-    if fixed_triu_mask:
-        mask = torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
-    return (_widened(x) * scale).masked_fill(mask, -10000.0).softmax(-1).to(x.dtype)
-
-
-def _widened(x: Tensor) -> Tensor:
-    _require(x.is_floating_point(), f"expected a floating-point tensor, not {x.dtype}")
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _trailing_dims(x: Tensor, gamma: Tensor) -> list[int]:
     fits = 0 < gamma.dim() <= x.dim() and gamma.shape == x.shape[-gamma.dim() :]
-    _require(fits, "the shape of gamma must be that of the last axes of x")
+    require(fits, "the shape of gamma must be that of the last axes of x")
     return list(range(-gamma.dim(), 0))
-
-
-def _require(condition: bool, message: str) -> None:
-    if not condition:
-        raise InputError(message)

@@ -1,0 +1,1 @@
+"""What torch_npu offers beyond the device and its ops."""
