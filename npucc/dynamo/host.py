@@ -17,7 +17,7 @@ from npucc.capture.support import describe, report_fallback
 from npucc.compiler import compile_captured
 from npucc.dialects.targets import Target
 from npucc.dynamo.fallback import report_failure
-from npucc.dynamo.partition import REBIND, Partition, Region
+from npucc.dynamo.partition import Partition, Region, is_rebinding
 from npucc.runtime.errors import UnsupportedError
 from npucc.torch_internals.repeated_draws import record_values
 from npucc.torch_internals.symbols import PythonPrinter, spellings
@@ -34,7 +34,7 @@ def compile_graph(module: GraphModule, target: Target, fallback: bool) -> Callab
         record_values(module.graph)
         devices = {x.device.type for node in module.graph.nodes for x in nodes.tensors(node)}
         for device in devices & DEVICES.keys():
-            if module.graph.find_nodes(op="call_function", target=REBIND):
+            if any(map(is_rebinding, module.graph.nodes)):
                 raise UnsupportedError(f"npucc cannot give an input on {device} another storage")
             return DEVICES[device](module, lambda hosted: compile_graph(hosted, target, fallback))
         partition = Partition(module.graph, target)
@@ -85,7 +85,7 @@ class _Host:
         return self._attributes[function.target] if is_direct else None
 
     def _run(self, node: Node) -> None:
-        if node.target is REBIND:  # views keep the old storage
+        if is_rebinding(node):  # views keep the old storage
             for view in [view for view, base in self._views.items() if base is node.args[0]]:
                 self._fetch(view)
         if node.op == "get_attr":

@@ -15,6 +15,7 @@ from npucc.capture.support import obstacle
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.dynamo.custom_ops import require_fresh
+from npucc.torch_internals.operators import OpOverload, writes_an_operand
 
 aten = torch.ops.aten
 
@@ -29,10 +30,6 @@ _BOOKKEEPING = {
     aten.sym_constrain_range_for_size.default,
     require_fresh,
 }
-
-REBIND = aten.set_.source_Tensor
-WRITES = {aten.copy_.default, REBIND}
-"""How a graph that is otherwise functional changes its inputs."""
 
 
 @dataclass(eq=False)
@@ -61,7 +58,7 @@ class Partition:
     def _place(self, node: Node) -> None:
         if node.op != "call_function":
             self._run_on_host(node)
-        elif node.target in WRITES:
+        elif is_write(node):
             self._run_on_host(node, after_all_reads=True)
         elif nodes.is_derived_number(node):
             pass
@@ -130,6 +127,18 @@ class Partition:
             and statically_known_true(after.numel() == before.numel())
             and statically_known_true(after.storage_offset() == 0)
         )
+
+
+def is_write(node: Node) -> bool:
+    """Whether the node changes an input of a graph that is otherwise functional."""
+    op = node.target
+    is_in_place = isinstance(op, OpOverload) and writes_an_operand(op)
+    return is_in_place and getattr(node.args[0], "op", None) == "placeholder"
+
+
+def is_rebinding(node: Node) -> bool:
+    """Whether the node gives an input another storage, as `x.data = y` does."""
+    return is_write(node) and node.target is not aten.copy_.default
 
 
 def _is_python_float(node: Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from npucc.capture import nodes
-from npucc.dynamo.partition import WRITES
+from npucc.dynamo.partition import is_write
 
 
 def copy_overwritten(graph: Graph, result_count: int, written_later: set[Node]) -> None:
@@ -16,7 +16,7 @@ def copy_overwritten(graph: Graph, result_count: int, written_later: set[Node]) 
 
     `written_later` are the inputs that AOTAutograd writes once the graph has returned.
     """
-    writes = [node for node in graph.nodes if node.target in WRITES]
+    writes = list(filter(is_write, graph.nodes))
     written = written_later | set(map(nodes.parent, writes))
     outputs: list[Node] = list(graph.output_node().args[0])  # type: ignore[arg-type]
     for position, saved in enumerate(outputs[result_count:], result_count):
