@@ -1,33 +1,34 @@
 """A compiled model as the user sees it."""
 
-import contextlib
 import functools
 import sys
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from npucc.runtime.arrays import Arrays, Form, NumpyArrays, viewed
+from npucc.runtime.arrays import Arrays, NumpyArrays
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.calls import Call, by_size, calls_by_size
 from npucc.runtime.cpu.jit import release_llvm_pages
-from npucc.runtime.errors import InputError
 from npucc.runtime.executor import Executor
 from npucc.runtime.executors import executor_for
 from npucc.runtime.files import PathLike
 from npucc.runtime.memory import aligned_copy
+from npucc.runtime.state import State
 
 
-def load(path: PathLike, device: str | None = None) -> "Program":
+def load(path: PathLike, device: str | None = None, *, mmap: bool = False) -> "Program":
     """Open an artifact, without torch. It holds native code: trust it like a shared library.
 
     An Ascend artifact runs on the simulator, or with `device="npu"` on a card. A file that is
     damaged, too new or built for another CPU raises an `ArtifactError` before any code runs.
+
+    The program owns its weights. With `mmap`, they stay in the file and processes share them;
+    then nobody may write into that file while the program lives.
     """
-    program = Program(Artifact.read(path), device)
+    program = Program(Artifact.read(path, mapped=mmap), device)
     program.arrays_for(())  # links the code, so that the first call is as quick as the others
     if "torch" not in sys.modules:
         release_llvm_pages()
@@ -47,7 +48,8 @@ class Program:
         self.artifact = replace(artifact, state=tuple(map(aligned_copy, artifact.state)))
         self.plan, self.signature = artifact.plan, artifact.signature
         self.device, self._result_spec = device, result_spec
-        self._state_lock = threading.Lock()
+        self._executor: Executor | None = None
+        self._state = State(self.artifact)
         self._sizes_at = by_size(functools.partial(self.signature.checked_sizes, self.plan))
         self._interfaces: dict[type, tuple[Arrays, Callable[[tuple[int, ...]], Call]]] = {}
         self._plain_calls: dict[type, Call] = {}
@@ -65,20 +67,19 @@ class Program:
 
     def save(self, path: PathLike) -> None:
         """Write the artifact atomically, with the buffers as they are now."""
-        with self._state_lock:
-            self.artifact.save(path)
+        self._snapshot().save(path)
 
-    @functools.cached_property
+    @property
     def executor(self) -> Executor:
-        return executor_for(self.plan, self.artifact.constants, self.device)
+        # Not a cached_property: in Python 3.11 that takes a lock, which a fork could leave held.
+        if self._executor is None:
+            self._executor = executor_for(self.plan, self.artifact.constants, self.device)
+        return self._executor
 
-    @functools.cached_property
+    @property
     def buffers(self) -> Mapping[str, np.ndarray]:
         """The program's own copies of the buffers that the model mutates, by their names."""
-        layout = self.plan.layout(self.signature.example_sizes)
-        first = len(self.plan.inputs) - len(self.signature.state)
-        forms = [Form.of(self.plan, layout, buffer) for buffer in self.plan.inputs[first:]]
-        return dict(zip(self.signature.state, map(viewed, self.artifact.state, forms)))
+        return self._state.buffers
 
     def arrays_for(self, inputs: Sequence[Any]) -> Arrays:
         """Whether a call with these inputs deals in tensors or in NumPy arrays."""
@@ -91,7 +92,10 @@ class Program:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self.artifact, self.device, self._result_spec)
+        return _unpickled, (self._snapshot(), self.device, self._result_spec)
+
+    def _snapshot(self) -> Artifact:
+        return replace(self.artifact, state=self._state.copies())
 
     def _is_plain(self) -> bool:
         """Whether a call is just the plan's: arrays in, and an array or a tuple of them out."""
@@ -143,40 +147,13 @@ class Program:
         if integers:
             self.signature.check_integers(integers, sizes)
         if self.signature.mutations:
-            outputs = self._call_and_mutate(call, arrays, inputs)
+            outputs = self._state.call_and_mutate(call, arrays, inputs)
         else:
             outputs = call(*inputs)
         leaves = self.signature.result_leaves(inputs, outputs, sizes)
         if self._result_spec is None or isinstance(arrays, NumpyArrays):
             return self.signature.result.build(leaves)
         return self._result_spec.unflatten(list(leaves))
-
-    def _call_and_mutate(self, call: Call, arrays: Arrays, given: list[Any]) -> tuple[Any, ...]:
-        inputs = [*given, *map(arrays.from_numpy, self.buffers.values())]
-        names = [self.plan.buffers[buffer].name for buffer in self.plan.inputs]
-        for name, value in zip(names, given):
-            arrays.dtype_of(name, value)
-        mutated = [position for position, _ in self.signature.mutations if position < len(given)]
-        _require_exclusive(names, list(map(arrays.as_numpy, given)), mutated)
-        with self._state_lock if self.signature.state else contextlib.nullcontext():
-            outputs = call(*inputs)
-            for position, output in self.signature.mutations:
-                arrays.assign(inputs[position], outputs[output])
-        return outputs
-
-
-def _require_exclusive(
-    names: Sequence[str], inputs: Sequence[np.ndarray], mutated: Iterable[int]
-) -> None:
-    """The graph was traced on inputs that share nothing, and is right only for such inputs."""
-    for position in mutated:
-        name, array = names[position], inputs[position]
-        repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides))
-        if (repeats and array.size) or not array.flags.writeable:
-            raise InputError(f"the model writes to {name}, which is read-only or broadcast")
-        for other in range(len(inputs)):
-            if other != position and np.shares_memory(array, inputs[other]):
-                raise InputError(f"the model writes to {name}, which overlaps {names[other]}")
 
 
 def _unpickled(artifact: Artifact, device: str | None, result_spec: Any) -> Program:

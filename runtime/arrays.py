@@ -9,6 +9,7 @@ import numpy as np
 
 from npucc.runtime.cpu.driver import driver
 from npucc.runtime.cpu.ndarrays import pattern_of
+from npucc.runtime.cpu.teams import avoiding_lost_threads
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import POOLED_BYTES, ArrayBlock, borrow
 from npucc.runtime.plan import ALIGNMENT, Layout, Plan
@@ -92,7 +93,7 @@ class Arrays(ABC):
         if self.fits(value, form):
             return value
         copy = self.allocator(form)()
-        self.assign(copy, value)
+        avoiding_lost_threads(self.assign, copy, value)
         return copy
 
 

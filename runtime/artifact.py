@@ -41,9 +41,9 @@ class Artifact:
         container.write(path, {"manifest": manifest.dumps(described), **entries})
 
     @classmethod
-    def read(cls, path: PathLike) -> "Artifact":
-        """Runs none of the file's code. The constants stay in the file, mapped."""
-        entries = container.read(path)
+    def read(cls, path: PathLike, mapped: bool = False) -> "Artifact":
+        """Runs none of the file's code. If `mapped`, the constants stay in the file."""
+        entries = container.read(path, mapped)
         try:
             described = manifest.loads(_Manifest, entries["manifest"].tobytes())
             plan, signature = described.plan, described.signature

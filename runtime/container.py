@@ -1,6 +1,6 @@
 """The file under an artifact: named byte strings in safetensors form, aligned and checksummed.
 
-The safetensors library neither aligns what it writes nor maps what it reads, hence this module.
+The safetensors library aligns neither what it writes nor what it reads, hence this module.
 """
 
 import json
@@ -9,12 +9,13 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
-from npucc.runtime.errors import ArtifactVersionError, CorruptArtifactError
-from npucc.runtime.files import PathLike, atomic_write
+from npucc.runtime.errors import ArtifactError, ArtifactVersionError, CorruptArtifactError
+from npucc.runtime.files import PathLike, accessing, atomic_write
+from npucc.runtime.memory import aligned_bytes
 from npucc.runtime.plan import ALIGNMENT, aligned
 
 FORMAT_VERSION = 1
@@ -74,25 +75,34 @@ def _combined(checksums: list[int]) -> bytes:
     return zlib.crc32(np.array(checksums, "<u4").tobytes()).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def read(path: PathLike) -> dict[str, np.ndarray]:
-    """Verify the whole file, then map its entries read-only."""
-    name = os.fspath(path)
-    with open(path, "rb") as file:
-        spans = dict(_spans(file, name))
+def read(path: PathLike, mapped: bool = False) -> dict[str, np.ndarray]:
+    """The verified entries, read-only: in memory of their own, or else `mapped` from the file."""
+    with accessing(path) as name, open(name, "rb") as file:
+        if not file.seekable():
+            raise ArtifactError(f"{name} is a pipe, but an artifact must be a regular file")
+        header = file.read(_LENGTH_BYTES)
+        header += file.read(min(int.from_bytes(header, "little"), _MOST_HEADER_BYTES))
+        spans = dict(_spans(header, name))
         size, expected = os.fstat(file.fileno()).st_size, spans["checksum"].stop
         if size != expected:
             problem = "truncated" if size < expected else "damaged"
             raise CorruptArtifactError(f"{name} is {problem}: it has {size} bytes, not {expected}")
-        data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        if _checksum(file.fileno(), size - _CHECKSUM_BYTES) != data[-_CHECKSUM_BYTES:].tobytes():
-            raise CorruptArtifactError(f"{name} is damaged: its checksum does not match")
-    return {entry: data[span] for entry, span in spans.items()}
+        if mapped:
+            data = np.frombuffer(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ), np.uint8)
+        else:
+            data = aligned_bytes(size)
+        checksum = _read_blocks(file.fileno(), size - _CHECKSUM_BYTES, None if mapped else data)
+        stored = os.pread(file.fileno(), _CHECKSUM_BYTES, size - _CHECKSUM_BYTES)
+    # The header is compared too, in case another file was copied over this one meanwhile.
+    if checksum != stored or data[: len(header)].tobytes() != header:
+        raise CorruptArtifactError(f"{name} is damaged: its checksum does not match")
+    data.flags.writeable = False
+    return {entry: data[span] for entry, span in spans.items() if entry != "checksum"}
 
 
-def _spans(file: BinaryIO, name: str) -> Iterator[tuple[str, slice]]:
-    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+def _spans(head: bytes, name: str) -> Iterator[tuple[str, slice]]:
     try:
-        header = json.loads(file.read(min(length, _MOST_HEADER_BYTES)))
+        header = json.loads(head[_LENGTH_BYTES:])
         metadata = header.pop("__metadata__")
         if metadata["format"] != "npucc":
             raise ValueError
@@ -102,14 +112,14 @@ def _spans(file: BinaryIO, name: str) -> Iterator[tuple[str, slice]]:
                 f"version {FORMAT_VERSION}; upgrade npucc or compile the model again"
             )
         for entry in {"checksum", *header}:
-            start, stop = (_LENGTH_BYTES + length + at for at in header[entry]["data_offsets"])
+            start, stop = (len(head) + at for at in header[entry]["data_offsets"])
             yield entry, slice(start, stop)
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise CorruptArtifactError(f"{name} is not an npucc artifact, or is damaged") from None
 
 
-def _checksum(descriptor: int, nbytes: int) -> bytes:
-    """Reads rather than maps, so that weights which a run never touches are never resident."""
+def _read_blocks(descriptor: int, nbytes: int, destination: np.ndarray | None) -> bytes:
+    """The checksum of the very bytes that were read. With no destination, none stay resident."""
     starts = range(0, nbytes, _BLOCK_BYTES)
     threads = min(len(os.sched_getaffinity(0)), len(starts), _MOST_CHECKSUM_THREADS)
     checksums = [0] * len(starts)
@@ -117,9 +127,9 @@ def _checksum(descriptor: int, nbytes: int) -> bytes:
     def check_share(thread: int) -> None:
         buffer = memoryview(bytearray(_BLOCK_BYTES))
         for block in range(thread, len(starts), threads):
-            data = buffer[: nbytes - starts[block]]
-            os.preadv(descriptor, [data], starts[block])
-            checksums[block] = zlib.crc32(data)
+            start, stop = starts[block], min(starts[block] + _BLOCK_BYTES, nbytes)
+            data = buffer[: stop - start] if destination is None else destination[start:stop].data
+            checksums[block] = zlib.crc32(data[: os.preadv(descriptor, [data], start)])
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(check_share, range(threads)))

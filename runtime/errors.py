@@ -45,6 +45,18 @@ class IncompatibleHostError(ArtifactError):
     """The code was built for an architecture or CPU features that this machine lacks."""
 
 
+class FileError(ArtifactError, OSError):
+    """The system refused to read or write a file."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """The file, or the folder that it is to be written in, does not exist."""
+
+
+class FilePermissionError(FileError, PermissionError):
+    """This user may not read or write the file."""
+
+
 class SimulatorError(NpuccError, RuntimeError):
     """A simulated kernel did something that is undefined on the chip."""
 

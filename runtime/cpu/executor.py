@@ -19,7 +19,8 @@ from npucc.runtime.plan import Layout, Plan, aligned
 OBJECT_FILE = "kernel.o"
 
 _CYCLES_PER_THREAD = 22_000  # less work than this does not repay waking a thread
-_CYCLES_PER_BITE = 6_000
+_LEAST_CYCLES_PER_BITE = 6_000
+_MOST_CYCLES_PER_BITE = 100_000_000  # Ctrl-C is noticed between bites
 _STACK_BYTES = 64 << 10
 
 Place = tuple[int, int]
@@ -117,8 +118,11 @@ class _Table:
         words += [arena_bytes, self._scratch_bytes, 0]
         for (kernel, places), tiles, cycles in zip(launches, each("tiles"), each("work")):
             threads = max(1, min(tiles, cycles // _CYCLES_PER_THREAD))
-            grain = max(1, tiles * _CYCLES_PER_BITE // max(1, cycles))
-            words += [executor.entries[kernel], tiles, threads, grain, len(places)]
+            bites = [
+                max(1, min(tiles, tiles * bound // max(1, cycles)))
+                for bound in (_LEAST_CYCLES_PER_BITE, _MOST_CYCLES_PER_BITE)
+            ]
+            words += [executor.entries[kernel], tiles, threads, *bites, len(places)]
             for place in places:
                 words += place
         self.words = np.array(words, np.int64)

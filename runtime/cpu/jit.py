@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import re
 from pathlib import Path
 
@@ -11,7 +12,18 @@ from npucc.runtime.memory import libc
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
-ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # kernels may call it
+ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)  # kernels and the driver call it
+
+_llvm_lock = llvm.ffi.lib._lock._lock  # llvmlite holds it around every call
+
+
+def _wait_for_llvm() -> None:
+    """Holding the lock on through the fork could deadlock with a compile that it also waits for."""
+    with _llvm_lock:
+        pass
+
+
+os.register_at_fork(before=_wait_for_llvm, after_in_child=_llvm_lock._at_fork_reinit)
 
 # A read-only mapping of the library in which no page has been written.
 _CLEAN_MAPPING = re.compile(

@@ -8,9 +8,11 @@ import ctypes
 import functools
 import os
 import sys
+import threading
+from collections.abc import Callable
 from enum import IntEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -22,7 +24,7 @@ _SPINS_BEFORE_YIELD = 2_000
 _MAILBOX_WORDS = 16  # two cache lines, which also hold a sem_t
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
-_TeamField = IntEnum("_TeamField", "SIZE OMP_PARALLEL OMP_THREAD_NUMBER TAKEN", start=0)
+_TeamField = IntEnum("_TeamField", "SIZE MAIN_THREAD OMP_PARALLEL OMP_THREAD_NUMBER TAKEN", start=0)
 _Mailbox = IntEnum("_Mailbox", "STATE JOB MEMBER ASLEEP SEMAPHORE", start=0)
 _State = IntEnum("_State", "IDLE OFFERED WORKING", start=0)
 
@@ -58,6 +60,7 @@ def _team(size: int, worker: int, openmp: bool) -> Team:
     ctypes.memset(address, 0, size * line)
     words = (ctypes.c_void_p * (size * _MAILBOX_WORDS)).from_address(address)
     words[_TeamField.SIZE] = size
+    words[_TeamField.MAIN_THREAD] = threading.main_thread().ident
     if openmp and hasattr(libc, "GOMP_parallel") and not _is_forked():
         words[_TeamField.OMP_PARALLEL] = ctypes.cast(libc.GOMP_parallel, ctypes.c_void_p)
         words[_TeamField.OMP_THREAD_NUMBER] = ctypes.cast(libc.omp_get_thread_num, ctypes.c_void_p)
@@ -72,9 +75,19 @@ def _team(size: int, worker: int, openmp: bool) -> Team:
     return Team(address, size)
 
 
-os.register_at_fork(after_in_child=_team.cache_clear)
+def avoiding_lost_threads(function: Callable[..., None], *arguments: Any) -> None:
+    """Call a function that may use OpenMP. In a forked child, it runs on this thread alone."""
+    if not (_is_forked() and hasattr(libc, "GOMP_parallel")):
+        return function(*arguments)
+    threads = libc.omp_get_max_threads()
+    try:
+        libc.omp_set_num_threads(1)
+        function(*arguments)
+    finally:
+        libc.omp_set_num_threads(threads)
 
 
+@functools.cache
 def _is_forked() -> bool:
     """In a forked child, OpenMP waits for ever for its parent's threads.
 
@@ -82,6 +95,14 @@ def _is_forked() -> bool:
     """
     flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
     return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+for _cached in (_default_size, _team, _is_forked):
+    os.register_at_fork(after_in_child=_cached.cache_clear)
+
+
+def is_main_thread(f: Emitter, team: ir.Value) -> ir.Value:
+    return f.compare(f.call("pthread_self"), "==", f.load(team, _TeamField.MAIN_THREAD))
 
 
 def emit(module: ir.Module) -> None:

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import llvmlite.binding as llvm
 import pytest
@@ -83,3 +85,39 @@ def test_building_for_another_cpu(level, feature, tmp_path):
 def test_a_cpu_artifact_does_not_run_on_a_card(path):
     with pytest.raises(DeviceError, match="cpu target"):
         npucc.load(path, device="npu")
+
+
+@pytest.mark.parametrize("target", ["cpu", "ascend910b"])
+def test_a_loaded_program_does_not_depend_on_its_file(target, tmp_path):
+    torch.manual_seed(0)
+    x, (first, second) = torch.randn(4, 64), (tmp_path / "first.npu", tmp_path / "second.npu")
+    for each in (first, second):
+        npucc.compile(torch.nn.Linear(64, 64), (x,), target=target).save(each)
+    program, shared = npucc.load(first), npucc.load(second, mmap=True)
+    expected, other = program(x), shared(x)
+    assert str(first) not in (maps := Path("/proc/self/maps").read_text()) and str(second) in maps
+    shutil.copyfile(second, first)
+    assert torch.equal(program(x), expected)
+    os.truncate(first, 0)
+    assert torch.equal(program(x), expected)
+    shared.save(second)
+    assert torch.equal(shared(x), other) and torch.equal(npucc.load(second)(x), other)
+
+
+def test_bad_paths_raise_our_errors_and_still_the_systems(path, tmp_path):
+    for action in (npucc.load, npucc.load(path).save):
+        for bad, kind, message in [
+            (tmp_path / "no folder" / "a.npu", FileNotFoundError, "no folder/a.npu"),
+            (tmp_path, OSError, "Is a directory"),
+            (path / "below", OSError, "Not a directory"),
+            (None, TypeError, "not NoneType"),
+            (1, TypeError, "not int"),
+            ("", ValueError, "not the path"),
+            ("a\0b", ValueError, "not the path"),
+        ]:
+            with pytest.raises(kind, match=message) as raised:
+                action(bad)
+            assert isinstance(raised.value, npucc.NpuccError)
+    with pytest.raises(npucc.NpuccError, match="No space left"):
+        npucc.load(path).save("/dev/full")
+    assert not os.listdir(tmp_path)

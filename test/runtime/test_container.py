@@ -19,8 +19,9 @@ def path(tmp_path):
     return path
 
 
-def test_entries_come_back_aligned_and_mapped(path):
-    entries = container.read(path)
+@pytest.mark.parametrize("mapped", [False, True])
+def test_entries_come_back_aligned_and_read_only(path, mapped):
+    entries = container.read(path, mapped)
     for name, data in ENTRIES.items():
         assert entries[name].tobytes() == data
         assert entries[name].ctypes.data % 64 == 0
@@ -81,10 +82,18 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(path):
 
 
 def test_writing_over_a_file_keeps_its_readers_its_mode_and_its_links(path):
-    entries, link = container.read(path), path.with_name("link.npu")
+    entries, link = container.read(path, mapped=True), path.with_name("link.npu")
     link.symlink_to(path)
     path.chmod(0o600)
     container.write(link, {"first": b"xyz"})
     assert entries["first"].tobytes() == b"abc"
     assert container.read(path)["first"].tobytes() == b"xyz"
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("kept", [0, 100, -2])
+def test_a_file_that_is_cut_short_while_it_is_read_is_refused(path, monkeypatch, kept):
+    length, preadv = kept % path.stat().st_size, os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *args: os.truncate(path, length) or preadv(*args))
+    with pytest.raises(CorruptArtifactError):
+        container.read(path)

@@ -1,0 +1,111 @@
+"""What a call mutates: the program's buffers and the caller's inputs. All change, or none does."""
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from npucc.runtime.arrays import Arrays, Form, viewed
+from npucc.runtime.artifact import Artifact
+from npucc.runtime.calls import Call
+from npucc.runtime.cpu.teams import avoiding_lost_threads
+from npucc.runtime.errors import InputError
+from npucc.runtime.memory import aligned_copy
+
+_Write = tuple[Callable[[Any, Any], None], Any, Any]
+"""A function that copies, its destination and its source. Doing it twice does no harm."""
+
+
+class State:
+    """The buffers in `artifact.state`, which calls take turns to read and replace."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        plan, signature = artifact.plan, artifact.signature
+        self._data, self._mutations = artifact.state, signature.mutations
+        self._names = [plan.buffers[buffer].name for buffer in plan.inputs]
+        buffers = {}
+        if signature.state:
+            layout, inputs = plan.layout(signature.example_sizes), plan.inputs[-len(self._data) :]
+            forms = [Form.of(plan, layout, buffer) for buffer in inputs]
+            buffers = dict(zip(signature.state, map(viewed, self._data, forms)))
+        self.buffers = MappingProxyType(buffers)
+        self._lock = threading.RLock()  # a signal handler may save the program during a call
+        self._unwritten: list[_Write] = []
+        _states.add(self)
+
+    def copies(self) -> tuple[np.ndarray, ...]:
+        """The buffers' bytes, as they are between two calls."""
+        with self._lock:
+            _finish(self._unwritten)
+            return tuple(map(aligned_copy, self._data))
+
+    def call_and_mutate(self, call: Call, arrays: Arrays, given: list[Any]) -> tuple[Any, ...]:
+        inputs = [*given, *map(arrays.from_numpy, self.buffers.values())]
+        mutated = [position for position, _ in self._mutations if position < len(given)]
+        if mutated:
+            _require_writable(arrays, self._names, given, mutated)
+        with self._lock if self._data else contextlib.nullcontext():
+            _finish(self._unwritten)
+            outputs = call(*inputs)
+            to_inputs: list[_Write] = []
+            to_buffers: list[_Write] = []
+            for position, output in self._mutations:
+                writes = to_inputs if position < len(given) else to_buffers
+                writes.append((arrays.assign, inputs[position], outputs[output]))
+            try:
+                self._unwritten = to_buffers
+                _finish(to_inputs, to_buffers)
+            finally:
+                _finish(to_inputs, to_buffers)  # what Ctrl-C cut short
+        return outputs
+
+    def recover_from_fork(self) -> None:
+        """The thread that was calling does not exist in the child."""
+        self._lock = threading.RLock()
+        _finish(self._unwritten)
+
+
+def _finish(*queues: list[_Write]) -> None:
+    for writes in queues:
+        while last := writes[-1:]:
+            avoiding_lost_threads(*last[0])
+            del writes[-1:]
+
+
+def _require_writable(
+    arrays: Arrays, names: Sequence[str], given: Sequence[Any], mutated: Sequence[int]
+) -> None:
+    """The graph was traced on inputs that share nothing, and is right only for such inputs."""
+    for name, value in zip(names, given):
+        arrays.dtype_of(name, value)
+    inputs = list(map(arrays.as_numpy, given))
+    for position in mutated:
+        name, array = names[position], inputs[position]
+        repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides))
+        if (repeats and array.size) or not array.flags.writeable or _is_frozen(given[position]):
+            raise InputError(f"the model writes to {name}, which is read-only or broadcast")
+        for other in range(len(inputs)):
+            if other != position and np.shares_memory(array, inputs[other]):
+                raise InputError(f"the model writes to {name}, which overlaps {names[other]}")
+
+
+def _is_frozen(value: Any) -> bool:
+    """A NumPy scalar is, and so is an inference tensor outside inference mode."""
+    if isinstance(value, np.ndarray | np.generic):
+        return isinstance(value, np.generic)
+    return value.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
+
+
+def _recover_from_fork() -> None:
+    for state in _states:
+        state.recover_from_fork()
+
+
+_states: weakref.WeakSet[State] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_recover_from_fork)
