@@ -1,6 +1,5 @@
 """Reads a program's arguments from files of arrays, and writes its results to one."""
 
-import re
 import zipfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,14 +8,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors.numpy
 
+from npucc.cli.pairing import NamedArrays, paired_by_order
 from npucc.program import Program
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, OptionError
-from npucc.runtime.files import atomic_write
+from npucc.runtime.files import accessing, atomic_write
 from npucc.runtime.signature import Tree
-from npucc.tools.stepping import input_forms
-
-NamedArrays = dict[str, np.ndarray]
+from npucc.tools.call_memory import input_forms
 
 
 def read_arguments(program: Program, paths: Sequence[Path]) -> dict[str, Any]:
@@ -28,20 +26,21 @@ def read_arguments(program: Program, paths: Sequence[Path]) -> dict[str, Any]:
     wanted = [name for name, leaf in parameters.leaves() if leaf.kind != "constant"]
     found = [(path, _read(path)) for path in paths]
     arrays = {name: array for _, each in found for name, array in each.items()}
-    in_order = [array for _, each in found for array in each.values()]
     names = [name for _, each in found for name in each]
     if any(names.count(name) != 1 for name in wanted):
-        misplaced = any(name in wanted and name != slot for name, slot in zip(names, wanted))
-        if len(names) != len(wanted) or misplaced:
-            raise InputError(f"the program takes the inputs {wanted}, but the files hold {names}")
-        if len({(form.dtype, form.shape) for form in forms}) < len(forms):
-            _require_order(found, wanted)
-        arrays = dict(zip(wanted, in_order))
+        constants = {name for name, leaf in parameters.leaves() if leaf.kind == "constant"}
+        unnamed = [
+            (path, {name: array for name, array in each.items() if name not in constants})
+            for path, each in found
+        ]
+        arrays |= paired_by_order(program, wanted, unnamed)
 
     def argument(name: str, leaf: Tree) -> Any:
         if leaf.kind == "constant":
+            if name in arrays and arrays[name].size != 1:
+                raise InputError(f"{name} was compiled in as {leaf.value!r}, but is an array")
             return arrays[name].item() if name in arrays else leaf.value
-        if name in takes_bfloat16 and arrays[name].dtype == np.float32:
+        if name in takes_bfloat16 and arrays[name].dtype.name == "float32":
             return arrays[name].astype(numpy_dtype("bfloat16"))  # NumPy's formats cannot hold it
         return arrays[name]
 
@@ -49,45 +48,37 @@ def read_arguments(program: Program, paths: Sequence[Path]) -> dict[str, Any]:
 
 
 def _read(path: Path) -> NamedArrays:
-    with path.open("rb") as file:
+    with accessing(path), path.open("rb") as file:
         try:
             if path.suffix.lower() == ".safetensors":
-                arrays = safetensors.numpy.load_file(path)
-                return {name: arrays[name] for name in sorted(arrays, key=_natural_order)}
+                return safetensors.numpy.load_file(path)
             loaded = np.load(file, allow_pickle=False)
-            return {path.stem: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+            if isinstance(loaded, np.ndarray):
+                return {path.stem: loaded}
+            return {name: loaded[name].view() for name in loaded}  # a stray member is no array
         except Exception as error:
             kinds = "a .npz, .npy or .safetensors file of numbers"
             raise InputError(f"cannot read {path} as {kinds} ({type(error).__name__})") from error
 
 
-def _natural_order(name: str) -> list[Any]:
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
-
-
-def _require_order(found: Sequence[tuple[Path, NamedArrays]], wanted: Sequence[str]) -> None:
-    """A safetensors file forgets the order that it was written in, unless its names count."""
-    for path, arrays in found:
-        stems = {re.sub(r"\d+", "", name) for name in arrays}
-        if path.suffix.lower() == ".safetensors" and len(stems) > 1:
-            raise InputError(
-                f"{path} keeps no order, so name its arrays {list(wanted)} or number them; "
-                f"they are {list(arrays)}"
-            )
-
-
 def named_results(program: Program, arguments: dict[str, Any], result: Any) -> NamedArrays:
     """The numbers in `result`, and then the new values of the inputs that the model mutates."""
     signature = program.signature
-    named = {}
+    named: NamedArrays = {}
+
+    def add(name: str, array: np.ndarray) -> None:
+        while name in named and named[name] is not array:
+            name += "_"
+        named[name] = array
+
     for (name, _), value in zip(signature.result_names(), signature.result.values(result)):
         if isinstance(value, np.ndarray | int | float):
-            named[name] = np.asarray(value)
+            add(name, np.asarray(value))
     inputs, _ = signature.flatten((), arguments)
     for position, _ in signature.mutations:
         if position < len(inputs):
             name = program.plan.buffers[program.plan.inputs[position]].name
-            named.setdefault(name, inputs[position])
+            add(name, inputs[position])
     return named
 
 

@@ -13,7 +13,7 @@ from npucc.runtime.errors import InputError, OptionError
 from npucc.runtime.files import atomic_write
 from npucc.runtime.progress import with_bar
 from npucc.tools import inspection, profiling
-from npucc.tools.stepping import made_up_arguments
+from npucc.tools.call_memory import made_up_arguments
 from npucc.tools.tables import byte_count, printable
 
 _HIVM_FILE = "hivm.mlir"
@@ -58,10 +58,11 @@ def check(options: Namespace) -> int:
 
 def inspect(options: Namespace) -> None:
     """List an artifact's kernels, with their torch ops, source lines and tiles."""
-    artifact = Artifact.read(options.artifact)
+    artifact = Artifact.read(options.artifact, mapped=True)
     if options.hivm:
-        if artifact.plan.machine:
-            raise OptionError(f"{options.artifact} is for the cpu target, which has no HIVM")
+        if artifact.plan.machine or any(_HIVM_FILE not in x.files for x in artifact.plan.kernels):
+            target = artifact.plan.target
+            raise OptionError(f"{options.artifact} is for the {target} target, which has no HIVM")
         options.hivm.mkdir(parents=True, exist_ok=True)
         for kernel in artifact.plan.kernels:
             with atomic_write(options.hivm / f"{Path(kernel.name).name}.mlir") as file:

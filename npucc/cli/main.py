@@ -17,7 +17,7 @@ exit status: 0 on success, 1 if `check` finds a difference, 2 on any error.
 Set NPUCC_TRACEBACK=1 to see where an error came from."""
 _INPUTS = (
     ".npz, .npy or .safetensors files, whose arrays are matched to the inputs by name, "
-    "or else by order"
+    "or else in the order of the files and of numbered names"
 )
 
 

@@ -1,26 +1,42 @@
 """Compares a program with eager torch, and finds the first kernel that differs."""
 
+import contextlib
+import itertools
+import math
+import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
-from torch.fx import Interpreter, Node
-from torch.utils._pytree import tree_leaves
+from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
+from torch.fx import Node
 
 from npucc.aot import exporting, provenance
 from npucc.program import Program
+from npucc.runtime.arrays import numpy_dtype
+from npucc.runtime.errors import InputError, NpuccError, OptionError
 from npucc.runtime.plan import Origin
 from npucc.runtime.progress import Progress, silently
 from npucc.runtime.signature import Signature
 from npucc.tensors import Tensors
+from npucc.tools.call_memory import CallMemory
 from npucc.tools.comparison import Comparison, KernelComparison, Report, compare
-from npucc.tools.stepping import Stepper
+from npucc.tools.reference import Reference
+from npucc.tools.snapshots import preserved
+from npucc.torch_internals.pytree import tree_map_only
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Effects(NamedTuple):
+    """What one call returned, and what its array arguments and buffers held afterwards."""
+
+    result: Any
+    inputs: list[torch.Tensor]
+    buffers: Mapping[str, Any]
 
 
 def check(
@@ -34,102 +50,214 @@ def check(
 ) -> Report:
     """Run `program` and `model` on the same arguments, and change none of the three.
 
-    The report passes if the results, mutated inputs and mutated buffers all match, each element
-    to within `tolerance * (|eager's| + mean |eager's|)`. The default tolerance goes by dtype.
+    The report passes if the results, the inputs and the buffers then match. Each element must be
+    within `tolerance` of eager's, relative to its own size and its neighbours', give or take
+    eager's own rounding. The default tolerance goes by dtype.
     """
-    arguments = _as_exported(program.signature, exporting.as_tuple(args), kwargs or {})
+    _require_meaningful(program, model, kwargs, tolerance)
+    arguments = _as_exported(program, exporting.as_tuple(args), kwargs or {})
     eager = model.module() if isinstance(model, ExportedProgram) else model
-    state = {name: operator.attrgetter(name)(eager) for name in program.signature.state}
-    twin = Program(program.artifact, program.device)
-    for name, buffer in twin.buffers.items():
-        np.copyto(buffer, Tensors().as_numpy(state[name]))
+    twin = _with_buffers_of(eager, program)
+    notes = [
+        f"the program's {name} differs from the model's; both started from the model's"
+        for name, ours in program.buffers.items()
+        if not compare(name, ours, Tensors().from_numpy(twin.buffers[name]), None).passed
+    ]
     with torch.no_grad():
-        stepper = Stepper(twin, *arguments)
-        if not isinstance(model, ExportedProgram):
-            model = exporting.export(model, *arguments)
-        expected = _eager_values(program, exporting.functional(model), arguments)
-        kernels = tuple(_kernels(twin, stepper, expected, tolerance, progress))
-        outputs = tuple(_outputs(twin, eager, state, arguments, tolerance))
-    return Report(outputs, kernels)
+        memory = CallMemory(twin, *arguments)
+        with _blaming_the_model():
+            with preserved(eager):
+                theirs = _eager_effects(eager, program.signature, exporting.copied(arguments))
+            with preserved(eager):
+                if not isinstance(model, ExportedProgram):
+                    model = exporting.export(model, *arguments)
+            with preserved(eager):
+                exported = exporting.functional(model)
+                reference, nodes = _reference(program, exported, arguments)
+        kernels = tuple(_kernels(twin, memory, reference, nodes, tolerance, progress))
+        args, kwargs = exporting.copied(arguments)
+        ours = _Effects(
+            twin(*args, **kwargs), twin.signature.flatten(args, kwargs)[0], twin.buffers
+        )
+        outputs = tuple(_outputs(twin, ours, theirs, *_noise(exported, reference), tolerance))
+    return Report(outputs, kernels, notes)
 
 
-def _as_exported(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+def _require_meaningful(program: Any, model: Any, kwargs: Any, tolerance: Any) -> None:
+    if not isinstance(program, Program):
+        raise InputError(
+            "check takes a program from npucc.compile or npucc.load, and then its model; "
+            f"the first argument is a {type(program).__name__}"
+        )
+    if isinstance(model, Program) or not (callable(model) or isinstance(model, ExportedProgram)):
+        raise InputError(
+            "the model must be a module, a function or an exported program, "
+            f"not a {type(model).__name__}"
+        )
+    if not isinstance(kwargs, Mapping | None) or not all(isinstance(x, str) for x in kwargs or ()):
+        raise InputError(f"kwargs must map names to arguments, but is a {type(kwargs).__name__}")
+    is_number = isinstance(tolerance, numbers.Real)
+    if tolerance is not None and not (is_number and 0 <= tolerance < math.inf):
+        raise OptionError(f"the tolerance must be a finite number, 0 or more, not {tolerance!r}")
+
+
+@contextlib.contextmanager
+def _blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except NpuccError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"the model failed on the program's arguments with {cause}") from error
+
+
+def _as_exported(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """As tensors, and by position or by name just as when the model was exported."""
-    given = exporting.as_tensors(signature.by_name(args, kwargs))
+    signature = program.signature
+    inputs, _ = signature.flatten(args, kwargs)
+    arrays, tensors = program.arrays_for(inputs), {}
+    for buffer, value in zip(program.plan.inputs, inputs):
+        name = program.plan.buffers[buffer].name
+        if (dtype := arrays.dtype_of(name, value)) != (taken := program.plan.buffers[buffer].dtype):
+            raise InputError(f"{name} has dtype {dtype}, but the program takes {taken}")
+        if not isinstance(value, torch.Tensor):
+            native = np.array(value, numpy_dtype(dtype))
+            tensors[id(value)] = Tensors().from_numpy(native)
+    given = tree_map_only(
+        object, lambda leaf: tensors.get(id(leaf), leaf), signature.by_name(args, kwargs)
+    )
     names = signature.parameters.keys
     by_position, by_name = names[: signature.positional], names[signature.positional :]
     return tuple(given[name] for name in by_position), {name: given[name] for name in by_name}
 
 
+def _with_buffers_of(model: Callable[..., Any], program: Program) -> Program:
+    """A program that starts where the model is, however often either has been called."""
+    twin = Program(program.artifact, program.device)
+    for name, ours in twin.buffers.items():
+        theirs = _attribute(model, name)
+        if not isinstance(theirs, torch.Tensor):
+            raise InputError(f"the program has a buffer {name}, but the model has none")
+        found = Tensors().dtype_of(name, theirs), tuple(theirs.shape)
+        if found != (expected := (ours.dtype.name, ours.shape)):
+            raise InputError(f"{name} is {expected} in the program, but {found} in the model")
+        np.copyto(ours, Tensors().as_numpy(theirs))
+    return twin
+
+
+def _attribute(model: Any, name: str) -> Any:
+    with contextlib.suppress(AttributeError):
+        return operator.attrgetter(name)(model)
+
+
+def _eager_effects(
+    model: Callable[..., Any], signature: Signature, arguments: Arguments
+) -> _Effects:
+    """Its buffers are the program's, and any other that the call changed."""
+    before = exporting.copied(
+        dict(model.named_buffers()) if isinstance(model, torch.nn.Module) else {}
+    )
+    result = model(*arguments[0], **arguments[1])
+    changed = [
+        name
+        for name in before
+        if not compare(name, _attribute(model, name), before[name], 0).passed
+    ]
+    buffers = {name: _attribute(model, name) for name in (*signature.state, *changed)}
+    shared = {id(buffers[name]) for name in signature.state}  # one buffer may have several names
+    buffers = {
+        name: each
+        for name, each in buffers.items()
+        if name in signature.state or id(each) not in shared
+    }
+    return _Effects(
+        exporting.copied(result), signature.flatten(*arguments)[0], exporting.copied(buffers)
+    )
+
+
+def _reference(
+    program: Program, exported: ExportedProgram, arguments: Arguments
+) -> tuple[Reference, dict[str, Node]]:
+    """Eager's values for the results and for what the program keeps in memory, and their keys."""
+    kept = {buffer.value for buffer in program.plan.buffers}
+    nodes = {
+        key: node for node, key in provenance.value_keys(exported.graph).items() if key in kept
+    }
+    given = program.signature.parameters.values(program.signature.by_name(*arguments))
+    wanted = {*nodes.values(), *exported.graph.output_node().all_input_nodes}
+    return Reference(exported, given, wanted), nodes
+
+
+def _noise(exported: ExportedProgram, reference: Reference) -> tuple[list[Any], dict[Any, Any]]:
+    """Eager's rounding in each leaf of the result, and in what it mutates: by position or name."""
+    signature = exported.graph_signature
+    user = [
+        spec.arg.name
+        for spec in signature.input_specs
+        if spec.kind == InputKind.USER_INPUT and isinstance(spec.arg, TensorArgument)
+    ]
+    results, mutated = [], {}
+    values: Any = exported.graph.output_node().args[0]
+    for value, spec in zip(values, signature.output_specs):
+        noise = reference.noise.get(value)
+        if spec.kind == OutputKind.USER_OUTPUT:
+            results.append(noise)
+        elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+            mutated[user.index(str(spec.target))] = noise
+        else:
+            mutated[spec.target] = noise
+    return results, mutated
+
+
 def _outputs(
     program: Program,
-    eager: Callable[..., Any],
-    state: Mapping[str, torch.Tensor],
-    arguments: Arguments,
+    ours: _Effects,
+    theirs: _Effects,
+    result_noise: Sequence[Any],
+    mutation_noise: Mapping[int | str, Any],
     tolerance: float | None,
 ) -> Iterator[Comparison]:
     signature, plan = program.signature, program.plan
-    ours, theirs = exporting.copied(arguments), exporting.copied(arguments)
-    got = signature.result.values(program(*ours[0], **ours[1]))
-    before = exporting.copied(dict(state))
     try:
-        expected = exporting.copied(tree_leaves(eager(*theirs[0], **theirs[1])))
-        their_inputs = [*signature.flatten(*theirs)[0], *exporting.copied(list(state.values()))]
-    finally:
-        for name, buffer in state.items():
-            buffer.copy_(before[name])
-    if len(got) != len(expected):
-        yield compare("number of results", len(got), len(expected), tolerance)
-    for (name, _), our, their in zip(signature.result_names(), got, expected):
-        yield compare(name, our, their, tolerance)
-    our_inputs = [*signature.flatten(*ours)[0], *program.buffers.values()]
+        expected = signature.result.values(theirs.result, "the model's result")
+    except InputError as error:
+        yield Comparison.mismatch(str(error))
+    else:
+        noises = itertools.chain(result_noise, itertools.repeat(None))
+        pairs = zip(signature.result.values(ours.result), expected, noises)
+        for (name, _), (our, their, noise) in zip(signature.result_names(), pairs):
+            yield compare(name, our, their, tolerance, noise)
     mutated = {position for position, _ in signature.mutations}
-    for position, (our, their) in enumerate(zip(our_inputs, their_inputs)):
-        comparison = compare(plan.buffers[plan.inputs[position]].name, our, their, tolerance)
+    for position, (our, their) in enumerate(zip(ours.inputs, theirs.inputs)):
+        name = plan.buffers[plan.inputs[position]].name
+        comparison = compare(name, our, their, tolerance, mutation_noise.get(position))
         if position in mutated or not comparison.passed:
             yield comparison
-
-
-def _eager_values(
-    program: Program, exported: ExportedProgram, arguments: Arguments
-) -> dict[str, tuple[Origin, torch.Tensor]]:
-    """Eager's value for each tensor that the program keeps in memory, by its key."""
-    wanted = {buffer.value for buffer in program.plan.buffers}
-    keys = provenance.value_keys(exported.graph)
-    values = {}
-
-    class Recorder(Interpreter):
-        def run_node(self, node: Node) -> Any:
-            value = super().run_node(node)
-            if keys.get(node) in wanted:
-                values[keys[node]] = provenance.origin(node), value
-            return value
-
-    given = iter(program.signature.parameters.values(program.signature.by_name(*arguments)))
-    inputs = [
-        next(given) if spec.kind == InputKind.USER_INPUT else exporting.weight(exported, spec)
-        for spec in exported.graph_signature.input_specs
-    ]
-    Recorder(exported.graph_module).run(*inputs)
-    return values
+    for name, their in theirs.buffers.items():
+        if name in ours.buffers:
+            yield compare(name, ours.buffers[name], their, tolerance, mutation_noise.get(name))
+        else:
+            yield Comparison.mismatch(f"{name}, which only the model mutates")
 
 
 def _kernels(
     program: Program,
-    stepper: Stepper,
-    expected: Mapping[str, tuple[Origin, torch.Tensor]],
+    memory: CallMemory,
+    reference: Reference,
+    nodes: Mapping[str, Node],
     tolerance: float | None,
     progress: Progress,
 ) -> Iterator[KernelComparison]:
     plan = program.plan
     for launch in progress(plan.launches, "checking"):
-        program.executor.launch(launch.kernel, stepper.buffers(launch), stepper.layout.sizes)
+        program.executor.launch(launch.kernel, memory.buffers(launch), memory.layout.sizes)
         name, rows = plan.kernels[launch.kernel].name, []
         for buffer in launch.results:
-            got, key = stepper.array(buffer), plan.buffers[buffer].value
-            if key in expected and got.size == expected[key][1].numel():
-                origin, value = expected[key]
-                comparison = compare(name, got.reshape(value.shape), value, tolerance)
-                rows.append(KernelComparison(name, origin, comparison))
+            got, node = memory.array(buffer), nodes.get(plan.buffers[buffer].value)
+            if node and got.size == (value := reference.values[node]).numel():
+                noise = reference.noise.get(node)
+                comparison = compare(name, got.reshape(value.shape), value, tolerance, noise)
+                rows.append(KernelComparison(name, provenance.origin(node), comparison))
         last = launch.origins[-1] if launch.origins else Origin("", "", "")
         yield from rows or [KernelComparison(name, last, None)]

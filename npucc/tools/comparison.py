@@ -10,55 +10,72 @@ import torch
 
 from npucc.runtime.plan import Origin
 from npucc.tensors import Tensors
-from npucc.tools.tables import table
+from npucc.tools.scales import Scales
+from npucc.tools.tables import printable, table
 
-# Rounding accumulates over a whole model, so these are wider than one op's.
-TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
-_NOISE = 1e-3  # a result that ought to be zero is allowed this much of the tolerance
+# Rounding accumulates over a whole model, so these are wider than one op's. In 16 bits they are
+# only two units in the last place, and eager's measured rounding accounts for the rest.
+TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-3, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """`rounding` is how far eager's own result typically is from the exact one, relatively."""
+
     name: str
     absolute_error: float
     relative_error: float
     tolerance: float
+    rounding: float = 0.0
+
+    @classmethod
+    def mismatch(cls, name: str) -> "Comparison":
+        return cls(name, math.inf, math.inf, 0.0)
 
     @property
     def passed(self) -> bool:
         return self.relative_error <= self.tolerance
 
 
-def compare(name: str, got: Any, expected: Any, tolerance: float | None) -> Comparison:
-    """Integers, NaN and infinities must match exactly, and so must shapes."""
+def compare(
+    name: str, got: Any, expected: Any, tolerance: float | None, noise: torch.Tensor | None = None
+) -> Comparison:
+    """Integers, NaN and infinities must match exactly, and so must shapes and dtypes.
+
+    `noise` is each element's rounding error in `expected`.
+    """
     if not isinstance(expected, torch.Tensor):
-        error = 0.0 if repr(got) == repr(expected) else math.inf
-        return Comparison(name, error, error, 0.0)
-    if not expected.is_floating_point():
-        tolerance = 0.0
-    elif tolerance is None:
-        tolerance = TOLERANCES[expected.dtype]
+        is_same = repr(got) == repr(expected)
+        return Comparison(name, 0.0, 0.0, 0.0) if is_same else Comparison.mismatch(name)
     if isinstance(got, np.ndarray):
         got = Tensors().from_numpy(got)
-    elif not isinstance(got, torch.Tensor) or got.dtype != expected.dtype:
-        return Comparison(name, math.inf, math.inf, tolerance)
-    if got.shape != expected.shape:
-        return Comparison(name, math.inf, math.inf, tolerance)
+    if not isinstance(got, torch.Tensor) or (got.dtype, got.shape) != (
+        expected.dtype,
+        expected.shape,
+    ):
+        return Comparison.mismatch(name)
+    default = TOLERANCES.get(expected.dtype, 0.0)
+    tolerance = default if tolerance is None or not default else tolerance
     differs = (got != expected) & ~(got.isnan() & expected.isnan())
     if not differs.any():
         return Comparison(name, 0.0, 0.0, tolerance)
-    errors = (got.double() - expected.double()).abs()[differs].nan_to_num(math.inf, math.inf)
-    if not expected.is_floating_point():
-        return Comparison(name, errors.max().item(), math.inf, tolerance)
-    magnitudes = expected.double().abs().nan_to_num(0, 0)
-    scales = magnitudes[differs] + _typical(magnitudes, expected.dtype)
-    return Comparison(name, errors.max().item(), (errors / scales).max().item(), tolerance)
+    errors = (got.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
+    errors = errors.where(differs, 0)
+    largest = errors.max().item()
+    if not default or largest == math.inf:
+        return Comparison(name, largest, math.inf, tolerance)
+    magnitudes = _finite_magnitudes(expected)
+    roundings = np.zeros_like(magnitudes)
+    if noise is not None and noise.shape == expected.shape:
+        roundings = _finite_magnitudes(noise)
+    with np.errstate(over="ignore"):
+        scales = Scales(magnitudes, roundings, torch.finfo(expected.dtype))
+        relative = errors.numpy() / (scales.sizes + scales.allowances / max(tolerance, default))
+    return Comparison(name, largest, float(relative.max()), tolerance, scales.rounding)
 
 
-def _typical(magnitudes: torch.Tensor, dtype: torch.dtype) -> float:
-    """The mean, but for the huge numbers that stand for infinity in masks."""
-    ordinary = magnitudes[magnitudes < torch.finfo(dtype).max / 4]
-    return max(ordinary.mean().nan_to_num(0).item(), _NOISE)
+def _finite_magnitudes(values: torch.Tensor) -> np.ndarray:
+    return np.atleast_1d(values.double().abs().nan_to_num(0, 0).numpy())
 
 
 @dataclass(frozen=True)
@@ -74,6 +91,7 @@ class KernelComparison:
 class Report:
     outputs: Sequence[Comparison]
     kernels: Sequence[KernelComparison]
+    notes: Sequence[str] = ()
 
     @property
     def passed(self) -> bool:
@@ -101,6 +119,7 @@ class Report:
             [
                 table(["kernel", "op", "module", "source", *errors, ""], kernels, errors),
                 table(["result", *errors, ""], outputs, errors),
+                *(f"note: {printable(note)}" for note in self.notes),
                 verdict,
             ]
         )
@@ -110,4 +129,6 @@ def _cells(comparison: Comparison | None, complaint: str) -> list[str]:
     if comparison is None:
         return ["", "", "not in eager"]
     errors = [f"{error:.1e}" for error in (comparison.absolute_error, comparison.relative_error)]
+    if comparison.passed and comparison.rounding > comparison.tolerance:
+        return [*errors, f"ok, but eager's own rounding is {comparison.rounding:.0e}"]
     return [*errors, "ok" if comparison.passed else complaint]

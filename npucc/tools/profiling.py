@@ -9,8 +9,8 @@ from npucc.program import Program
 from npucc.runtime.executor import Measurement
 from npucc.runtime.plan import Launch
 from npucc.runtime.progress import Progress, silently
+from npucc.tools.call_memory import CallMemory
 from npucc.tools.inspection import op_names, op_summary
-from npucc.tools.stepping import Stepper
 from npucc.tools.tables import byte_count, table
 
 _SECONDS = 0.5
@@ -119,11 +119,11 @@ def profile(
     progress: Progress = silently,
 ) -> Profile:
     """Measure each launch in its place in the graph: the median over runs, or one simulation."""
-    plan, stepper = program.plan, Stepper(program, args, kwargs or {})
+    plan, memory = program.plan, CallMemory(program, args, kwargs or {})
 
     def run(launches: Any) -> list[Measurement]:
-        sizes, measure = stepper.layout.sizes, program.executor.measure
-        return [measure(launch.kernel, stepper.buffers(launch), sizes) for launch in launches]
+        sizes, measure = memory.layout.sizes, program.executor.measure
+        return [measure(launch.kernel, memory.buffers(launch), sizes) for launch in launches]
 
     runs = [run(progress(plan.launches, "profiling"))]
     if not any(measurement.estimated for measurement in runs[0]):
@@ -133,7 +133,7 @@ def profile(
     launches = []
     for launch, samples in zip(plan.launches, zip(*runs)):
         median = sorted(samples, key=lambda sample: sample.microseconds)[len(samples) // 2]
-        kernel, layout = plan.kernels[launch.kernel], stepper.layout
+        kernel, layout = plan.kernels[launch.kernel], memory.layout
         least = kernel.least_traffic(
             [layout.nbytes[each] for each in launch.buffers], layout.values
         )

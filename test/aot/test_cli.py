@@ -47,9 +47,13 @@ def in_a_folder_of_files(compiled, tmp_path, monkeypatch):
     np.savez("named.npz", y=np.asfortranarray(Y), x=X, labels=np.ones(3))
     np.savez_compressed("ordered.npz", X, Y)
     np.savez("half named.npz", y=Y, other=X)
+    np.savez("renamed.npz", second=Y, first=X)
+    np.savez("counted down.npz", input2=Y, input1=X)
+    np.savez("sized.npz", image224=Y, image96=X)
+    np.savez("scales.npz", x=X, y=Y, scale=[2, 2])
     np.savez("doubles.npz", X, Y.astype(np.float64))
     np.savez("objects.npz", x=X, y=np.array([{}]))
-    for name, array in {"x": X, "y": Y, "first": X, "second": Y}.items():
+    for name, array in {"x": X, "y": Y, "first": X, "second": Y, "my_Y": Y}.items():
         np.save(name, array)
     safetensors.numpy.save_file({"y": Y, "x": X}, "named.safetensors")
     safetensors.numpy.save_file({"input10": Y, "input9": X}, "numbered.safetensors")
@@ -62,6 +66,7 @@ def in_a_folder_of_files(compiled, tmp_path, monkeypatch):
     [
         ["named.npz"],
         ["ordered.npz"],
+        ["counted down.npz"],
         ["y.npy", "x.npy"],
         ["first.npy", "second.npy"],
         ["named.safetensors"],
@@ -89,6 +94,12 @@ def test_run(inputs):
         (["run", "cpu.npu", "x.npy"], "takes the inputs ['x', 'y']"),
         (["run", "cpu.npu", "half named.npz"], "takes the inputs"),
         (["run", "cpu.npu", "unordered.safetensors"], "keeps no order"),
+        (["run", "cpu.npu", "renamed.npz"], "hold ['second', 'first']; renamed.npz keeps no order"),
+        (["run", "cpu.npu", "sized.npz"], "keeps no order"),
+        (["run", "cpu.npu", "my_Y.npy", "first.npy"], "my_Y would be x"),
+        (["run", "cpu.npu", "scales.npz"], "scale was compiled in as 2"),
+        (["run", "."], ".: Is a directory"),
+        (["check", "cpu.npu", "my model.pt2", "--tolerance", "nan"], "tolerance must be"),
         (["run", "cpu.npu", "doubles.npz"], "y has dtype float64"),
         (["run", "cpu.npu", "objects.npz"], "cannot read objects.npz"),
         (["run", "cpu.npu", "named.npz", "-o", "out.npy"], "holds one array"),
@@ -144,3 +155,10 @@ def test_inspect_writes_hivm(tmp_path):
     assert main(["inspect", "ascend910b.npu", "--hivm", "the kernels"]) == 0
     files = list((tmp_path / "the kernels").glob("*.mlir"))
     assert files and all("hivm.hir" in file.read_text() for file in files)
+
+
+def test_arrays_that_cannot_be_swapped_need_no_names():
+    npucc.compile(lambda a, b: a - b, (torch.ones(16, 24), torch.ones(24))).save("rows.npu")
+    np.savez("other.npz", row=Y[0], table=X)
+    assert main(["run", "rows.npu", "other.npz", "-o", "out.npy"]) == 0
+    np.testing.assert_array_equal(np.load("out.npy"), X - Y[0])

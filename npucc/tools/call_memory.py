@@ -1,4 +1,4 @@
-"""Runs a program one launch at a time, for the tools that look between launches."""
+"""The arguments and memory of a call, for the tools that run it one launch at a time."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from npucc.runtime.plan import Launch
 from npucc.runtime.signature import Tree
 
 
-class Stepper:
+class CallMemory:
     """All the memory of one call. It has copies of the inputs, and so mutates nothing."""
 
     def __init__(self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
