@@ -100,10 +100,10 @@ class Program:
     def _is_plain(self) -> bool:
         """Whether a call is just the plan's: arrays in, and an array or a tuple of them out."""
         signature, result = self.signature, self.signature.result
-        parameters = [each.kind for each in signature.parameters.children]
+        parameters = [(each.kind, each.value) for each in signature.parameters.children]
         results = result.children if result.kind == "tuple" else [result]
         return (
-            parameters == ["array"] * signature.positional
+            parameters == [("array", None)] * signature.positional
             and bool(parameters)
             and not signature.mutations
             and [(each.kind, each.value) for each in results]
