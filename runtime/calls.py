@@ -7,7 +7,7 @@ from operator import call
 from typing import Any
 
 from npucc.runtime.arrays import Arrays, Form
-from npucc.runtime.executor import Executor
+from npucc.runtime.executors import Executor
 from npucc.runtime.memory import release_idle
 
 Call = Callable[..., tuple[Any, ...]]

@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("artifact", type=Path, help="a file from `npucc compile`")
         if name in ("run", "check", "profile"):
             text = "'npu' runs an Ascend artifact on a card rather than on the simulator"
-            command.add_argument("--device", choices=["cpu", "npu"], help=text)
+            command.add_argument("--device", help=text)
         return command
 
     command = add("compile", commands.compile_model)

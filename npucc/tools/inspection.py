@@ -39,7 +39,7 @@ def as_json(artifact: Artifact) -> dict[str, Any]:
                 "results": tensors(launch.results),
                 "files": {name: len(data) for name, data in kernel.files.items()},
                 **kernel.properties,
-                "scratch_bytes": layout.values[kernel.properties["scratch_bytes"]],
+                "scratch_bytes": layout.values[kernel.properties.get("scratch_bytes", 0)],
             }
         )
     return {
@@ -69,7 +69,8 @@ def as_text(artifact: Artifact) -> str:
     for kernel in facts["kernels"]:
         results, scratch = ", ".join(map(_type, kernel["results"])), kernel["scratch_bytes"]
         lines += ["", f"{kernel['name']} -> {results}"]
-        lines.append(f"  tile sizes {kernel['tile_sizes']}, scratchpad {byte_count(scratch)}")
+        tiles = kernel.get("tile_sizes", [])
+        lines.append(f"  tile sizes {tiles}, scratchpad {byte_count(scratch)}")
         lines += [f"  {'  '.join(filter(None, origin.values()))}" for origin in kernel["origins"]]
     return "\n".join(map(printable, lines))
 

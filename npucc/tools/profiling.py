@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npucc.program import Program
-from npucc.runtime.executor import Measurement
+from npucc.runtime.measurements import Measurement
 from npucc.runtime.plan import Launch
 from npucc.runtime.progress import Progress, silently
 from npucc.tools.call_memory import CallMemory

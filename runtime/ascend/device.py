@@ -13,7 +13,8 @@ from npucc.runtime.ascend.device_build import BINARY_FILE
 from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import DeviceError
-from npucc.runtime.executor import Executor, Measurement
+from npucc.runtime.executors import Executor
+from npucc.runtime.measurements import Measurement
 from npucc.runtime.plan import Layout, Plan
 
 

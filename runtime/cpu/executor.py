@@ -11,8 +11,9 @@ from npucc.runtime.cpu import host, teams
 from npucc.runtime.cpu.driver import CLOCK_WORDS, Base, Header, driver
 from npucc.runtime.cpu.jit import Linker
 from npucc.runtime.errors import KernelError
-from npucc.runtime.executor import Event, Executor, Measurement
+from npucc.runtime.executors import Executor
 from npucc.runtime.expressions import Evaluator
+from npucc.runtime.measurements import Event, Measurement
 from npucc.runtime.memory import ArrayBlock, borrow
 from npucc.runtime.plan import Layout, Plan, aligned
 

@@ -11,7 +11,8 @@ from npucc.dialects.ascend.ops import ascend_context
 from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import SimulatorError
-from npucc.runtime.executor import Executor, Measurement
+from npucc.runtime.executors import Executor
+from npucc.runtime.measurements import Measurement
 from npucc.runtime.plan import Kernel, Plan
 from npucc.runtime.simulator.interpreter import Interpreter
 from npucc.runtime.simulator.repair import with_whole_columns

@@ -8,7 +8,7 @@ from typing import Any
 
 from npucc.dialects.ascend.chip import BLOCK, FRACTAL, REPEAT, Space
 from npucc.dialects.ascend.instructions import runs_as_scalar_loop
-from npucc.runtime.executor import Event, Measurement
+from npucc.runtime.measurements import Event, Measurement
 from npucc.runtime.simulator.storage import ELEMENTS, Storage, View
 from npucc.runtime.simulator.units import Core
 

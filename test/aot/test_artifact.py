@@ -47,11 +47,14 @@ def test_the_same_model_gives_the_same_bytes(tmp_path):
         assert len({each.read_bytes() for each in tmp_path.glob(f"?-{target}.npu")}) == 1
 
 
-def test_loading_and_running_import_neither_torch_nor_mlir(path):
+def test_loading_and_running_import_nothing_but_the_runtime(path):
     script = f"""
 import sys, numpy, npucc
 assert (npucc.load({str(path)!r})(numpy.ones((2, 4), "float32")) == 0.25).all()
-assert not {{"torch", "torch_mlir"}} & set(sys.modules)
+assert not {{"torch", "torch_mlir", "sympy"}} & set(sys.modules)
+ours = {{".".join(name.split(".")[:2]) for name in sys.modules if name.startswith("npucc.")}}
+assert ours == {{"npucc.program", "npucc.runtime"}}, ours
+assert not {{"npucc.runtime.ascend", "npucc.runtime.simulator"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 
 from npucc.runtime.cpu.executor import CpuExecutor
-from npucc.runtime.executor import Executor
+from npucc.runtime.executors import Executor
 from npucc.runtime.expressions import Evaluator
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
