@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.export import ExportedProgram
 
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.nodes import lowering_name
+from npucc.capture.refusals import OF_ONE_DTYPE, mixes_dtypes
 from npucc.passes.lowering import LOWERINGS
 from npucc.torch_internals.exported_programs import with_graph
 from npucc.torch_internals.schemas import (
@@ -67,8 +69,14 @@ def decompositions() -> Decompositions:
         for op, function in core_decompositions(_ALSO_DECOMPOSED).items()
         if lowering_name(op) not in LOWERINGS and op.overloadpacket not in _KEPT_WHOLE
     }
+    for op in [op for op in table if op.overloadpacket in OF_ONE_DTYPE]:
+        table[op] = functools.partial(_unless_mixed, op, table[op])
     table |= {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
     return table | {op: functools.partial(_in_default_dtype, op) for op in _COMPARISONS}
+
+
+def _unless_mixed(op: Operator, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if mixes_dtypes(op, args) else decompose(*args, **kwargs)
 
 
 def _in_default_dtype(op: Operator, x: torch.Tensor, y: Any) -> Any:

@@ -6,7 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false, sym_eq
+from torch.fx.experimental.symbolic_shapes import (
+    guard_or_false,
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 from torch.fx.node import map_aggregate
 
 from npucc.capture import nodes
@@ -16,9 +21,29 @@ from npucc.torch_internals.size_expressions import Symbolic, Symbols, expression
 
 aten = torch.ops.aten
 
-_ABOUT_TYPES = re.compile(r"type|not implemented for|overflow|bool|integer|floating", re.IGNORECASE)
+_ABOUT_TYPES = re.compile(
+    r"type|not implemented for|overflow|bool|long|integer|floating", re.IGNORECASE
+)
 _LACKS_16_BITS = re.compile(r"not implemented for '(Half|BFloat16)'")
 _ORDINARY = ({torch.float32}, {torch.float64})
+_WANTS_INTEGERS = re.compile(r"bitwise|shift|index|gather|scatter|embedding|nll|unpool|mask|where")
+
+# torch's decompositions of these promote operands of different dtypes, which their kernels refuse.
+OF_ONE_DTYPE = (
+    aten.addmv,
+    aten.binary_cross_entropy,
+    aten.dot,
+    aten.grid_sampler_2d,
+    aten.linalg_cross,
+    aten.mv,
+    aten.vdot,
+)
+
+
+def mixes_dtypes(op: Operator, args: Sequence[Any]) -> bool:
+    """Whether the op takes only one dtype and is given several, so that it must be kept whole."""
+    dtypes = (each.dtype for each in args if isinstance(each, torch.Tensor))
+    return op.overloadpacket in OF_ONE_DTYPE and len(set(dtypes)) > 1
 
 
 def dtype_refusal(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
@@ -30,7 +55,8 @@ def dtype_refusal(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     given = named_arguments(op, args, kwargs)
     found = (getattr(each, "dtype", each) for each in nodes.leaves([*given.values()]))
     dtypes = {each for each in found if isinstance(each, torch.dtype)}
-    if dtypes in _ORDINARY or not dtypes or op.is_view or "backward" in name:
+    is_ordinary = dtypes in _ORDINARY and not _WANTS_INTEGERS.search(name)
+    if is_ordinary or not dtypes or op.is_view or "backward" in name:
         return None
     has_geometry = LOWERINGS[name].family in ("norms", "pooling") or op is aten.convolution.default
     if has_geometry and len(dtypes) == 1 and all(each.is_floating_point for each in dtypes):
@@ -91,10 +117,17 @@ def _scatter(self: torch.Tensor, dim: int, index: torch.Tensor, **_: Any) -> str
     return _places(self, {dim: index}) if self.dim() else None
 
 
-def _index_put(self: torch.Tensor, indices: Sequence[Any], **_: Any) -> str | None:
-    masks = (torch.bool, torch.uint8)
+def _index_put(
+    self: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, **_: Any
+) -> str | None:
     given = {dim: each for dim, each in enumerate(indices) if each is not None}
-    return None if any(each.dtype in masks for each in given.values()) else _places(self, given)
+    for dim, mask in given.items():
+        if mask.dtype in (torch.bool, torch.uint8):
+            return _has_shape("mask", mask, self.shape[dim : dim + mask.dim()])
+    others = [size for dim, size in enumerate(self.shape) if dim not in given]
+    first = min(given) if max(given) - min(given) + 1 == len(given) else 0
+    others[first:first] = torch.broadcast_shapes(*(each.shape for each in given.values()))
+    return _broadcasts("values", values, [1] * values.dim() + others) or _places(self, given)
 
 
 def _places(x: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> str | None:
@@ -112,9 +145,40 @@ def _write_slices(
     return _has_shape("source", source, expected) or _scatter(self, dim, index)
 
 
+def _index_select(index: torch.Tensor, **_: Any) -> str | None:
+    return "its index must be a vector" if index.dim() > 1 else None
+
+
+def _writes_view(view: Any) -> Callable[..., str | None]:
+    def rule(self: torch.Tensor, src: torch.Tensor, **where: Any) -> str | None:
+        if has_free_unbacked_symbols([self, *filter(_is_symbolic, where.values())]):
+            return None  # the view would get a size of its own, which nothing ties to the source's
+        return _has_shape("source", src, view(self, **where).shape)
+
+    return rule
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, Symbolic)
+
+
+def _attention(key: torch.Tensor, value: torch.Tensor, **_: Any) -> str | None:
+    return _has_shape("value", value, [*key.shape[:-1], value.shape[-1]])
+
+
 def _has_shape(name: str, tensor: torch.Tensor | None, shape: Sequence[Any]) -> str | None:
-    fits = tensor is None or guard_or_false(sym_eq(list(tensor.shape) or [1], list(shape)))
+    fits = tensor is None or guard_or_false(sym_eq(list(tensor.shape) or [1], list(shape) or [1]))
     return None if fits else f"its {name} must have the shape {tuple(shape)}"
+
+
+def _broadcasts(name: str, tensor: torch.Tensor, shape: Sequence[Any]) -> str | None:
+    fits = tensor.dim() <= len(shape) and all(
+        statically_known_true(size == full)
+        or guard_or_false(size == 1)
+        or guard_or_false(size == full)
+        for size, full in zip(tensor.shape[::-1], shape[::-1])
+    )
+    return None if fits else f"its {name} of shape {tuple(tensor.shape)} cannot be broadcast"
 
 
 def _channels(input: torch.Tensor, **others: Any) -> str | None:
@@ -138,12 +202,7 @@ def _convolution(
 
 def _biased_product(self: torch.Tensor, **others: Any) -> str | None:
     left, right = (each for each in others.values() if isinstance(each, torch.Tensor))
-    shape = [*left.shape[:-1], right.shape[-1]]
-    fits = self.dim() <= len(shape) and all(
-        guard_or_false(size == 1) or guard_or_false(size == full)
-        for size, full in zip(self.shape[::-1], shape[::-1])
-    )
-    return None if fits else f"its bias must broadcast to {tuple(shape)}"
+    return _broadcasts("bias", self, [*left.shape[:-1], right.shape[-1]])
 
 
 _SIZE_RULES: dict[Any, Callable[..., str | None]] = {
@@ -151,13 +210,20 @@ _SIZE_RULES: dict[Any, Callable[..., str | None]] = {
         (aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.max, aten.min), _extreme
     ),
     aten.linalg_vector_norm: _vector_norm,
-    **dict.fromkeys((aten.scatter, aten.scatter_add, aten.scatter_reduce), _scatter),
+    **dict.fromkeys(
+        (aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_fill), _scatter
+    ),
     **dict.fromkeys((aten.index_put, aten._unsafe_index_put), _index_put),
     **dict.fromkeys((aten.index_add, aten.index_copy), _write_slices),
     aten._native_batch_norm_legit: _channels,
     aten._native_batch_norm_legit_functional: _channels,
     aten._native_batch_norm_legit_no_training: _channels,
     aten.native_group_norm: _channels,
+    aten.index_select: _index_select,
+    aten.slice_scatter: _writes_view(aten.slice.Tensor),
+    aten.select_scatter: _writes_view(aten.select.int),
+    aten.diagonal_scatter: _writes_view(aten.diagonal.default),
+    aten._scaled_dot_product_flash_attention_for_cpu: _attention,
     aten.convolution: _convolution,
     **dict.fromkeys((aten.addmm, aten.baddbmm), _biased_product),
 }

@@ -191,6 +191,15 @@ def index_copy(out: Out, x: Array, dim: int, index: Array, source: Array) -> Arr
     return _write_slices(Combiner.SET, x, dim, index, source, "index_copy")
 
 
+@lowering("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(out: Out, x: Array, dim: int, index: Array, value: Operand) -> Array:
+    """Unlike `index_copy`, this takes negative indices."""
+    x, index = _at_least_1d(x), _at_least_1d(index)
+    _, steps = loops(x.shape, index.shape)
+    places = {dim % x.rank: in_range(index, x.shape[dim], "index_fill", wrap=True)[steps]}
+    return scatter(Combiner.SET, x, index.shape, as_array(value, x.dtype).value, places)
+
+
 @lowering("max_unpool2d", "max_unpool3d")
 def max_unpool(out: Out, x: Array, indices: Array, size: Sequence[Any], *options: Any) -> Array:
     planes, pooled = x.shape[: -len(size)], x.shape[-len(size) :]
