@@ -11,8 +11,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
+
+from npucc.dialects.caches import cached_for_a_compile
 
 
 @dataclass(frozen=True)
@@ -338,17 +340,17 @@ def _limit(atom: Atom) -> int | None:
     return atom.limit if isinstance(atom, Size) else None
 
 
-@lru_cache(maxsize=4096)
+@cached_for_a_compile
 def _constant(value: int) -> Index:
     return Index({(): int(value)})
 
 
-@lru_cache(maxsize=4096)
+@cached_for_a_compile
 def _axis(position: int, extent: Index) -> Index:
     return ZERO if extent == 1 else Index.of(Axis(position, extent))
 
 
-@lru_cache(maxsize=4096)
+@cached_for_a_compile
 def _multiply(left: Index, right: Index) -> Index:
     if left.axes and right.axes:
         raise ValueError(f"an index cannot multiply two axes: ({left}) * ({right})")
@@ -359,7 +361,7 @@ def _multiply(left: Index, right: Index) -> Index:
     return Index(terms)
 
 
-@lru_cache(maxsize=4096)
+@cached_for_a_compile
 def _substitute(index: Index, replacements: tuple[tuple[int, Index], ...]) -> Index:
     axes = dict(replacements)
 
@@ -384,7 +386,7 @@ def _split(index: Index, divisor: Index) -> tuple[Index, Index]:
     return whole, index - whole * divisor
 
 
-@lru_cache(maxsize=4096)
+@cached_for_a_compile
 def _floor_divide(dividend: Index, divisor: Index) -> Index:
     if divisor == 0:
         return ZERO  # only an empty tensor divides by zero, and it has no element to find

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from npucc.capture import Captured
+from npucc.dialects.caches import end_compile
 from npucc.dialects.context import context
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.targets import Target
@@ -57,7 +58,9 @@ def compile_graph(
     with context():
         fused = as_unit(run_passes(graph, fusion_passes(target)))
         assert isinstance(fused, FusedGraph)
-        return plan_of(fused, target, sizes, progress)
+        plan = plan_of(fused, target, sizes, progress)
+    end_compile()
+    return plan
 
 
 def sizes_of(captured: Captured) -> list[Size]:

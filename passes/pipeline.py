@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from functools import lru_cache, wraps
 from typing import TypeVar
 
@@ -64,15 +63,17 @@ def kernel_passes(target: Target) -> list[Pass]:
     return [*schedule_passes(target), Tile(), *packing, ExpandMath(target)]
 
 
-@dataclass(frozen=True)
-class _Identical:
-    fingerprint: Hashable
-    kernel: Graph = field(compare=False)
-
-
 def once_per_kernel(compile_: Callable[[Graph, Target], T]) -> Callable[[Graph, Target], T]:
-    """Remember what `compile_` gave for identical kernels, whatever they are called."""
-    remembered = lru_cache(_REMEMBERED_KERNELS)(lambda key, target: compile_(key.kernel, target))
-    return wraps(compile_)(
-        lambda kernel, target: remembered(_Identical(kernel.fingerprint, kernel), target)
-    )
+    """Remember what `compile_` gave for identical kernels, but not the kernels, which are large."""
+
+    @lru_cache(_REMEMBERED_KERNELS)
+    def results(fingerprint: Hashable, target: Target) -> list[T]:
+        return []
+
+    @wraps(compile_)
+    def remembered(kernel: Graph, target: Target) -> T:
+        if not (found := results(kernel.fingerprint, target)):
+            found.append(compile_(kernel, target))
+        return found[0]
+
+    return remembered

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
+from npucc.dialects.caches import cached_for_a_compile
 from npucc.dialects.index import Index, Quotient
 from npucc.dialects.stage import Stage
 from npucc.dialects.tensor import Access
@@ -35,7 +35,7 @@ class Walk:
         return runs * run, run
 
 
-@lru_cache(maxsize=4096)
+@cached_for_a_compile
 def walk_of(address: Index) -> Walk:
     steps = ((abs(_slope(address, position)), position) for position in address.axes)
     return Walk(tuple(sorted(step for step in steps if step[0])))

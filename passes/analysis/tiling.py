@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
+from npucc.dialects.caches import cached_for_a_compile
 from npucc.dialects.stage import Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
@@ -109,7 +109,7 @@ def granules(steps: Sequence[Step], target: Target) -> list[int]:
     return [granule if position in fastest else 1 for position in heaviest.shared]
 
 
-@lru_cache(maxsize=1024)
+@cached_for_a_compile
 def choose(steps: tuple[Step, ...], target: Target) -> Tiling:
     """Grow the tile along whichever axis helps most, and keep the best seen on the way."""
     extents = [steps[0].extents[position] for position in steps[0].shared]
