@@ -122,14 +122,14 @@ def _require_layout(path: str, array: Any, order: Sequence[int], at_start: bool)
 def _is_same_constant(given: Any, compiled: Any) -> bool:
     """Strictly, because 1, 1.0 and True promote differently, and -0.0 divides differently."""
     return isinstance(given, type(compiled)) and (
-        repr(float(given)) == repr(compiled)
+        repr(float(given)) == repr(float(compiled))
         if isinstance(compiled, float)
         else given == compiled and isinstance(given, bool) == isinstance(compiled, bool)
     )
 
 
 @dataclass(frozen=True)
-class SizeSource:
+class ArgumentExtent:
     """A free size is `(extent - offset) // scale`, from an input's axis or else an integer."""
 
     position: int
@@ -155,7 +155,7 @@ class Signature:
     positional: int
     """How many of the parameters may be passed by position."""
     result: Tree
-    size_sources: tuple[SizeSource, ...]
+    size_sources: tuple[ArgumentExtent, ...]
     conditions: tuple[Condition, ...]
     state: tuple[str, ...]
     mutations: tuple[tuple[int, int], ...]

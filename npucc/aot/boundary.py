@@ -10,15 +10,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
-from npucc.aot import exporting, layouts, sizes
+from npucc.aot import exporting, layouts, size_conditions
 from npucc.aot.branches import Branches
 from npucc.aot.small_sizes import refused_small_sizes
 from npucc.capture import Captured, nodes
 from npucc.runtime.errors import UnsupportedError
 from npucc.runtime.plan import Plan
 from npucc.runtime.signature import Condition, Kind, Signature, Tree
+from npucc.torch_internals.pytree import TreeSpec
 from npucc.torch_internals.size_expressions import Symbolic
 
 _CONSTANTS = (bool, int, float, str, type(None))
@@ -45,17 +45,19 @@ class Boundary:
         self._parameters, self._positional = self._parameter_tree()
         paths = dict(self._parameters.leaves())
         self._arguments = dict(zip(paths, map(nodes.value, self._user_nodes)))
-        self._free = sizes.free_sizes(exported, captured, self._arguments)
+        self._free = size_conditions.free_sizes(exported, captured, self._arguments)
 
     def conditions(self, branches: Branches | None) -> list[Condition]:
         """What a call's sizes must satisfy."""
-        original, exported, captured = self._original, self._exported, self._captured
-        guards = exporting.size_guards(original)
-        found = list(sizes.conditions(guards, exported, captured, self._arguments, self._free))
-        if symbols := sizes.symbols_of(self._arguments):
-            free = {symbol: size for symbol, (size, _) in zip(captured.free_symbols, self._free)}
-            found[:0] = refused_small_sizes((original, exported), branches, symbols, free)
-        return found
+        programs, arguments = (self._original, self._exported), self._arguments
+        guards = exporting.size_guards(self._original)
+        assumed = size_conditions.assumed(
+            guards, self._exported, self._captured, arguments, self._free
+        )
+        if not (symbols := size_conditions.symbols_of(arguments)):
+            return list(assumed)
+        sizes = dict(zip(self._captured.free_symbols, (size for size, _ in self._free)))
+        return [*refused_small_sizes(programs, branches, symbols, sizes), *assumed]
 
     def attach(self, plan: Plan, conditions: Sequence[Condition]) -> tuple[Plan, Signature]:
         """`plan` takes the tensors that are not weights, in the graph's order.
@@ -131,7 +133,7 @@ class Boundary:
         raise UnsupportedError(f"a program cannot take or return a {type(value).__name__}")
 
 
-def _tree(spec: pytree.TreeSpec, leaves: Iterator[Tree], key: str | int = "") -> Tree:
+def _tree(spec: TreeSpec, leaves: Iterator[Tree], key: str | int = "") -> Tree:
     """torch's description of a nested value, in a form that needs no torch and no pickle."""
     if spec.is_leaf():
         return replace(next(leaves), key=key)

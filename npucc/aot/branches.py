@@ -34,7 +34,7 @@ class Branches:
     @property
     def symbols(self) -> set[Any]:
         """Those on which `agree` depends."""
-        sides = [side for _, *sides in self._comparisons for side in sides]
+        sides: list[Any] = [side for _, *sides in self._comparisons for side in sides]
         attention = self.exported.graph.find_nodes(op="call_function", target=_ATTENTION)
         return {symbol for each in (*sides, *map(_keys, attention)) for symbol in each.free_symbols}
 

@@ -31,6 +31,7 @@ from npucc.runtime.plan import Plan
 from npucc.runtime.progress import Progress, silently
 from npucc.tensors import Tensors
 from npucc.torch_internals.exported_programs import tracing_lock
+from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE
 
 
 def compile(
@@ -83,7 +84,7 @@ def compile(
 
 def _return_assertions(graph: torch.fx.Graph) -> None:
     """Make each assertion about data an extra result, since only those are computed."""
-    assertions = graph.find_nodes(op="call_function", target=torch.ops.aten._assert_async.msg)
+    assertions = graph.find_nodes(op="call_function", target=ASSERT_WITH_MESSAGE)
     for node in assertions:
         node.target = torch.ops.aten._functional_assert_async.msg
         node.args, node.meta["val"] = (*node.args, None), nodes.value(nodes.parent(node))

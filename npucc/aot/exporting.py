@@ -12,18 +12,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
-from torch.utils._pytree import tree_map_only
 
 from npucc.aot import misuse
 from npucc.capture import functionalize, nodes
 from npucc.tensors import Tensors
 from npucc.torch_internals import exported_programs
+from npucc.torch_internals.pytree import tree_map_only
 from npucc.torch_internals.size_expressions import Symbols
 
 Model = Callable[..., Any] | ExportedProgram
 
 
-class _Function(torch.nn.Module):
+class _FunctionAsModule(torch.nn.Module):
     """torch.export takes only modules. This one has the function's own signature."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -46,7 +46,7 @@ def export(
 ) -> ExportedProgram:
     """Trace on copies: export takes a tensor that is passed twice for a single input."""
     with exported_programs.tracing_lock, misuse.explained(), torch.no_grad():
-        module = model if isinstance(model, torch.nn.Module) else _Function(model)
+        module = model if isinstance(model, torch.nn.Module) else _FunctionAsModule(model)
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), dict(kwargs))
         args, kwargs = copied(as_tensors((tuple(args), dict(kwargs))))
@@ -85,7 +85,7 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
         and nodes.is_tensor(node)
         and not _follows_from_its_shape(nodes.value(node))
     ]
-    shapes = (tensor.shape for node in placeholders for tensor in nodes.tensors(node))
+    shapes: Any = (tensor.shape for node in placeholders for tensor in nodes.tensors(node))
     if dynamic := [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]:
         Symbols(dynamic[0]).keep_only_symbols()
     exported = exported_programs.with_guards(exported, size_guards(exported))

@@ -9,7 +9,8 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule, Node
 
 from npucc.capture import nodes
-from npucc.torch_internals.schemas import named_arguments, writes_first_argument
+from npucc.torch_internals.operators import writes_an_operand
+from npucc.torch_internals.schemas import named_arguments
 
 aten = torch.ops.aten
 
@@ -45,7 +46,7 @@ def _seen(module: GraphModule) -> dict[Node, bool]:
                 seen |= dict.fromkeys(operands, any(inside.values()))
         packet = getattr(op, "overloadpacket", None)
         is_alias = node.op == "call_function" and nodes.is_view(node)
-        if nodes.is_op(node) and (writes_first_argument(op) or (is_alias and node in written)):
+        if nodes.is_op(node) and (writes_an_operand(op) or (is_alias and node in written)):
             written.update(node.all_input_nodes[:1])
         # A write through a reshape reaches the argument in some layouts, and a copy in others.
         if packet in _ADDRESSING or (packet in _VIEW_OR_COPY and node in written):

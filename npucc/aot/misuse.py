@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export import ExportedProgram
+from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import npucc
@@ -40,6 +40,13 @@ def check_call(
         given = f"the class {model.__name__}" if callable(model) else f"a {type(model).__name__}"
         raise OptionError(
             f"the model must be a module, a function or an exported program, not {given}"
+        )
+    if not isinstance(
+        dynamic_shapes, Mapping | tuple | list | ShapesCollection | AdditionalInputs | None
+    ):
+        raise OptionError(
+            "dynamic_shapes needs an entry for each argument, as in ({0: Dim('batch')},), "
+            f"but is {dynamic_shapes!r}"
         )
     try:
         signature = inspect.signature(getattr(model, "forward", model))
@@ -85,7 +92,7 @@ def explained() -> Iterator[None]:
         ) from error
     except Exception as error:
         message = str(error).partition("\n\nThe error above occurred")[0].strip()
-        if "Constraints violated" in message or "dynamic_shapes" in message:
+        if any(word in repr(error) for word in ("Constraint", "dynamic_shapes")):
             advice = "Change dynamic_shapes, and give each dynamic size an example of 2 or more"
         else:
             advice = (

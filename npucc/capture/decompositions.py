@@ -12,13 +12,13 @@ from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.nodes import lowering_name
 from npucc.capture.refusals import OF_ONE_DTYPE, mixes_dtypes
 from npucc.passes.lowering import LOWERINGS
-from npucc.torch_internals.exported_programs import with_graph
-from npucc.torch_internals.schemas import (
+from npucc.torch_internals.decomposition_tables import (
     Decompositions,
-    Operator,
     composite_decompositions,
     core_decompositions,
 )
+from npucc.torch_internals.exported_programs import with_graph
+from npucc.torch_internals.operators import OpOverload
 
 aten = torch.ops.aten
 
@@ -75,18 +75,18 @@ def decompositions() -> Decompositions:
     return table | {op: functools.partial(_in_default_dtype, op) for op in _COMPARISONS}
 
 
-def _unless_mixed(op: Operator, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _unless_mixed(op: OpOverload, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if mixes_dtypes(op, args) else decompose(*args, **kwargs)
 
 
-def _in_default_dtype(op: Operator, x: torch.Tensor, y: Any) -> Any:
+def _in_default_dtype(op: OpOverload, x: torch.Tensor, y: Any) -> Any:
     """Integers are compared with a Python float in that dtype, which the result does not show."""
     if x.is_floating_point() or x.is_complex() or not isinstance(y, float | torch.SymFloat):
         return NotImplemented
     return op(x.to(torch.get_default_dtype()), y)
 
 
-def _with_wide_statistics(op: Operator, x: torch.Tensor, *arguments: Any) -> Any:
+def _with_wide_statistics(op: OpOverload, x: torch.Tensor, *arguments: Any) -> Any:
     """With 16-bit input and float32 parameters eager keeps float32 statistics; tracing does not."""
     dtypes = {each.dtype for each in arguments if isinstance(each, torch.Tensor)}
     if x.itemsize >= 4 or torch.float32 not in dtypes:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from npucc.torch_internals.schemas import Operator
+from npucc.torch_internals.operators import OpOverload
 from npucc.torch_internals.size_expressions import expression_of
 
 _TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
@@ -60,7 +60,7 @@ def parent(node: Node) -> Node:
 
 
 def is_op(node: Node) -> bool:
-    return isinstance(node.target, Operator)
+    return isinstance(node.target, OpOverload)
 
 
 def is_getitem(node: Node) -> bool:
@@ -74,7 +74,7 @@ def is_derived_number(node: Node) -> bool:
         and is_number(node)
         and not is_getitem(node)
         and not node.meta.get("unbacked_bindings")
-        and (not isinstance(node.target, Operator) or "sym_" in node.target.name())
+        and (not isinstance(node.target, OpOverload) or "sym_" in node.target.name())
     )
 
 
@@ -83,10 +83,10 @@ def is_view(node: Node) -> bool:
     if is_getitem(node):
         return is_view(parent(node))
     op = node.target
-    return isinstance(op, Operator) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
+    return isinstance(op, OpOverload) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
 
 
-def lowering_name(op: Operator) -> str:
+def lowering_name(op: OpOverload) -> str:
     """The op's key among the lowerings, such as `aten.add.Tensor` or `aten.relu`."""
     return str(op).removesuffix(".default")
 
@@ -94,7 +94,7 @@ def lowering_name(op: Operator) -> str:
 def op_name(node: Node) -> str:
     """What the node calls, for a message."""
     op = node.target
-    return lowering_name(op) if isinstance(op, Operator) else str(getattr(op, "__name__", op))
+    return lowering_name(op) if isinstance(op, OpOverload) else str(getattr(op, "__name__", op))
 
 
 def memory_order(tensor: torch.Tensor) -> list[int] | None:

@@ -16,7 +16,9 @@ from torch.fx.node import map_aggregate
 
 from npucc.capture import nodes
 from npucc.passes.lowering import LOWERINGS
-from npucc.torch_internals.schemas import Operator, as_plain_eager, named_arguments
+from npucc.torch_internals.dispatcher import as_at_top_level
+from npucc.torch_internals.operators import OpOverload
+from npucc.torch_internals.schemas import named_arguments
 from npucc.torch_internals.size_expressions import Symbolic, Symbols, expression_of
 
 aten = torch.ops.aten
@@ -40,13 +42,13 @@ OF_ONE_DTYPE = (
 )
 
 
-def mixes_dtypes(op: Operator, args: Sequence[Any]) -> bool:
+def mixes_dtypes(op: OpOverload, args: Sequence[Any]) -> bool:
     """Whether the op takes only one dtype and is given several, so that it must be kept whole."""
     dtypes = (each.dtype for each in args if isinstance(each, torch.Tensor))
     return op.overloadpacket in OF_ONE_DTYPE and len(set(dtypes)) > 1
 
 
-def dtype_refusal(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+def dtype_refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
     """Eager's objection to the dtypes, or to a number that its dtype cannot hold.
 
     Only eager's kernels know these rules, so the op is tried on zeros, and on few where it can be.
@@ -68,7 +70,7 @@ def dtype_refusal(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return objection and f"eager refuses its dtypes ({objection})"
 
 
-def _objection(op: Operator, given: Any, whole: bool) -> str | None:
+def _objection(op: OpOverload, given: Any, whole: bool) -> str | None:
     def stand_in(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             shape = [stand_in(size) if whole else 2 for size in value.shape]
@@ -79,7 +81,7 @@ def _objection(op: Operator, given: Any, whole: bool) -> str | None:
             return kind(example if example.is_number else 1)
         return value
 
-    with as_plain_eager(), warnings.catch_warnings(action="ignore"):
+    with as_at_top_level(), warnings.catch_warnings(action="ignore"):
         arguments = {name: map_aggregate(value, stand_in) for name, value in given.items()}
         if "size" in given:
             arguments["size"] = [2] * len(given["size"])
@@ -97,7 +99,7 @@ def _widened(value: Any) -> Any:
     return torch.float32 if value is torch.float16 or value is torch.bfloat16 else value
 
 
-def size_refusal(op: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+def size_refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
     """Eager's objection to the sizes. Where they are dynamic, the answer becomes a guard."""
     rule = _SIZE_RULES.get(op.overloadpacket)
     return rule(**named_arguments(op, args, kwargs)) if rule else None

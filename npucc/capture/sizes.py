@@ -15,12 +15,13 @@ from npucc.torch_internals.size_expressions import (
     Max,
     Mod,
     PythonMod,
-    PythonPrinter,
     Symbols,
     expression_of,
 )
+from npucc.torch_internals.symbols import PythonPrinter
 
 _GUESS = 256  # the hint for a size that depends on data
+_MOST_DIVISIONS = 4  # the host computes a size with more, so that chains of reshapes stay small
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,9 @@ class SizeTable:
             return (total if expression.is_Add else product)(map(self.index, parts))
         if expression.is_Pow and parts[1].is_Integer and parts[1] > 0:
             return product([self.index(parts[0])] * int(parts[1]))
-        if isinstance(expression, FloorDiv | Mod | PythonMod) and self._is_nonnegative(parts[1]):
+        is_shallow = len(expression.atoms(FloorDiv, Mod, PythonMod)) <= _MOST_DIVISIONS
+        is_division = isinstance(expression, FloorDiv | Mod | PythonMod)
+        if is_division and is_shallow and self._is_nonnegative(parts[1]):
             dividend, divisor = map(self.index, parts)
             return dividend // divisor if isinstance(expression, FloorDiv) else dividend % divisor
         if self._is_nonnegative(expression):

@@ -14,7 +14,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.passes.lowering import LOWERINGS
 from npucc.runtime.errors import FallbackWarning, UnsupportedError
-from npucc.torch_internals.schemas import Operator
+from npucc.torch_internals.operators import OpOverload
 
 aten = torch.ops.aten
 
@@ -33,8 +33,8 @@ def obstacle(node: Node, target: Target) -> str | None:
             if problem := tensor_obstacle(tensor, target):
                 return problem
     op = node.target
-    if not isinstance(op, Operator) or nodes.lowering_name(op) not in LOWERINGS:
-        is_mixed = isinstance(op, Operator) and mixes_dtypes(op, nodes.values(node.args))
+    if not isinstance(op, OpOverload) or nodes.lowering_name(op) not in LOWERINGS:
+        is_mixed = isinstance(op, OpOverload) and mixes_dtypes(op, nodes.values(node.args))
         return "its operands must have one dtype" if is_mixed else "no lowering"
     if any(isinstance(nodes.value(source), torch.SymBool) for source in node.all_input_nodes):
         return "an argument is a symbolic bool"
@@ -99,7 +99,7 @@ def _vector_norm(x: torch.Tensor, order: Any = 2, *_: Any, **options: Any) -> st
 
 
 # The few ops whose lowering does not cover every argument that torch accepts.
-_RESTRICTIONS: dict[Operator, Callable[..., str | None]] = {
+_RESTRICTIONS: dict[OpOverload, Callable[..., str | None]] = {
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.as_strided.default: _as_strided,

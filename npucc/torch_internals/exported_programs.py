@@ -4,10 +4,14 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch._dynamo.convert_frame import compile_lock
 from torch.export import ExportedProgram
 from torch.fx import Graph, GraphModule
-from torch.fx.proxy import _register_stack_trace_anchor
+
+from npucc.torch_internals import relying_on
+
+with relying_on("export's tracer"):
+    from torch._dynamo.convert_frame import compile_lock
+    from torch.fx.proxy import _register_stack_trace_anchor
 
 tracing_lock = compile_lock
 """Tracing changes globals of torch, so one thread traces at a time. Dynamo holds this lock too."""

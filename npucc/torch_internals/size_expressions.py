@@ -6,16 +6,19 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
-from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
-from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = ["FloorDiv", "Max", "Mod", "PythonMod", "PythonPrinter"]
+from npucc.torch_internals import relying_on
+
+with relying_on("symbolic arithmetic"):
+    from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
+
+    symbolic_sqrt: Any = torch._sym_sqrt  # type: ignore[attr-defined]
+
+__all__ = ["FloorDiv", "Max", "Mod", "PythonMod"]
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 Values = Mapping[sympy.Expr, sympy.Expr]
 """A value for each of some symbols."""
-
-symbolic_sqrt: Any = torch._sym_sqrt  # type: ignore[attr-defined]
 
 
 def expression_of(number: Any) -> Any:

@@ -122,7 +122,11 @@ class Array:
     def view(self, shape: Iterable[Int], source: Callable[..., Sequence[Index]]) -> Array:
         """The array whose element at `i, j...` is this one's at `source(i, j...)`."""
         shape = as_shape(shape)
-        return Array(shape, self.dtype, self[source(*axes_of(shape))])
+        at = source(*axes_of(shape))
+        value = self[at]
+        if scalar.is_tangled(value) and not self.tensor:
+            value = self.stored()[at]
+        return Array(shape, self.dtype, value)
 
     def along(self, dim: int, extent: Int, source: Callable[[Index], Index]) -> Array:
         """A view that changes one dimension."""

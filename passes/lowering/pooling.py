@@ -18,7 +18,7 @@ from npucc.passes.lowering.array import Array, as_array, loops, positions, reduc
 from npucc.passes.lowering.registry import Out, lowering
 from npucc.passes.lowering.windows import Conditions, Sliding, Window, adaptive, sliding
 
-Step = Callable[[Window, Index, Index], tuple[Index, Conditions]]
+_Lookup = Callable[[Window, Index, Index], tuple[Index, Conditions]]
 
 
 def _register(rank: int) -> None:
@@ -152,7 +152,7 @@ def _route(grad: Array, indices: Array, x: Array, windows: Sequence[Window]) -> 
 
 
 def _visit(
-    shape: Shape, windows: Sequence[Window], extents: Sequence[Index], step: Step
+    shape: Shape, windows: Sequence[Window], extents: Sequence[Index], step: _Lookup
 ) -> tuple[tuple[Index, ...], Conditions]:
     """The indices that a reduction to `shape` reads, and the conditions for reading them."""
     at, reduced = loops(shape, extents)

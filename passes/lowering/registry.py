@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from npucc.dialects.dtypes import DType
@@ -13,8 +12,6 @@ from npucc.dialects.tensor import Shape
 from npucc.passes.lowering.array import Array, as_array
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_HALVES = {DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -83,10 +80,18 @@ def _is_single(value: Any) -> bool:
 def _converted(value: Any, dtype: DType) -> Any:
     if isinstance(value, Array | Index):
         return as_array(value, dtype)
-    if dtype in _HALVES and type(value) in (int, float):
-        with np.errstate(over="ignore"):
-            return float(np.float32(value).astype(_HALVES[dtype]))
+    if dtype.is_float and dtype.bits == 16 and type(value) in (int, float):
+        return _in_16_bits(value, dtype)
     return dtype.wrap(value) if dtype.is_integer and type(value) is int else value
+
+
+def _in_16_bits(value: float, dtype: DType) -> float:
+    with np.errstate(over="ignore"):
+        single = np.float32(value)
+        if dtype is DType.F16:
+            return float(np.float16(single))
+    fraction, exponent = np.frexp(float(single))
+    return float(np.ldexp(np.round(fraction * 2**8), exponent - 8))
 
 
 def _add(names: tuple[str, ...], function: Callable[..., Any], source: Callable[..., Any]) -> None:

@@ -45,11 +45,11 @@ class TorchToNpu(Pass):
     """
 
     def run(self, module: ir.Module) -> None:
-        graphs = [_Function(module, function.operation).lower() for function in module.body]
+        graphs = [_FunctionLowering(module, function.operation).lower() for function in module.body]
         replace_body(module, *graphs)
 
 
-class _Function:
+class _FunctionLowering:
     def __init__(self, module: ir.Module, function: ir.Operation) -> None:
         self._function = function
         self._spelling = Spelling(read_sizes(module.operation))

@@ -15,7 +15,7 @@ from npucc.capture import Captured, nodes
 from npucc.runtime.errors import UnsupportedError
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.plan import Size
-from npucc.runtime.signature import Condition, SizeSource
+from npucc.runtime.signature import ArgumentExtent, Condition
 from npucc.torch_internals.size_expressions import Symbols, expression_of
 
 Arguments = Mapping[str, Any]
@@ -26,9 +26,9 @@ _SIZE = re.compile(r"\bs(\d+)\b")
 
 def free_sizes(
     exported: ExportedProgram, captured: Captured, arguments: Arguments
-) -> list[tuple[Size, SizeSource]]:
+) -> list[tuple[Size, ArgumentExtent]]:
     """Each free size with its declared range, and the argument that shows it."""
-    shown: dict[str, tuple[Size, SizeSource]] = {}
+    shown: dict[str, tuple[Size, ArgumentExtent]] = {}
     for name, source, extent in _extents(arguments):
         constant, rest = expression_of(extent).as_coeff_Add()
         coefficient, symbol = rest.as_coeff_Mul()
@@ -53,28 +53,28 @@ def free_sizes(
     return sizes
 
 
-def _extents(arguments: Arguments) -> Iterator[tuple[str, SizeSource, torch.SymInt]]:
+def _extents(arguments: Arguments) -> Iterator[tuple[str, ArgumentExtent, torch.SymInt]]:
     arrays = [each for each in arguments.items() if isinstance(each[1], torch.Tensor)]
     integers = [each for each in arguments.items() if isinstance(each[1], torch.SymInt)]
     for position, (path, tensor) in enumerate(arrays):
         for axis, extent in enumerate(tensor.shape):
             if isinstance(extent, torch.SymInt) and expression_of(extent).free_symbols:
-                yield f"{path}.shape[{axis}]", SizeSource(position, axis), extent
+                yield f"{path}.shape[{axis}]", ArgumentExtent(position, axis), extent
     for position, (path, integer) in enumerate(integers):
         if expression_of(integer).free_symbols:
-            yield path, SizeSource(position, None), integer
+            yield path, ArgumentExtent(position, None), integer
 
 
 def symbols_of(arguments: Arguments) -> Symbols | None:
     return next((Symbols(extent) for *_, extent in _extents(arguments)), None)
 
 
-def conditions(
+def assumed(
     guards: Sequence[str],
     exported: ExportedProgram,
     captured: Captured,
     arguments: Arguments,
-    free: Sequence[tuple[Size, SizeSource]],
+    free: Sequence[tuple[Size, ArgumentExtent]],
 ) -> Iterator[Condition]:
     """What tracing took for granted, as when the model branches on a size.
 
@@ -117,11 +117,11 @@ def _later_assumptions(exported: ExportedProgram, arguments: Arguments) -> Itera
 
 
 def _holds_from_two(
-    expression: str, used: Sequence[int], free: Sequence[tuple[Size, SizeSource]]
+    expression: str, used: Sequence[int], free: Sequence[tuple[Size, ArgumentExtent]]
 ) -> bool:
     """Whether it holds at a spread of the allowed sizes from 2 up, in every combination."""
 
-    def spread(position: int, size: Size, source: SizeSource) -> set[int]:
+    def spread(position: int, size: Size, source: ArgumentExtent) -> set[int]:
         if position not in used:
             return {source.example}
         least, most = max(size.lower, 2), size.upper or 2**20

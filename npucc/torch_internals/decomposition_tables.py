@@ -1,0 +1,24 @@
+"""How torch rewrites its operators in terms of others."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from npucc.torch_internals import relying_on
+from npucc.torch_internals.operators import OpOverload
+
+with relying_on("tables of decompositions"):
+    from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+    from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+
+Decompositions = dict[OpOverload, Callable[..., Any]]
+
+
+def core_decompositions(others: Sequence[Any]) -> Decompositions:
+    """Those that lead to torch's core set of ops, and those of some other ops."""
+    table = {**_core_aten_decompositions_post_autograd(), **get_decompositions(others)}
+    return {op: function for op, function in table.items() if isinstance(op, OpOverload)}
+
+
+def composite_decompositions() -> Decompositions:
+    """For the ops that have no kernel of their own, such as `linear`, which export keeps whole."""
+    return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}  # type: ignore[misc]
