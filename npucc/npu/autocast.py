@@ -1,7 +1,7 @@
 """`torch.autocast("npu")`, with the rule that torch_npu has for each op."""
 
 import functools
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -84,6 +84,6 @@ def _refuse(op: OpOverload, /, *args: Any, **kwargs: Any) -> None:
     )
 
 
-def _is_eligible(x: Any) -> bool:
+def _is_eligible(x: Any) -> TypeGuard[Tensor]:
     is_float = isinstance(x, Tensor) and x.is_floating_point()
     return is_float and is_npu(x) and x.dtype != torch.float64

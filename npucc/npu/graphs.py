@@ -13,7 +13,7 @@ from npucc.npu.memory import CPU, HostCall, host_alias, is_npu
 from npucc.torch_internals import repeated_draws
 from npucc.torch_internals.device_storage import fake_on, is_fake
 
-_REPEATED_DRAWS = {
+_REPEATED_DRAWS: dict[Any, Callable[..., Any]] = {
     repeated_draws.run_and_save_rng_state: generators.draw_and_save_state,
     repeated_draws.run_with_rng_state: generators.draw_again,
 }
