@@ -4,15 +4,15 @@ import functools
 import warnings
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from npucc.npu.kernels import Kernels
 from npucc.npu.memory import HostCall
 from npucc.torch_internals.device_dispatch import has_kernel, ops_in
 from npucc.torch_internals.device_patches import default_process_groups_to
 from npucc.torch_internals.operators import OpOverload
 
-_C10D = torch.library.Library("c10d", "IMPL")
+_C10D = Kernels("c10d")
 
 
 def install() -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 import npucc.ops  # noqa: F401 (defines the fused ops)
 from npucc.dynamo.single_ops import run_op
 from npucc.npu import generators, module
+from npucc.npu.kernels import Kernels
 from npucc.npu.memory import CPU, HostCall, is_npu
 from npucc.torch_internals.device_dispatch import (
     base_name,
@@ -22,7 +23,7 @@ from npucc.torch_internals.pytree import tree_leaves
 
 aten = torch.ops.aten
 
-_FUSED = torch.library.Library("npucc", "IMPL")
+_FUSED = Kernels("npucc")
 
 # Their CPU kernels touch only metadata, and keep the storage and the device.
 _METADATA_OPS = {

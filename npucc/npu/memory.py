@@ -119,9 +119,9 @@ def install(library: torch.library.Library) -> None:
     A device written in Python cannot give torch an allocator, and torch would call the null one.
     """
     storage_class: Any = UntypedStorage
-    storage_class.__new__ = _new_storage
+    storage_class.__new__ = torch.compiler.disable(_new_storage)
     storage_class.new = lambda storage: UntypedStorage(device=storage.device)
-    storage_class.resize_ = _resize_storage
+    storage_class.resize_ = torch.compiler.disable(_resize_storage)
     library.impl("_lazy_clone", Tensor.clone, "PrivateUse1")
     library.impl("set_", lambda x: x.set_(UntypedStorage(device=DEVICE)), "PrivateUse1")
     library.impl("set_.source_Storage_storage_offset", _set, "PrivateUse1")

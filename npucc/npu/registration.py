@@ -16,13 +16,13 @@ from npucc.npu import (
     recurrent,
     sync_batch_norm,
 )
+from npucc.npu.kernels import Kernels
 from npucc.runtime.errors import DeviceError
 from npucc.torch_internals import device_patches
 from npucc.torch_internals.device_registration import register_device
 
-# Registrations last as long as their library.
-_ATEN = torch.library.Library("aten", "IMPL")
-_EVERY_OP = torch.library.Library("_", "IMPL")
+_ATEN = Kernels("aten")
+_EVERY_OP = Kernels("_")
 
 
 def register() -> None:
@@ -40,6 +40,8 @@ def register() -> None:
     device_patches.divert_default_backend(uses_npu, backend)  # Inductor has no code for the device
     DEVICES["npu"] = graphs.compile_on_host
     device_patches.construct_generators(generators.class_for)
+    device_patches.trace_as_plain_generator(generators.Generator)
+    device_patches.always_checkpoint_generator(module.get_rng_state)
     memory.install(_ATEN)
     dispatch.install(_ATEN, _EVERY_OP)
     autocast.install(_ATEN, _EVERY_OP)

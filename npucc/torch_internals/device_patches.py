@@ -66,6 +66,17 @@ def construct_generators(choose_class: Callable[..., type | None]) -> None:
     construct = _replace(type(torch.Generator), "__call__", construct_any)
 
 
+def trace_as_plain_generator(subclass: type) -> None:
+    """Dynamo leaves calls with a generator to eager, but takes a subclass for an opaque object."""
+    with relying_on("opaque objects in Dynamo"):
+        from torch._dynamo.variables.script_object import TorchScriptObjectVariable as opaque
+
+    def is_other_opaque_class(kind: type) -> bool:
+        return kind is not subclass and is_opaque_class(kind)
+
+    is_opaque_class = _replace(opaque, "is_matching_cls", staticmethod(is_other_opaque_class))
+
+
 def default_process_groups_to(default: str) -> None:
     """A group that names no backend would serve the accelerator alone, and not the CPU."""
 
@@ -86,3 +97,14 @@ def redirect_default_device(redirect: Callable[[Any], Any]) -> None:
         initialize(self, redirect(device))
 
     initialize = _replace(DeviceContext, "__init__", initialize_redirected)
+
+
+def always_checkpoint_generator(get_state: Callable[[], Tensor]) -> None:
+    """torch saves the generators of the positional tensors' devices, but a closure may use ours."""
+
+    def get_states_or_ours(*args: Any) -> tuple[list[int], list[Tensor]]:
+        devices, states = get_states(*args)
+        return (devices, states) if devices else ([0], [get_state()])
+
+    checkpoint = importlib.import_module("torch.utils.checkpoint")
+    get_states = _replace(checkpoint, "get_device_states", get_states_or_ours)

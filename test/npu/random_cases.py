@@ -58,9 +58,11 @@ def noisy(x):
     return F.dropout(x * torch.rand(x.shape, device=x.device), 0.5).sin().asin()
 
 
-@pytest.mark.parametrize("how", ["reentrant", "hooks", "nested", "compiled"])
+@pytest.mark.parametrize("how", ["reentrant", "hooks", "closure", "nested", "compiled"])
 def test_a_checkpoint_repeats_its_draws_and_leaves_the_sequence_alone(how):
     def saved(x):
+        if how == "closure":
+            return checkpoint(lambda: noisy(x), use_reentrant=False)
         block = (lambda x: checkpoint(noisy, x, use_reentrant=False)) if how == "nested" else noisy
         return checkpoint(block, x, use_reentrant=how == "reentrant")
 
@@ -89,3 +91,11 @@ def test_a_generator_of_the_device_has_a_sequence_of_its_own():
     assert draw(None) == first
     torch.npu.random.set_rng_state_all(before)
     assert_close(torch.npu.get_rng_state("npu:0"), before[0])
+
+
+def test_dynamo_leaves_an_op_to_the_device_without_tracing_its_kernel():
+    def function(x):
+        return x.clone().random_(9), torch.rand(3, device="npu", generator=own.manual_seed(4))
+
+    x, own = torch.ones(8, device="npu"), torch.Generator("npu")
+    assert_close(seeded_run(torch.compile(function), x), seeded_run(function, x))

@@ -24,18 +24,20 @@ __all__ = [
 ]
 
 
-class Event:
+class Event(torch.Event):
     """A moment on the host's clock."""
 
-    def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> None:
-        self._seconds: float | None = None
+    _seconds: float | None = None
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> "Event":
+        return super().__new__(cls, DEVICE, enable_timing=enable_timing, blocking=blocking)
 
     def record(self, stream: torch.Stream | None = None) -> None:
         self._seconds = time.perf_counter()
 
-    def elapsed_time(self, end_event: "Event") -> float:
+    def elapsed_time(self, end_event: Any) -> float:
         """In milliseconds."""
         if self._seconds is None or end_event._seconds is None:
             raise RuntimeError("both events must be recorded first")
@@ -47,7 +49,8 @@ class Event:
     def wait(self, stream: torch.Stream | None = None) -> None:
         """What was recorded has already happened."""
 
-    synchronize = wait
+    def synchronize(self) -> None:
+        self.wait()
 
 
 class Stream(torch.Stream):
