@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from npucc.torch_internals import relying_on
+from npucc.torch_internals import double_backward, relying_on
 from npucc.torch_internals.dynamo import compile_lock, takes_a_list
 
 with relying_on("AOTAutograd"):
@@ -87,7 +87,8 @@ def trace(
 
     # By default it traces the backward pass under the autocast of the forward one, unlike eager.
     autocast = config.backward_pass_autocast
-    with config.patch(backward_pass_autocast="off" if autocast == "same_as_forward" else autocast):
+    autocast = "off" if autocast == "same_as_forward" else autocast
+    with config.patch(backward_pass_autocast=autocast), double_backward.always_refused():
         function = aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs,

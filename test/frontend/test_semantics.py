@@ -136,6 +136,17 @@ def test_any_backward_pass_may_be_retained_batched_or_dual(prepare):
     return gradient(noise(2, 2)), gradient(noise(3, 2, 2), is_grads_batched=True), tangent
 
 
+def test_a_second_derivative_is_refused_and_never_taken_for_zero():
+    def function(x):
+        return (torch.eye(2) @ x).tanh().sum()
+
+    run, x = compile_(function), leaf(2)
+    gradients = [torch.autograd.grad(each(x * 2), x, create_graph=True) for each in (run, function)]
+    assert_same(*gradients)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.functional.hessian(run, x)
+
+
 @scenario
 def test_a_tangent_survives_a_function_that_was_compiled_without_one(prepare):
     run = prepare(lambda x: x.sin() * 3)
