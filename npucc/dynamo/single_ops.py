@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,8 @@ from npucc.capture.nodes import lowering_name
 from npucc.capture.support import report_fallback, tensor_obstacle
 from npucc.dialects.targets import Target
 from npucc.dynamo.tracing import PLAIN, compile_module
-from npucc.runtime.errors import UnsupportedError
-from npucc.torch_internals.aot_autograd import UNTRACEABLE, without_dynamo
+from npucc.runtime.errors import NpuccError, UnsupportedError
+from npucc.torch_internals.aot_autograd import without_dynamo
 from npucc.torch_internals.dispatcher import TorchDispatchMode, as_at_top_level
 from npucc.torch_internals.operators import OpOverload, is_custom, parameters
 from npucc.torch_internals.pytree import (
@@ -37,6 +38,8 @@ _COMPUTE_NOTHING = {
     aten.new_empty_strided,
     aten.set_,
 }
+
+_FUSED_OPTIMIZER = re.compile(r"aten::_fused_(adam|adagrad|sgd)")
 
 _ARITHMETIC = {
     getattr(aten, name + suffix)
@@ -62,15 +65,7 @@ def run_op(
     signature = tuple(_describe(leaf, op.overloadpacket in _ARITHMETIC) for leaf in leaves)
     if any(isinstance(x, torch.Tensor) and not x.numel() for x in args):
         _reject_as_eager(op, args, kwargs)
-    try:
-        function = compiled_op(
-            op, structure, signature, torch.get_default_dtype(), target, fallback
-        )
-    except UnsupportedError:
-        raise
-    except Exception:
-        _reject_as_eager(op, args, kwargs)
-        raise
+    function = compiled_op(op, structure, signature, torch.get_default_dtype(), target, fallback)
     return function(leaves, args, kwargs)
 
 
@@ -194,12 +189,39 @@ def compiled_op(
         for example in examples:
             if example.is_complex() and (problem := tensor_obstacle(example, target)):
                 raise UnsupportedError(f"{lowering_name(op)}: {problem}")
-        with without_dynamo(_FLOAT in signature), contextlib.suppress(*UNTRACEABLE):
-            if not any("Generator" in str(each.type) for each in parameters(op)):
+        if _never_compiles(op):
+            return _in_eager(op, fallback)
+        try:
+            with without_dynamo(_FLOAT in signature):
                 traced = compile_module(call, examples, target, fallback)
-                return compiled
-    report_fallback(f"  {lowering_name(op)}: no lowering", fallback)
-    return lambda leaves, args, kwargs: op(*args, **kwargs)
+        except (Warning, NpuccError):
+            raise
+        except Exception:
+            return _in_eager(op, fallback)
+    return compiled
+
+
+def _never_compiles(op: OpOverload) -> bool:
+    """Random ops and fused optimizers. The latter would be traced anew for each learning rate."""
+    takes_generator = any("Generator" in str(each.type) for each in parameters(op))
+    return takes_generator or _FUSED_OPTIMIZER.match(op.name()) is not None
+
+
+def _in_eager(op: OpOverload, fallback: bool) -> Callable[..., Any]:
+    """Warns once the op has run, since tracing also fails for arguments that eager refuses."""
+    report = functools.cache(
+        lambda: report_fallback(f"  {lowering_name(op)}: no lowering", fallback)
+    )
+
+    def run(leaves: list[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if not fallback:
+            _reject_as_eager(op, args, kwargs)
+            report()
+        result = op(*args, **kwargs)
+        report()
+        return result
+
+    return run
 
 
 def _as_tensor(value: Any) -> torch.Tensor:

@@ -24,14 +24,7 @@ with relying_on("AOTAutograd"):
     from torch._guards import TracingContext, tracing
     from torch._subclasses import fake_tensor
 
-    UNTRACEABLE = (
-        fake_tensor.DataDependentOutputException,
-        fake_tensor.DynamicOutputShapeException,
-        fake_tensor.UnsupportedOperatorException,
-    )
-
 __all__ = [
-    "UNTRACEABLE",
     "Effects",
     "is_gradient",
     "mark_dynamic",

@@ -47,3 +47,19 @@ def test_an_op_that_cannot_be_traced_falls_back():
 def test_complex_numbers_are_refused():
     with pytest.raises(UnsupportedError, match="does not support complex numbers"):
         run_op(aten.abs.default, (noise(3, dtype=torch.complex64),), {}, CPU)
+
+
+def test_an_op_that_only_eager_accepts_falls_back():
+    weight = torch.ones(3, requires_grad=True)
+    weight.grad = torch.ones(3)
+    optimizer = torch.optim.SGD([weight], lr=0.25, fused=True)
+    with pytest.warns(FallbackWarning, match="_fused_sgd_"), OpByOp(CPU, fallback=True):
+        optimizer.step()
+    assert weight.tolist() == [0.75] * 3
+
+
+@pytest.mark.filterwarnings("error::npucc.runtime.errors.FallbackWarning")
+@pytest.mark.parametrize("fallback", [False, True])
+def test_wrong_arguments_give_eagers_error_and_no_warning(fallback):
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        run_op(aten.mm.default, (noise(2, 3), noise(2, 3)), {}, CPU, fallback)
