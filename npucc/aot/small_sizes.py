@@ -62,8 +62,8 @@ def refused_small_sizes(
 
     with warnings.catch_warnings(action="ignore"):
         for node, used in _distinct_calls(programs):
-            name = nodes.op_name(node)
-            examine(used, functools.partial(_is_as_traced, node), f"{name} differs or fails")
+            is_as_traced = functools.partial(_is_as_traced, node, symbols.examples)
+            examine(used, is_as_traced, f"{nodes.op_name(node)} differs or fails")
     if branches:
         agree = functools.partial(branches.agree, examples=symbols.examples)
         examine(branches.symbols, agree, "the model takes another branch")
@@ -110,7 +110,17 @@ def _distinct_calls(programs: Sequence[ExportedProgram]) -> Iterator[tuple[Node,
                     yield node, used
 
 
-def _is_as_traced(node: Node, values: Values) -> bool:
+def _is_as_traced(node: Node, examples: Values, values: Values) -> bool:
+    """A result that differs for the example too, as batch norm's spare ones do, is ignored."""
+    differing = _differing_results(node, values)
+    if differing is None:
+        return False
+    return not differing or differing <= (_differing_results(node, examples) or set())
+
+
+def _differing_results(node: Node, values: Values) -> set[int] | None:
+    """The positions of those whose shape is not the traced one, or None if the call is wrong."""
+
     def concrete(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return torch.empty(list(map(concrete, value.shape)), dtype=value.dtype, device="meta")
@@ -124,14 +134,15 @@ def _is_as_traced(node: Node, values: Values) -> bool:
         args, kwargs = map_aggregate(nodes.values((node.args, node.kwargs)), concrete)
         got, traced = target(*args, **kwargs), map_aggregate(nodes.value(node), concrete)
         if not nodes.is_op(node):
-            return math.isclose(got, traced)
+            return set() if math.isclose(got, traced) else None
         # Positions from the end, which are now counted from the start, must not lie before it.
         positions = [each for each, _ in arguments_of(node) if isinstance(each, torch.SymInt)]
         if any(concrete(each) < 0 for each in positions) or size_refusal(target, args, kwargs):
-            return False
+            return None
     except Exception:  # whatever the op raises, eager fails at these sizes too
-        return False
-    return _shapes(got) == _shapes(traced)
+        return None
+    pairs = itertools.zip_longest(_shapes(got), _shapes(traced))
+    return {position for position, (one, other) in enumerate(pairs) if one != other}
 
 
 def _shapes(results: Any) -> list[Any]:

@@ -115,6 +115,11 @@ def _vector_norm(ord: Any, **others: Any) -> str | None:
     return _extreme(**others) if isinstance(ord, int | float) and not 0 <= ord < torch.inf else None
 
 
+def _adaptive_pool(self: torch.Tensor, output_size: Sequence[Any]) -> str | None:
+    filled = all(guard_or_false(size > 0) for size in self.shape[-len(output_size) :])
+    return None if filled else "it may pool an empty dimension"
+
+
 def _scatter(self: torch.Tensor, dim: int, index: torch.Tensor, **_: Any) -> str | None:
     return _places(self, {dim: index}) if self.dim() else None
 
@@ -221,6 +226,7 @@ _SIZE_RULES: dict[Any, Callable[..., str | None]] = {
     aten._native_batch_norm_legit_functional: _channels,
     aten._native_batch_norm_legit_no_training: _channels,
     aten.native_group_norm: _channels,
+    **dict.fromkeys((aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d), _adaptive_pool),
     aten.index_select: _index_select,
     aten.slice_scatter: _writes_view(aten.slice.Tensor),
     aten.select_scatter: _writes_view(aten.select.int),

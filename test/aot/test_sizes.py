@@ -12,6 +12,11 @@ import npucc
 from npucc.runtime.errors import InputError
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 class Calling(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -50,6 +55,7 @@ FEWEST_ROWS = {
     "reductions": (lambda x: (x.sum(0), x.mean(0), x.softmax(0), x.cumsum(0), x.t().flatten()), 0),
     "last_row": (lambda x: x[-1] * 2, 1),
     "extreme": (lambda x: x.max(), 1),
+    "pool": (lambda x: F.adaptive_avg_pool1d(x.t(), 3), 1),
     "last_two": (lambda x: x[-2:].mean(0), 2),
     "last_but_one": (lambda x: x[-2::2] + 1, 2),
     "squeeze": (lambda x: x.squeeze().sum(0), 2),
@@ -70,6 +76,18 @@ def test_a_dim_that_allows_zero_and_one(name):
     assert [rows for rows in served(program, function, calls) if rows or not fewest] == [
         rows for rows in calls if rows >= fewest
     ]
+
+
+def test_usual_layers_serve_a_batch_of_one():
+    nn = torch.nn
+    model = nn.Sequential(
+        *(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)),
+        *(nn.MaxPool2d(2), nn.Upsample(scale_factor=2), nn.AdaptiveAvgPool2d(2), nn.Flatten(2)),
+        nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
+    ).eval()
+    program = npucc.compile(model, torch.ones(3, 2, 6, 6), dynamic_shapes=({0: Dim("batch")},))
+    x = torch.randn(1, 2, 6, 6)
+    assert_close(program(x), model(x), rtol=1e-3, atol=1e-3)
 
 
 def test_one_query_does_not_ignore_a_causal_mask_over_many_keys():
