@@ -73,7 +73,7 @@ def dtype_refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 def _objection(op: OpOverload, given: Any, whole: bool) -> str | None:
     def stand_in(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            shape = [stand_in(size) if whole else 2 for size in value.shape]
+            shape = [stand_in(size) if whole or _is_zero(size) else 2 for size in value.shape]
             return torch.zeros(shape, dtype=value.dtype, device="cpu")
         if isinstance(value, Symbolic):
             example = expression_of(value).xreplace(Symbols(value).examples)
@@ -91,6 +91,11 @@ def _objection(op: OpOverload, given: Any, whole: bool) -> str | None:
             message = str(error).partition("\n")[0]
             return message if _ABOUT_TYPES.search(message) else None
     return None
+
+
+def _is_zero(size: Any) -> bool:
+    """Eager skips some of its checks for an empty tensor."""
+    return isinstance(size, int) and not size
 
 
 def _widened(value: Any) -> Any:

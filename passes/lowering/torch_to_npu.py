@@ -15,7 +15,7 @@ from npucc.dialects.tensor import Tensor
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
 from npucc.passes.lowering import LOWERINGS
-from npucc.passes.lowering.array import Array, as_shape, recording
+from npucc.passes.lowering.array import Array, as_array, as_shape, recording
 from npucc.passes.lowering.registry import Out
 from npucc.runtime.errors import UnsupportedError
 
@@ -121,7 +121,10 @@ class _FunctionLowering:
         first = len(self._stages)
         with recording(self._stages):
             out = Out(tuple(tensor.shape for tensor in tensors), tensors[0].dtype)
-            results = LOWERINGS[name].function(out, *arguments)
+            if all(0 in shape for shape in out.shapes):  # eager then takes almost any dtype
+                results: Any = [as_array(0)] * len(values)
+            else:
+                results = LOWERINGS[name].function(out, *arguments)
             results = [results] if isinstance(results, Array) else results
             for position, (value, result) in enumerate(zip(values, results, strict=True)):
                 self._labels[value] = (names[position] or None) if names else None, origins

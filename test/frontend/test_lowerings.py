@@ -215,6 +215,10 @@ def test_empty_tensors_and_rank_zero():
     assert_agrees(function, noise(2, 0), noise())
 
 
+def test_empty_tensors_of_dtypes_that_an_op_otherwise_refuses():
+    assert_agrees(lambda x, y: (y.softmax(0), x.gather(0, y)), noise(3, 2), torch.ones(2, 0).byte())
+
+
 def test_a_fully_masked_row_of_attention_is_zero():
     mask = torch.tensor([[True, False, True], [False, False, False], [True, True, True]])
     assert_agrees(F.scaled_dot_product_attention, *(noise(1, 2, 3, 4) for _ in range(3)), mask)
