@@ -83,12 +83,14 @@ class Arrays(ABC):
     def from_numpy(self, array: np.ndarray) -> Any:
         """The same memory."""
 
+    def require_dtype(self, name: str, value: Any, taken: str) -> None:
+        if (dtype := self.dtype_of(name, value)) != taken:
+            raise InputError(f"{name} has dtype {dtype}, but the program takes {taken}")
+
     def conformed(self, value: Any, form: Form) -> Any:
         """`value` itself if it fits, else a copy that does. Raises InputError if none would."""
-        dtype, shape = self.dtype_of(form.name, value), tuple(value.shape)
-        if dtype != form.dtype:
-            raise InputError(f"{form.name} has dtype {dtype}, but the program takes {form.dtype}")
-        if shape != form.shape:
+        self.require_dtype(form.name, value, form.dtype)
+        if (shape := tuple(value.shape)) != form.shape:
             raise InputError(f"{form.name} has shape {shape}, but the program takes {form.shape}")
         if self.fits(value, form):
             return value

@@ -17,6 +17,7 @@ from npucc.runtime.calls import Call
 from npucc.runtime.cpu.teams import avoiding_lost_threads
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import aligned_copy
+from npucc.runtime.plan import Buffer
 
 _Write = tuple[Callable[[Any, Any], None], Any, Any]
 """A function that copies, its destination and its source. Doing it twice does no harm."""
@@ -28,7 +29,7 @@ class State:
     def __init__(self, artifact: Artifact) -> None:
         plan, signature = artifact.plan, artifact.signature
         self._data, self._mutations = artifact.state, signature.mutations
-        self._names = [plan.buffers[buffer].name for buffer in plan.inputs]
+        self._inputs = [plan.buffers[buffer] for buffer in plan.inputs]
         buffers = {}
         if signature.state:
             layout, inputs = plan.layout(signature.example_sizes), plan.inputs[-len(self._data) :]
@@ -49,7 +50,7 @@ class State:
         inputs = [*given, *map(arrays.from_numpy, self.buffers.values())]
         mutated = [position for position, _ in self._mutations if position < len(given)]
         if mutated:
-            _require_writable(arrays, self._names, given, mutated)
+            _require_writable(arrays, self._inputs, given, mutated)
         with self._lock if self._data else contextlib.nullcontext():
             _finish(self._unwritten)
             outputs = call(*inputs)
@@ -79,11 +80,12 @@ def _finish(*queues: list[_Write]) -> None:
 
 
 def _require_writable(
-    arrays: Arrays, names: Sequence[str], given: Sequence[Any], mutated: Sequence[int]
+    arrays: Arrays, buffers: Sequence[Buffer], given: Sequence[Any], mutated: Sequence[int]
 ) -> None:
     """The graph was traced on inputs that share nothing, and is right only for such inputs."""
-    for name, value in zip(names, given):
-        arrays.dtype_of(name, value)
+    names = [buffer.name for buffer in buffers]
+    for buffer, value in zip(buffers, given):
+        arrays.require_dtype(buffer.name, value, buffer.dtype)
     inputs = list(map(arrays.as_numpy, given))
     for position in mutated:
         name, array = names[position], inputs[position]

@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 import operator
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -117,12 +118,11 @@ def _as_exported(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any
     signature = program.signature
     inputs, _ = signature.flatten(args, kwargs)
     arrays, tensors = program.arrays_for(inputs), {}
-    for buffer, value in zip(program.plan.inputs, inputs):
-        name = program.plan.buffers[buffer].name
-        if (dtype := arrays.dtype_of(name, value)) != (taken := program.plan.buffers[buffer].dtype):
-            raise InputError(f"{name} has dtype {dtype}, but the program takes {taken}")
+    for position, value in zip(program.plan.inputs, inputs):
+        buffer = program.plan.buffers[position]
+        arrays.require_dtype(buffer.name, value, buffer.dtype)
         if not isinstance(value, torch.Tensor):
-            native = np.array(value, numpy_dtype(dtype))
+            native = np.array(value, numpy_dtype(buffer.dtype))
             tensors[id(value)] = Tensors().from_numpy(native)
     given = tree_map_only(
         object, lambda leaf: tensors.get(id(leaf), leaf), signature.by_name(args, kwargs)
@@ -159,6 +159,7 @@ def _eager_effects(
         dict(model.named_buffers()) if isinstance(model, torch.nn.Module) else {}
     )
     result = model(*arguments[0], **arguments[1])
+    result = tree_map_only(deque, list, result, is_leaf=lambda part: isinstance(part, deque))
     changed = [
         name
         for name in before

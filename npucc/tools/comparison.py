@@ -70,8 +70,8 @@ def compare(
         roundings = _finite_magnitudes(noise)
     with np.errstate(over="ignore"):
         scales = Scales(magnitudes, roundings, torch.finfo(expected.dtype))
-        relative = errors.numpy() / (scales.sizes + scales.allowances / max(tolerance, default))
-    return Comparison(name, largest, float(relative.max()), tolerance, scales.rounding)
+        relative = scales.relative_error(np.atleast_1d(errors.numpy()), max(tolerance, default))
+    return Comparison(name, largest, relative, tolerance, scales.rounding)
 
 
 def _finite_magnitudes(values: torch.Tensor) -> np.ndarray:

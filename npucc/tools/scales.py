@@ -7,20 +7,20 @@ of magnitude), and the quietest of them sets its scale.
 """
 
 import itertools
-from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 _LEAST_SIGNAL = 4  # a value that is mostly rounding tells nothing about its neighbours
-_GAP = 64
-"""Sorted magnitudes that jump by this factor are of another order."""
+_GAP = 64  # sorted magnitudes that jump by this factor are of another order
 _FEWEST_OF_AN_ORDER = 3  # fewer could lie below a gap by chance
 _FEWEST_IN_A_SLICE = 4
 _LOWEST_RANK = 7  # the median of a short slice is too often small by chance
 
-_MARGIN = 12  # the largest of millions of rounding errors, over their median
+_NOISE_QUANTILE = 0.9
+_MARGIN = 12  # the largest of millions of rounding errors, over that quantile of them
 _OWN_MARGIN = 4  # an element may be rounded the other way
+_CROWD_MARGIN, _FEWEST_IN_A_CROWD = 4, 32
 _FORMULA_MARGIN, _MOST_UNITS = 1000, 32
 
 
@@ -28,62 +28,72 @@ class Scales:
     """From the magnitudes of eager's values, and from the rounding `noise` in each.
 
     `sizes` are each magnitude plus the typical one around it. `allowances` are the errors that
-    rounding explains, and `rounding` is the typical noise, relative to the sizes.
+    rounding explains, and `rounding` is the usual noise, relative to the sizes.
     """
 
     def __init__(self, magnitudes: np.ndarray, noise: np.ndarray, dtype: torch.finfo) -> None:
         telling = np.where(magnitudes > _LEAST_SIGNAL * noise, magnitudes, 0)
         telling = telling if telling.any() else magnitudes
-        typical, largest = np.zeros((2, *telling.shape))
-        for members, median, most in _orders(telling):
-            typical[members], largest[members] = median, most
+        orders, typical, largest = _orders(telling, np.maximum(magnitudes, noise))
         for axis in _sliced_axes(telling):
-            medians = _typical(np.sort(_slices(telling, axis)))
+            medians = _distinct_medians(_slices(telling, axis))
             np.minimum(typical, _along(medians, axis, telling.ndim), out=typical)
         typical = np.maximum(typical, dtype.smallest_normal)
         self.sizes = np.minimum(magnitudes + typical, np.finfo(np.float64).max)
 
-        levels = _noise_levels(noise / self.sizes, magnitudes)
-        self.rounding, usual = float(levels.min()), levels * self.sizes
+        self._orders, self._is_relu_zero = orders, (noise == 0) & (magnitudes == 0)
+        self._levels = self._usual(noise, fewest=1)
+        self.rounding, usual = float(self._levels.min()), self._levels * self.sizes
         # Where eager cancels, as in GELU's tail, another formula may cancel far worse. That is
         # still rounding while it is a few units in the last place of the values that cancelled.
         unit = min(dtype.eps, torch.finfo(torch.float32).eps) * largest
-        cancelled = np.minimum(_FORMULA_MARGIN * np.maximum(usual, noise), _MOST_UNITS * unit)
-        self.allowances = np.maximum.reduce([_MARGIN * usual, _OWN_MARGIN * noise, cancelled])
+        self._cancelled = np.minimum(_FORMULA_MARGIN * np.maximum(usual, noise), _MOST_UNITS * unit)
+        self.allowances = np.maximum.reduce([_MARGIN * usual, _OWN_MARGIN * noise, self._cancelled])
+
+    def relative_error(self, errors: np.ndarray, tolerance: float) -> float:
+        """The worst of each element's and each group's. It is `tolerance` at the very limit.
+
+        One element may be far out by chance, but a whole channel may not.
+        """
+        single = errors / (self.sizes + self.allowances / tolerance)
+        usual = self._usual(np.maximum(errors - self._cancelled, 0), _FEWEST_IN_A_CROWD)
+        steady = usual / (1 + _CROWD_MARGIN * self._levels / tolerance)
+        return float(max(single.max(), steady.max()))
+
+    def _usual(self, errors: np.ndarray, fewest: int) -> np.ndarray:
+        """For each element, the usual relative error in the worst of its groups."""
+        relative = np.where(self._is_relu_zero, np.nan, errors / self.sizes)
+        levels = np.zeros_like(relative)
+        for order in range(self._orders.max() + 1):
+            if (members := self._orders == order).any():
+                levels[members] = _quantiles(relative[members][None], fewest)
+        for axis in _sliced_axes(relative):
+            usual = _quantiles(_slices(relative, axis), max(fewest, _FEWEST_IN_A_SLICE))
+            np.maximum(levels, _along(usual, axis, relative.ndim), out=levels)
+        return levels
 
 
-def _noise_levels(noise: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
-    """For each element, the median of `noise` in the noisiest of its groups."""
-    noise = np.where((noise > 0) | (magnitudes > 0), noise, np.nan)  # a ReLU's zeros say nothing
-    levels = np.zeros_like(noise)
-    for members, _, _ in _orders(magnitudes):
-        levels[members] = _medians(noise[members][None], fewest=1)
-    for axis in _sliced_axes(noise):
-        medians = _medians(_slices(noise, axis), _FEWEST_IN_A_SLICE)
-        np.maximum(levels, _along(medians, axis, noise.ndim), out=levels)
-    return levels
-
-
-def _orders(magnitudes: np.ndarray) -> Iterator[tuple[np.ndarray, float, float]]:
-    """The elements of each order of magnitude, and their distinct values' median and largest."""
-    distinct = np.unique(magnitudes[magnitudes > 0])
+def _orders(telling: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each value: which order of `telling` it is of, and that order's median and largest."""
+    distinct = np.unique(telling[telling > 0])
     if not distinct.size:
-        yield magnitudes == 0, 0.0, 0.0
-        return
-    starts = [0]
-    for start in np.flatnonzero(distinct[1:] / _GAP > distinct[:-1]) + 1:
-        if start >= _FEWEST_OF_AN_ORDER:
-            starts.append(start)
-    for start, stop in itertools.pairwise([*starts, distinct.size]):
-        members = (magnitudes >= (start and distinct[start])) & (magnitudes <= distinct[stop - 1])
-        median, most = distinct[(start + stop - 1) // 2], distinct[stop - 1]
-        # One or two values are a mask's, such as -1e9, and say nothing about the zeros among them.
-        bound = np.inf if stop - start >= _FEWEST_OF_AN_ORDER else 1.0
-        yield members, min(median, bound), min(most, bound)
+        return np.zeros(values.shape, int), np.zeros_like(values), np.zeros_like(values)
+    starts = np.flatnonzero(distinct[1:] / _GAP > distinct[:-1]) + 1
+    starts = starts[starts >= _FEWEST_OF_AN_ORDER]
+    first, stop = np.array(list(itertools.pairwise([0, *starts, distinct.size]))).T
+    medians, largest = distinct[(first + stop - 1) // 2], distinct[stop - 1]
+    # Zeros go with the ordinary values, rather than with a mask or with a dead channel.
+    ordinary = np.abs(np.log(medians)).argmin()
+    bounds = np.maximum(distinct[starts] / _GAP, distinct[starts - 1])
+    orders = np.where(values > 0, np.searchsorted(bounds, values), ordinary)
+    # One or two values are a mask's, such as -1e9, and say nothing about the zeros among them.
+    limits = np.where(stop - first >= _FEWEST_OF_AN_ORDER, np.inf, 1.0)
+    return orders, np.minimum(medians, limits)[orders], np.minimum(largest, limits)[orders]
 
 
-def _typical(ordered: np.ndarray) -> np.ndarray:
-    """The median of each sorted row's distinct values above zero; infinite if it has too few."""
+def _distinct_medians(rows: np.ndarray) -> np.ndarray:
+    """The median of each row's distinct values above zero, or infinity if it has too few."""
+    ordered = np.sort(rows)
     ranks = np.cumsum(np.diff(ordered, prepend=0) > 0, axis=1, dtype=np.int32)
     counts = ranks[:, -1]
     chosen = np.maximum(counts // 2, np.minimum(counts - 1, _LOWEST_RANK))
@@ -91,10 +101,10 @@ def _typical(ordered: np.ndarray) -> np.ndarray:
     return np.where(counts >= _FEWEST_IN_A_SLICE, values, np.inf)
 
 
-def _medians(rows: np.ndarray, fewest: int) -> np.ndarray:
-    """Of the numbers in each row, or zero if it has too few."""
+def _quantiles(rows: np.ndarray, fewest: int) -> np.ndarray:
+    """Of what is not NaN in each row, or zero if it has too few."""
     counts = np.count_nonzero(~np.isnan(rows), axis=1)
-    values = np.sort(rows)[np.arange(len(rows)), (counts - 1) // 2]
+    values = np.sort(rows)[np.arange(len(rows)), ((counts - 1) * _NOISE_QUANTILE).astype(int)]
     return np.where(counts >= fewest, values, 0)
 
 

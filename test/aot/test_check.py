@@ -118,6 +118,7 @@ DISGUISES = {
     "huge column": lambda y: y * column(0, 1e8),
     "mostly huge columns": lambda y: y * torch.where(COLUMNS > 9, 1e6, 1.0),
     "relu": torch.relu,
+    "dead columns": lambda y: (y * torch.where(COLUMNS > 35, 1e-30, 1.0)).relu(),
     "nan column": lambda y: y * column(0, math.nan),
 }
 NEED_ROWS = {
