@@ -182,6 +182,9 @@ def test_rotary_embeddings():
 
     interleaved = torch_npu.npu_interleave_rope(query, cos, sin)
     assert_close(interleaved, rotated(query[..., ::2], query[..., 1::2]))
+    matrix = torch.eye(8).roll(4, 0) * torch.tensor([-1, 1]).repeat_interleave(4)
+    by_matrix = torch_npu.npu_rotary_mul(query, cos, sin, rotate=matrix)
+    assert_close(by_matrix, rotated(*query.chunk(2, -1)))
     there = [x.npu() for x in (query, key, cos, sin)]
     results = torch.ops.npu.npu_apply_rotary_pos_emb(*there)
     assert results[0] is there[0] and results[1] is there[1]
@@ -207,6 +210,12 @@ def test_a_quantized_linear_layer(device):
     options = {"pertoken_scale": row_scale, "bias": bias.to(device), "output_dtype": torch.half}
     y = torch_npu.npu_quant_matmul(small, weight.to(device), scale.to(device), **options)
     assert_close(y.cpu(), (restored @ (weight * scale) + bias).half())
+
+
+def test_each_group_of_rows_has_its_own_smoothing():
+    x, scales, ends = torch.randn(2, 2, 4), torch.rand(3, 4), torch.tensor([1, 1, 4])
+    expected = torch_npu.npu_dynamic_quant(x * scales[torch.tensor([[0, 2], [2, 2]])])
+    assert_close(torch_npu.npu_dynamic_quant(x, smooth_scales=scales, group_index=ends), expected)
 
 
 def test_integer_results_and_grouped_scales():

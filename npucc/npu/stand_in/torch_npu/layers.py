@@ -9,7 +9,7 @@ from torch import Tensor
 from npucc import ops
 from npucc.ops.definition import require, widened
 
-from .registry import npu_op, refuse
+from .registry import npu_op
 
 
 @npu_op
@@ -104,7 +104,9 @@ def npu_geglu(
 def npu_rotary_mul(
     input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
-    refuse("npu_rotary_mul", rotate=rotate)
+    """A matrix `rotate` takes the place of the mode."""
+    if rotate is not None:
+        return (widened(input) * r1 + (input @ rotate) * widened(r2)).to(input.dtype)
     return ops.rotary_mul(input, r1, r2, rotary_mode)
 
 

@@ -14,11 +14,17 @@ def npu_dynamic_quant(
     input: Tensor,
     *,
     smooth_scales: Tensor | None = None,
+    group_index: Tensor | None = None,
     dst_type: torch.dtype | None = None,
     quant_mode: str = "pertoken",
 ) -> tuple[Tensor, Tensor]:
+    """With `group_index`, the places where groups of rows end, each group has its own scales."""
     is_other_type = dst_type not in (None, torch.int8)
     refuse("npu_dynamic_quant", dst_type=is_other_type, quant_mode=quant_mode != "pertoken")
+    if smooth_scales is not None and group_index is not None:
+        rows = torch.arange(input.shape[:-1].numel(), device=input.device)
+        groups = (rows[:, None] >= group_index[:-1]).sum(1)
+        smooth_scales = smooth_scales[groups].view(input.shape)
     return ops.dynamic_quant(input, smooth_scales)
 
 
