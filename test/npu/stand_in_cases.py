@@ -143,3 +143,11 @@ def test_the_profiler_sees_ops_on_the_device():
     ) as p:
         x.view(1, 2)
     assert "aten::view" in {event.name for event in p.events()}
+
+
+def test_a_fused_optimizer_clips_and_steps():
+    weight = torch.zeros(2, requires_grad=True)
+    weight.grad, optimizer = torch.tensor([3.0, 4]), torch_npu.optim.NpuFusedSGD([weight], lr=1)
+    assert optimizer.clip_grad_norm_fused_(1) == 5
+    optimizer.step()
+    torch.testing.assert_close(weight, torch.tensor([-0.6, -0.8]))

@@ -35,13 +35,12 @@ def test_generate(model):
 
 
 def test_trainer(model, tmp_path):
-    def train(device, optimizer):
+    def train(device):
         arguments = TrainingArguments(
             tmp_path / device,
             per_device_train_batch_size=2,
             max_steps=2,
             learning_rate=0.01,
-            optim=optimizer,
             use_cpu=device == "cpu",
         )
         rows = [{"input_ids": row, "labels": row} for row in TOKENS]
@@ -50,5 +49,4 @@ def test_trainer(model, tmp_path):
         assert trainer.model.device.type == device
         return loss, trainer.model.cpu().state_dict()
 
-    on_device = train("npu", "adamw_torch_npu_fused")
-    assert_close(on_device, train("cpu", "adamw_torch"), rtol=1e-4, atol=1e-4)
+    assert_close(train("npu"), train("cpu"), rtol=1e-4, atol=1e-4)
