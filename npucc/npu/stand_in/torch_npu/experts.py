@@ -69,7 +69,7 @@ def npu_grouped_matmul(
     refuse("npu_grouped_matmul", group_type=group_type == 2, group_list_type=group_list_type == 2)
     weights = _unstacked(weight, rank=2)
     groups = _row_groups(x, group_list, bool(group_list_type))
-    require(len(groups) == len(weights), "there must be a weight for each group of rows")
+    require(0 < len(groups) == len(weights), "there must be groups of rows, each with a weight")
     none = [None] * len(weights)
     biases, scales = (_unstacked(each, rank=1) if each else none for each in (bias, scale))
     row_scales = (
