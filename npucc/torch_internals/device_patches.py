@@ -69,7 +69,11 @@ def construct_generators(choose_class: Callable[..., type | None]) -> None:
 def trace_as_plain_generator(subclass: type) -> None:
     """Dynamo leaves calls with a generator to eager, but takes a subclass for an opaque object."""
     with relying_on("opaque objects in Dynamo"):
-        from torch._dynamo.variables.script_object import TorchScriptObjectVariable as opaque
+        variables = importlib.import_module("torch._dynamo.variables.script_object")
+        is_renamed = torch.__version__ >= "2.14"
+        opaque = getattr(
+            variables, "CustomClassObjectVariable" if is_renamed else "TorchScriptObjectVariable"
+        )
 
     def is_other_opaque_class(kind: type) -> bool:
         return kind is not subclass and is_opaque_class(kind)
