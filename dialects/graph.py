@@ -67,7 +67,7 @@ class Graph:
                 body.append((node.op, node.dtype, tuple(nodes[arg] for arg in node.args), detail))
                 nodes[node] = len(body)
             form = stage.kind, stage.reduced, stage.combiner, stage.where, stage.along, stage.tiles
-            body.append((form, tuple(nodes[value] for value in stage.values)))
+            body.append((form, stage.loop, tuple(nodes[value] for value in stage.values)))
         return self.shared, tuple(tensors[output] for output in self.outputs), tuple(body)
 
 

@@ -329,6 +329,34 @@ def within(index: Index, extent: Index | int) -> tuple[Index, ...]:
     return conditions((index, extent - 1 - index))
 
 
+def bounds(where: Iterable[Index], position: int) -> tuple[list[Index], list[Index]]:
+    """The starts and the stops that these conditions set for an axis on which they step evenly."""
+    starts, stops = [], []
+    for condition in where:
+        stride, rest = condition.stride(position), condition.substitute({position: ZERO})
+        assert stride is not None and stride.constant, f"{condition} is no bound on d{position}"
+        if stride.constant > 0:
+            starts.append((-rest).ceil_div(stride))
+        else:
+            stops.append(rest // -stride + 1)
+    return starts, stops
+
+
+def is_bound(condition: Index, position: int) -> bool:
+    return bool((condition.stride(position) or ZERO).constant)
+
+
+def at_best(condition: Index, positions: Iterable[int]) -> Index | None:
+    """The greatest value of `condition` as these axes vary, if it steps evenly on each."""
+    for position in condition.axes.intersection(positions):
+        if not is_bound(condition, position):
+            return None
+        atom = next(a for a in condition.parts if isinstance(a, Axis) and a.position == position)
+        rising = condition.parts[atom].nonnegative
+        condition = condition.substitute({position: atom.extent - 1 if rising else ZERO})
+    return condition
+
+
 def _is_nonnegative(atom: Atom) -> bool:
     return not isinstance(atom, Quotient) or atom.dividend.nonnegative
 

@@ -6,7 +6,8 @@
     }) {combiner = "sum", reduced = affine_map<() -> (8)>} : () -> tensor<4xf32>
 
 Python dialects cannot declare optional attributes, so an empty one is left out and undeclared:
-`reduced`, `where`, `along` and `tiles` on stages, and `at`, `guards` and `lookups` on reads.
+`reduced`, `where`, `along`, `tiles` and `loop` on stages, and `at`, `guards` and `lookups` on
+reads.
 """
 
 # The bindings make these base classes at run time.

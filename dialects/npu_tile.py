@@ -98,8 +98,8 @@ def _kernel_faults(reader: Reader, kernel: ir.Operation) -> Iterator[str]:
 
 
 def _alloc_faults(reader: Reader, alloc: ir.Operation) -> Iterator[str]:
-    if reader.tensor(alloc.result).space is not Space.SCRATCH:
-        yield "can allocate only in the scratchpad"
+    if reader.tensor(alloc.result).space is Space.GLOBAL:
+        yield "cannot allocate global memory"
     if alloc.parent.name != Grid.OPERATION_NAME:
         yield "must be directly inside the grid"
 

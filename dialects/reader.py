@@ -45,7 +45,8 @@ class Reader:
         origins, name = read_origins(op.location)
         result = self.tensor(op.result, name)
         fields = self._computation(op, result.shape)
-        return Stage(result=result, origins=origins, tiles=_integers(op, "tiles"), **fields)
+        fields |= {name: _integers(op, name) for name in ("tiles", "loop")}
+        return Stage(result=result, origins=origins, **fields)
 
     def tile_op(self, op: ir.Operation, outer: Shape) -> TileOp:
         parallel = self.indices(op, "parallel")
@@ -116,7 +117,8 @@ class Reader:
         for op in (view.operation for view in parent.regions[0].blocks[0]):
             if op.name == "npu_tile.loop":
                 (count,) = self.indices(op, "extents")
-                steps.append(Loop(count, self._steps(op, (*outer, count))))
+                where = conditions(self.indices(op, "where", (*outer, count)))
+                steps.append(Loop(count, self._steps(op, (*outer, count)), where))
             elif op.name != "npu_tile.alloc":
                 steps.append(self.tile_op(op, outer))
         return tuple(steps)

@@ -12,7 +12,7 @@ from npucc.dialects.tile import TileOp
 def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
     """The rules that `stage` breaks."""
     kind, dtype = stage.kind, stage.result.dtype
-    data = 2 if kind in (Kind.CONTRACT, Kind.SCATTER) else 1
+    data = 2 if kind in (Kind.CONTRACT, Kind.SCATTER) else stage.combiner.states
     expected = data + len(stage.along) * (kind is Kind.SCATTER)
     if len(stage.values) != expected:
         yield f"must yield {expected} values, not {len(stage.values)}"
@@ -24,8 +24,9 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
         yield "cannot have reduced axes"
     if stage.combiner is Combiner.SET and kind is not Kind.SCATTER:
         yield "only a scatter can combine with 'set'"
-    if stage.combiner is Combiner.SPREAD and (kind is not Kind.REDUCE or not dtype.is_float):
-        yield "only a reduce of floats can combine with 'spread'"
+    of_floats = stage.combiner in (Combiner.SPREAD, Combiner.SCALED_SUM)
+    if of_floats and (kind is not Kind.REDUCE or not dtype.is_float):
+        yield f"only a reduce of floats can combine with '{stage.combiner.value}'"
     if not set(stage.along) <= set(range(stage.result.rank)):
         yield "'along' must name dims of the result"
     if kind is Kind.SCAN and len(stage.along) != 1:
@@ -35,10 +36,14 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
             yield "only a reduce or a contract can leave points out"
         if stage.tiles and len(stage.tiles) != len(stage.extents):
             yield "needs one tile size for each axis"
+        if stage.loop and (len(stage.loop) != 2 or stage.loop[0] not in range(len(stage.extents))):
+            yield "'loop' must be one of its axes and a step"
         if kind is Kind.SCATTER and scalar.axes_used(scalar.walk(*stage.values[1:])) & {
             *stage.along
         }:
             yield "only the initial value may use the axes in 'along'"
+    elif stage.combiner.states > 1:
+        yield "must keep each of several states in a buffer of its own"
     for access in (*stage.reads, stage.write):
         if len(access.indices) != access.tensor.rank:
             yield f"has {len(access.indices)} indices for a tensor of rank {access.tensor.rank}"

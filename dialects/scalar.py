@@ -239,6 +239,13 @@ def apply(op: str, *operands: Operand) -> Scalar:
     return Scalar(op, args[0].dtype, args)
 
 
+def exp_below(value: Scalar, top: Scalar) -> Scalar:
+    """`exp(value - top)` for a value that is at most `top`, and zero if both are -inf."""
+    lowest = float(np.finfo(top.dtype.value).min)
+    # exp is cheaper for what is plainly not positive.
+    return apply("exp", -abs(value - apply("max", top, lowest)))
+
+
 def walk(*roots: Scalar) -> list[Scalar]:
     """Every distinct node under `roots`, each after its arguments."""
     done: dict[Scalar, None] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
@@ -21,7 +21,8 @@ class Kind(Enum):
     MAP = "map"
     """`(value,)`: each element is `value`."""
     REDUCE = "reduce"
-    """`(value,)`: each element combines `value` over the reduced axes."""
+    """`(value,)`: each element combines `value` over the reduced axes. A combiner with several
+    states takes a value for each, and the result is the last state."""
     CONTRACT = "contract"
     """`(left, right)`: a sum of products, for the matrix unit or a register-blocked loop."""
     SCAN = "scan"
@@ -41,6 +42,25 @@ class Combiner(Enum):
     """The sum of squared deviations from the mean; `split-reductions` turns it into sums."""
     SET = "set"
     """The later value; for scatter only."""
+    SCALED_SUM = "scaled_sum"
+    """Two states. Each point is `(e, x)`, which stands for `x * exp(e)`. They become the greatest
+    `e`, and the sum in units of its `exp`."""
+
+    @property
+    def states(self) -> int:
+        return 2 if self is Combiner.SCALED_SUM else 1
+
+    def start(self, dtype: DType) -> tuple[Scalar, ...]:
+        """Each state before any point."""
+        return (Combiner.MAX.identity(dtype),) * (self.states - 1) + (self.identity(dtype),)
+
+    def merge(self, states: Sequence[Scalar], values: Sequence[Scalar]) -> tuple[Scalar, ...]:
+        """Each state after one more point. None depends on a later state or value."""
+        if self is not Combiner.SCALED_SUM:
+            return (self.combine(*states, *values),)
+        top = Combiner.MAX.combine(states[0], values[0])
+        old, new = (scalar.exp_below(each[0], top) * each[1] for each in (states, values))
+        return top, old + new
 
     def identity(self, dtype: DType) -> Scalar:
         dtype = dtype.compute
@@ -112,9 +132,14 @@ class Computation:
 
 @dataclass(frozen=True, eq=False)
 class Stage(Computation):
-    """`tiles` is the schedule: for each axis its tile size, or zero to take it whole."""
+    """`tiles` is the schedule: for each axis its tile size, or zero to take it whole.
+
+    Neighbours in a kernel that have a `loop` share one. It names the axis that each of them steps
+    along and by how much, and in a turn each reads only what the others made in that turn.
+    """
 
     tiles: tuple[int, ...] = ()
+    loop: tuple[int, ...] = ()
 
     @cached_property
     def extents(self) -> Shape:

@@ -1,128 +1,211 @@
-"""Hardware as data. Passes read these fields, and never a chip's name."""
+"""Hardware as data. The shared passes read these rows, and never a name."""
 
 from __future__ import annotations
 
 import os
 import platform
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import llvmlite.binding as llvm
 
-from npucc.dialects.ascend.chip import CHIPS, VECTOR_CORES_PER_CUBE
+from npucc.dialects.ascend import chip as ascend
 from npucc.dialects.dtypes import DType
+from npucc.dialects.hardware import GLOBAL, KIB, Core, Link, MatrixUnit, Memory
 
-KIB = 1024
-_EXACT_MATH = frozenset({"sqrt", "floor", "ceil", "round", "trunc"})
+EXACT_MATH = frozenset({"sqrt", "floor", "ceil", "round", "trunc"})
+SETTINGS = (
+    *("cores", "vector_bytes", "registers", "scratchpad_bytes", "nearest_bytes", "alignment"),
+    *("burst_bytes", "launch_cycles", "step_cycles", "megahertz"),
+)
+"""The numbers that can be changed in a target's name."""
 
 
 @dataclass(frozen=True)
 class Target:
-    name: str
-    cores: int
-    scratchpad_bytes: int
-    """What one core can keep near it: a level-2 cache, or the unified buffer."""
-    nearest_bytes: int
-    """The part of that which is free to read again: a level-1 cache, or all of the buffer."""
-    alignment: int
-    vector_bytes: int
+    backend: str
+    """What turns its tile kernels into code, and what an artifact calls it."""
+    chip: str
+    """The name that its code generator knows it by."""
+    kinds: tuple[Core, ...]
+    """The first runs everything but matrix products."""
+    memories: tuple[Memory, ...]
+    links: tuple[Link, ...]
+    units: tuple[MatrixUnit, ...]
+    megahertz: int
     burst_bytes: int
-    """The length of a contiguous run at which memory reaches half of its bandwidth."""
-    bytes_per_cycle: float
-    """One core's share of the memory bandwidth."""
+    """The length of a contiguous run at which global memory reaches half of its bandwidth."""
+    run_bytes: int
+    """The length beyond which a run gains little."""
     launch_cycles: int
     """What it takes to start all the cores on a kernel and wait for them."""
+    solo_cycles: int
+    """What it takes to start only one."""
     step_cycles: int
     """What it takes to start one op on one tile."""
-    megahertz: int
-    needs_dma: bool = False
-    """Whether compute reaches only the scratchpad, whose size is then a hard limit."""
-    native_math: frozenset[str] = _EXACT_MATH
+    native_math: frozenset[str] = EXACT_MATH
     refused_dtypes: frozenset[DType] = frozenset()
-    registers: int = 0
-    cpu: str = ""
-    """The processor that LLVM generates code for; empty for an NPU."""
-    chip: str = ""
-    """The name that the vendor's runtime knows an NPU by."""
-    fuses_contracts: bool = True
-    """False where a separate matrix core, with no vector unit, runs them."""
+    architecture: str = ""
+    """That of the host whose own cores run the code; empty for an accelerator."""
+    features: tuple[str, ...] = ()
+    """What the code may use beyond that architecture's baseline, as LLVM names it."""
+    settings: tuple[tuple[str, int], ...] = ()
+    """How it differs from its entry in `TARGETS`."""
+
+    @property
+    def core(self) -> Core:
+        return self.kinds[0]
+
+    @cached_property
+    def scratchpad(self) -> Memory:
+        return self.memory(self.core.scratchpad)
+
+    @cached_property
+    def bytes_per_cycle(self) -> float:
+        """One core's share of the global memory's bandwidth."""
+        return self.rate(GLOBAL, self.core.scratchpad)
+
+    def kind(self, name: str) -> Core:
+        return next(each for each in self.kinds if each.name == name)
+
+    def memory(self, name: str) -> Memory:
+        return next(each for each in self.memories if each.name == name)
+
+    def rate(self, source: str, destination: str) -> float:
+        """Bytes per cycle from one memory to another; zero if no link joins them."""
+        ends = source, destination
+        return next((x.bytes_per_cycle for x in self.links if (x.source, x.destination) == ends), 0)
+
+    def unit(self, operands: DType, sums: DType) -> MatrixUnit | None:
+        """The unit that takes such operands as they are, or else once they are widened."""
+        fitting = [u for u in self.units if u.sums is sums and u.operands in (operands, sums)]
+        return min(fitting, key=lambda unit: unit.operands.bits, default=None)
+
+    def set(self, **numbers: int) -> Target:
+        """This target with some of `SETTINGS` changed."""
+        target = self
+        for name, value in numbers.items():
+            target = _with_setting(target, name, value)
+        return replace(target, settings=tuple((dict(self.settings) | numbers).items()))
+
+    def __hash__(self) -> int:
+        return hash((self.backend, self.chip, self.settings))
 
     def __str__(self) -> str:
         """The text that `parse` turns back into this target."""
-        name, base = next(
-            (name, base)
-            for name, base in TARGETS.items()
-            if (base.cpu, base.chip) == (self.cpu, self.chip)
-        )
-        changes = vars(self).items() - vars(base).items()
-        return ",".join([name, *sorted(f"{field}={value}" for field, value in changes)])
+        key = self.backend, self.chip
+        name = next(name for name, base in TARGETS.items() if (base.backend, base.chip) == key)
+        return ",".join([name, *(f"{setting}={value}" for setting, value in self.settings)])
 
     @staticmethod
     def parse(text: str) -> Target:
-        """A target's name, then any integer fields to change: `cpu,scratchpad_bytes=4096`."""
+        """A target's name, then any settings to change: `cpu,scratchpad_bytes=4096`."""
         name, *settings = text.split(",")
         if name != "cpu" and name not in TARGETS:
             raise ValueError(f"unknown target {name!r}: choose from cpu, {', '.join(TARGETS)}")
         target = host() if name == "cpu" else TARGETS[name]
         for field, _, value in (setting.partition("=") for setting in settings):
-            if (
-                type(getattr(target, field, None)) is not int
-                or not value.isdigit()
-                or not int(value)
-            ):
-                raise ValueError(f"{field}={value} does not set a target's field to a positive int")
-            target = replace(target, **{field: int(value)})  # type: ignore[arg-type]
+            if field not in SETTINGS or not value.isdecimal() or not int(value):
+                raise ValueError(
+                    f"{field}={value} does not set a target's field to a positive int: "
+                    f"choose from {', '.join(SETTINGS)}"
+                )
+            target = target.set(**{field: int(value)})
         return target
 
 
-def _cpu(cpu: str, vector_bytes: int, registers: int, *math: str) -> Target:
+def _with_setting(target: Target, name: str, value: int) -> Target:
+    core = target.core
+    if name == "cores":
+        scaled = (replace(k, count=max(1, k.count * value // core.count)) for k in target.kinds)
+        return replace(target, kinds=tuple(scaled))
+    if name in ("scratchpad_bytes", "nearest_bytes", "alignment"):
+        old = target.memory(core.nearest if name == "nearest_bytes" else core.scratchpad)
+        new = replace(old, alignment=value) if name == "alignment" else replace(old, capacity=value)
+        return replace(target, memories=tuple(new if m is old else m for m in target.memories))
+    if name not in ("vector_bytes", "registers"):
+        return replace(target, **{name: value})  # type: ignore[arg-type]
+
+    def resized(unit: MatrixUnit) -> MatrixUnit:
+        """A unit of the vector core is made of its registers."""
+        if name == "vector_bytes":
+            return replace(unit, n=max(1, unit.n * value // core.vector_bytes))
+        across = unit.block[1] * value // (core.registers or value)
+        return replace(unit, block=(unit.block[0], max(1, across)))
+
+    kinds = replace(core, **{name: value}), *target.kinds[1:]  # type: ignore[arg-type]
+    units = tuple(resized(unit) if unit.core == core.name else unit for unit in target.units)
+    return replace(target, kinds=kinds, units=units)
+
+
+_V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+
+
+def _cpu(
+    chip: str, features: tuple[str, ...], vector_bytes: int, registers: int, *math: str
+) -> Target:
+    def multiply_add(dtype: DType) -> MatrixUnit:
+        """Six rows of sums fill three quarters of the registers."""
+        words = dtype.bytes // 4
+        return MatrixUnit(
+            *("fma", "cpu", dtype, dtype, 1, vector_bytes // 4, 1),
+            cycles=words / 2,
+            operands_in="l2",
+            sums_in="l2",
+            feed_bytes_per_cycle=32,
+            deepest=384,
+            block=(6, registers // 8 // words),
+            panels=True,
+        )
+
     return Target(
-        name="cpu",
-        cores=4,
-        scratchpad_bytes=512 * KIB,
-        nearest_bytes=32 * KIB,
-        alignment=64,
-        vector_bytes=vector_bytes,
-        burst_bytes=256,
-        bytes_per_cycle=12,
-        launch_cycles=3000,
-        step_cycles=40,
+        backend="cpu",
+        chip=chip,
+        kinds=(Core("cpu", 4, vector_bytes, registers, scratchpad="l2", nearest="l1"),),
+        memories=(Memory("l1", 32 * KIB, spills=True), Memory("l2", 512 * KIB, spills=True)),
+        links=(Link(GLOBAL, "l2", 12), Link("l2", GLOBAL, 12)),
+        units=(multiply_add(DType.F32), multiply_add(DType.F64)),
         megahertz=3000,
-        registers=registers,
-        cpu=cpu,
-        native_math=_EXACT_MATH | {"copysign", *math},
+        burst_bytes=256,
+        run_bytes=2048,
+        launch_cycles=3000,
+        solo_cycles=40,
+        step_cycles=40,
+        native_math=EXACT_MATH | {"copysign", *math},
+        architecture="x86_64" if features else "aarch64",
+        features=features,
     )
 
 
-def _ascend(chip: str) -> Target:
-    cores, megahertz = CHIPS[chip].cube_cores * VECTOR_CORES_PER_CUBE, CHIPS[chip].megahertz
+def _ascend(name: str) -> Target:
+    chip = ascend.CHIPS[name]
     return Target(
-        name="ascend910b",
-        cores=cores,
-        scratchpad_bytes=192 * KIB,
-        nearest_bytes=192 * KIB,
-        alignment=32,
-        vector_bytes=256,
+        backend="ascend910b",
+        chip=name,
+        kinds=chip.kinds,
+        memories=chip.memories,
+        links=chip.links,
+        units=chip.units,
+        megahertz=chip.megahertz,
         burst_bytes=128,
-        bytes_per_cycle=1.6e12 / (megahertz * 1e6) / cores,
+        run_bytes=128,
         launch_cycles=4000,
+        solo_cycles=4000,
         step_cycles=300,
-        megahertz=megahertz,
-        needs_dma=True,
-        native_math=_EXACT_MATH | {"exp", "log"},
+        native_math=EXACT_MATH | {"exp", "log"},
         refused_dtypes=frozenset({DType.F64}),
-        chip=chip,
-        fuses_contracts=False,
     )
 
 
 TARGETS = {
-    "x86-64-v2": replace(_cpu("x86-64-v2", 16, 16), refused_dtypes=frozenset({DType.F16})),
-    "x86-64-v3": _cpu("x86-64-v3", 32, 16, "fma"),
-    "x86-64-v4": _cpu("x86-64-v4", 64, 32, "fma"),
-    "armv8-a": _cpu("generic", 16, 32, "fma", "max"),
+    "x86-64-v2": replace(_cpu("x86-64-v2", _V2, 16, 16), refused_dtypes=frozenset({DType.F16})),
+    "x86-64-v3": _cpu("x86-64-v3", _V3, 32, 16, "fma"),
+    "x86-64-v4": _cpu("x86-64-v4", _V4, 64, 32, "fma"),
+    "armv8-a": _cpu("generic", (), 16, 32, "fma", "max"),
     "ascend910b": _ascend("Ascend910B2"),
-    **{chip.lower(): _ascend(chip) for chip in CHIPS},
+    **{chip.lower(): _ascend(chip) for chip in ascend.CHIPS},
 }
 
 
@@ -136,4 +219,4 @@ def host() -> Target:
         level = "x86-64-v4"
     else:
         level = "x86-64-v3" if features["avx2"] else "x86-64-v2"
-    return replace(TARGETS[level], cores=os.cpu_count() or 1)
+    return TARGETS[level].set(cores=os.cpu_count() or 1)

@@ -18,6 +18,9 @@ class Space(Enum):
 
     GLOBAL = "global"
     SCRATCH = "scratch"
+    OPERANDS = "operands"
+    SUMS = "sums"
+    """These two are a matrix unit's own memories."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,13 +5,16 @@ Axes are numbered by nesting: the grid's first, then each enclosing loop's, then
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index, Size, axes_of
-from npucc.dialects.stage import Computation
-from npucc.dialects.tensor import Access, Shape, Tensor
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Computation, Kind
+from npucc.dialects.tensor import Access, Shape, Space, Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,13 +45,26 @@ class TileOp(Computation):
     def write(self) -> Access:
         return Access(self.result, self.at)
 
+    @property
+    def reads_its_result(self) -> bool:
+        return self.resume or self.result in self.operands
+
 
 @dataclass(frozen=True, eq=False)
 class Loop:
-    """Runs `body` `count` times on one core, with one more axis in scope."""
+    """Runs `body` `count` times on one core, with one more axis in scope.
+
+    It skips the turns for which one of `where` is negative. Each is a bound on that axis.
+    """
 
     count: Index
-    body: tuple[TileOp | Loop, ...]
+    body: tuple[Statement, ...]
+    where: tuple[Index, ...] = ()
+
+
+Statement = TileOp | Loop
+Path = tuple[Loop, ...]
+"""The loops around an op, outermost first."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,14 +79,74 @@ class TileKernel:
     arguments: tuple[Tensor, ...]
     grid: Shape
     scratch: tuple[Tensor, ...]
-    body: tuple[TileOp | Loop, ...]
+    body: tuple[Statement, ...]
     sizes: tuple[Size, ...] = ()
+
+    @staticmethod
+    def of(
+        name: str,
+        arguments: tuple[Tensor, ...],
+        grid: Shape,
+        body: Iterable[Statement],
+        sizes: tuple[Size, ...],
+    ) -> TileKernel:
+        """The kernel whose scratch buffers are those that `body` writes."""
+        body = tuple(body)
+        written = dict.fromkeys(op.result for op in ops_in(body))
+        buffers = tuple(tensor for tensor in written if tensor.space is not Space.GLOBAL)
+        return TileKernel(name, arguments, grid, buffers, body, sizes)
 
     @property
     def ops(self) -> list[TileOp]:
         return list(ops_in(self.body))
 
+    @cached_property
+    def messages(self) -> tuple[str, ...]:
+        """Those of its checks. A kernel reports a failure by the number of one, from one."""
+        checks = (node for op in self.ops for node in op.nodes if node.op == "check")
+        return tuple(dict.fromkeys(check.detail.message for check in checks))
 
-def ops_in(body: Iterable[TileOp | Loop]) -> Iterator[TileOp]:
+
+def ops_in(body: Iterable[Statement]) -> Iterator[TileOp]:
     for step in body:
         yield from ops_in(step.body) if isinstance(step, Loop) else (step,)
+
+
+def replace_ops(
+    body: Iterable[Statement], change: Callable[[TileOp], Iterable[Statement]]
+) -> Iterator[Statement]:
+    for step in body:
+        if isinstance(step, Loop):
+            yield replace(step, body=tuple(replace_ops(step.body, change)))
+        else:
+            yield from change(step)
+
+
+def ops_with_paths(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[TileOp, Path]]:
+    for step in body:
+        if isinstance(step, Loop):
+            yield from ops_with_paths(step.body, (*path, step))
+        else:
+            yield step, path
+
+
+def in_loops(counts: Sequence[Index], *body: Statement) -> tuple[Statement, ...]:
+    for count in reversed(counts):
+        body = (Loop(count, body),)
+    return body
+
+
+def scratch(shape: Iterable[Index | int], dtype: DType, space: Space = Space.SCRATCH) -> Tensor:
+    return Tensor(tuple(map(Index.of, shape)), dtype, space=space)
+
+
+def filling(result: Tensor, value: Scalar, depth: int, where: Iterable[Index] = ()) -> TileOp:
+    """A map that defines all of `result`, with one axis for each of its dims."""
+    at = axes_of(result.shape, depth)
+    return TileOp(
+        Kind.MAP, result, (value,), where=tuple(where), parallel=result.shape, at=at, depth=depth
+    )
+
+
+def own_element(tensor: Tensor, depth: int) -> Scalar:
+    return scalar.read(tensor, axes_of(tensor.shape, depth))

@@ -78,7 +78,7 @@ class _Writer:
     def _steps(self, steps: Iterable[TileOp | Loop]) -> None:
         for step in steps:
             if isinstance(step, Loop):
-                count = {"extents": self.spelling.write_indices((step.count,))}
+                count = self._indices(extents=(step.count,), where=step.where)
                 with self._inside(
                     ir.Operation.create("npu_tile.loop", attributes=count, regions=1)
                 ):
@@ -90,7 +90,8 @@ class _Writer:
             self._computation("npu_tile", step, attributes, [], self._operands([step.result]))
 
     def _stage(self, stage: Stage) -> None:
-        attributes = {"tiles": ir.DenseI64ArrayAttr.get(list(stage.tiles))} if stage.tiles else {}
+        schedule = {"tiles": stage.tiles, "loop": stage.loop}
+        attributes = {n: ir.DenseI64ArrayAttr.get(list(x)) for n, x in schedule.items() if x}
         op = self._computation("npu", stage, attributes, self._types([stage.result]), [])
         self.values[stage.result] = op.result
 

@@ -24,8 +24,8 @@ from npucc.tensors import Tensors
 
 def compile_captured(captured: Captured, target: Target) -> Callable[..., tuple[Any, ...]]:
     """A function of the graph's tensors and then its free sizes, which returns fresh tensors."""
-    if target.cpu:
-        target = replace(target, cores=torch.get_num_threads())
+    if target.architecture:
+        target = target.set(cores=torch.get_num_threads())
     with captured.module.context, context():  # loading the dialects takes 8 ms, so do it once
         imported = import_graph(captured)
         plan = compile_graph(optimize(imported, target), target, sizes_of(captured))

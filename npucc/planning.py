@@ -1,18 +1,13 @@
 """Turns a fused graph into the runtime's plan, compiling its kernels on the way."""
 
-import platform
 from collections.abc import Sequence
-from dataclasses import replace
 
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.index import Index, product, total
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.passes.analysis.cost import work
-from npucc.passes.cpu import native
 from npucc.passes.memory.arena import plan_arena
-from npucc.runtime.cpu.executor import OBJECT_FILE
-from npucc.runtime.cpu.host import FEATURES
+from npucc.passes.pipeline import compile_kernel
 from npucc.runtime.expressions import Expression
 from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Origin, Plan, Size, Slot
 from npucc.runtime.progress import Progress
@@ -35,7 +30,7 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         operands, results = positions(launch.operands), positions(launch.results)
         launches.append(Launch(kernel_at[launch.kernel], operands, results, origins))
     return Plan(
-        target=target.name,
+        target=target.backend,
         sizes=tuple(sizes),
         buffers=tuple(map(buffer_of, tensors)),
         inputs=positions(graph.inputs),
@@ -44,7 +39,7 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         arena=tuple(Slot(buffer_at[tensor], positions(below)) for tensor, below in arena.items()),
         kernels=tuple(_kernel(each, target) for each in progress(graph.kernels, "compiling")),
         launches=tuple(launches),
-        machine=Machine(platform.machine(), FEATURES[target.cpu]) if target.cpu else None,
+        machine=Machine(target.architecture, target.features) if target.architecture else None,
     )
 
 
@@ -63,8 +58,13 @@ def _expression(index: Index) -> Expression:
 
 
 def _kernel(kernel: Graph, target: Target) -> Kernel:
-    compiled = (_native_kernel if target.cpu else _ascend_kernel)(kernel, target)
-    return replace(compiled, reads=tuple(_bytes_read(kernel, tensor) for tensor in kernel.inputs))
+    binary = compile_kernel(kernel, target)
+    properties = {
+        name: _expression(value) if isinstance(value, Index) else value
+        for name, value in binary.properties.items()
+    }
+    reads = tuple(_bytes_read(kernel, tensor) for tensor in kernel.inputs)
+    return Kernel(kernel.name, binary.files, properties, reads)
 
 
 def _bytes_read(kernel: Graph, operand: Tensor) -> Expression:
@@ -76,22 +76,3 @@ def _bytes_read(kernel: Graph, operand: Tensor) -> Expression:
         if read.tensor is operand
     )
     return _expression(elements * operand.dtype.bytes)
-
-
-def _native_kernel(kernel: Graph, target: Target) -> Kernel:
-    compiled = native.compile_kernel(kernel, target)
-    properties = {
-        "tile_sizes": list(compiled.tile_sizes),
-        "tiles": _expression(compiled.tiles),
-        "scratch_bytes": _expression(compiled.scratch_bytes),
-        "work": _expression(work(kernel)),
-        "messages": list(compiled.messages),
-    }
-    return Kernel(kernel.name, {OBJECT_FILE: compiled.code}, properties)
-
-
-def _ascend_kernel(kernel: Graph, target: Target) -> Kernel:
-    from npucc.passes.ascend.compile import compile_kernel
-
-    compiled = compile_kernel(kernel, target)
-    return Kernel(kernel.name, compiled.files, compiled.properties)

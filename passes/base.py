@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 
 from torch_mlir import ir
 
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.reader import Unit, read_module
+from npucc.dialects.tile import Statement, TileKernel
 from npucc.dialects.writer import replace_body
 
 
@@ -59,3 +61,16 @@ class GraphPass(UnitPass):
             launches = tuple(replace(each, kernel=kernels[each.kernel]) for each in unit.launches)
             return [replace(unit, launches=launches)]
         return [self.transform(unit) if isinstance(unit, Graph) else unit]
+
+
+@dataclass(frozen=True)
+class TilePass(UnitPass):
+    """Gives each tile kernel a new body, and the scratch buffers that this writes."""
+
+    @abstractmethod
+    def body(self, kernel: TileKernel) -> Iterable[Statement]: ...
+
+    def apply(self, unit: Unit) -> list[Unit]:
+        if not isinstance(unit, TileKernel):
+            return [unit]
+        return [TileKernel.of(unit.name, unit.arguments, unit.grid, self.body(unit), unit.sizes)]

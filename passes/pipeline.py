@@ -1,37 +1,43 @@
-"""The order in which passes run."""
+"""The order in which passes run, from a lowered graph to each kernel's bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
-from functools import lru_cache, wraps
-from typing import TypeVar
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+from functools import lru_cache
 
+from torch_mlir import ir
+
+from npucc.dialects.context import context
 from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
-from npucc.passes.ascend.prepare_contracts import PrepareContracts
+from npucc.dialects.tile import TileKernel
+from npucc.passes.backend import Binary, Room, backend_of
 from npucc.passes.base import Pass
-from npucc.passes.contract.copy_operands import CopyOperands
-from npucc.passes.contract.orient_contracts import OrientContracts
-from npucc.passes.contract.pack_panels import PackPanels
-from npucc.passes.contract.pack_weights import PackWeights
-from npucc.passes.contract.schedule_contracts import ScheduleContracts
-from npucc.passes.contract.sink_epilogues import SinkEpilogues
-from npucc.passes.contract.transpose_filters import TransposeFilters
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.forward_copies import ForwardCopies
 from npucc.passes.graph.fuse import Fuse
 from npucc.passes.graph.inline_maps import InlineMaps
+from npucc.passes.graph.orient_contracts import OrientContracts
 from npucc.passes.graph.simplify import Simplify
 from npucc.passes.graph.split_axes import SplitAxes
 from npucc.passes.graph.split_reductions import SplitReductions
+from npucc.passes.graph.store_operands import StoreOperands
 from npucc.passes.graph.unroll_windows import UnrollWindows
-from npucc.passes.kernel.merge_axes import MergeAxes
-from npucc.passes.kernel.schedule import Schedule
-from npucc.passes.kernel.tile import Tile
 from npucc.passes.math.expand_math import ExpandMath
+from npucc.passes.runner import as_unit, run_passes
+from npucc.passes.schedule.footprint import Overflow
+from npucc.passes.schedule.merge_axes import MergeAxes
+from npucc.passes.schedule.schedule import Schedule
+from npucc.passes.schedule.tile import Tile
+from npucc.runtime.errors import CompileError
 
-T = TypeVar("T")
+ENTRY = "npucc_kernel"
+"""The name of every kernel's function."""
+
 _REMEMBERED_KERNELS = 512
+_SMALLEST_ROOM = 16
 
 
 def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
@@ -39,41 +45,66 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
 
     `weights` are the positions of the inputs that are known at compile time.
     """
-    reshape: list[Pass] = [Simplify(), UnrollWindows(), InlineMaps(), SplitAxes(), ForwardCopies()]
-    split = [AssignLayouts(), SplitReductions(target), Simplify(), UnrollWindows(), InlineMaps()]
-    if not target.fuses_contracts:
-        return [*reshape, *split, PrepareContracts()]
-    operands = [CopyOperands(), TransposeFilters(), PackWeights(target, weights)]
-    return [*reshape, OrientContracts(target), *split, *operands]
+    tidy: list[Pass] = [Simplify(), UnrollWindows(), InlineMaps()]
+    return [
+        *(*tidy, SplitAxes(), ForwardCopies()),
+        *(StoreOperands(), OrientContracts(target)),
+        *(AssignLayouts(), SplitReductions(target), *tidy),
+        *backend_of(target).before_fusion(target, weights),
+    ]
 
 
 def fusion_passes(target: Target) -> list[Pass]:
     return [Fuse(target)]
 
 
-def schedule_passes(target: Target) -> list[Pass]:
-    """From a kernel to the same kernel with tile sizes."""
-    products = [ScheduleContracts(target)] if target.fuses_contracts else []
-    return [MergeAxes(), *products, Schedule(target)]
+def loop_passes(target: Target) -> list[Pass]:
+    """From a kernel to one with the axes that it will be scheduled on."""
+    return [MergeAxes()]
 
 
-def kernel_passes(target: Target) -> list[Pass]:
-    """From a kernel, scheduled or not, to a tile kernel in the math that the target has."""
-    packing = [PackPanels(target), SinkEpilogues()] if target.fuses_contracts else []
-    return [*schedule_passes(target), Tile(), *packing, ExpandMath(target)]
+def tile_passes(target: Target) -> list[Pass]:
+    """From a scheduled kernel to a tile kernel in the math that the target has."""
+    return [Tile(), *backend_of(target).after_tiling(target), ExpandMath(target)]
 
 
-def once_per_kernel(compile_: Callable[[Graph, Target], T]) -> Callable[[Graph, Target], T]:
-    """Remember what `compile_` gave for identical kernels, but not the kernels, which are large."""
+def lower_kernel(kernel: Graph, target: Target) -> tuple[ir.Module, TileKernel, Graph]:
+    """The kernel in its back end's ops, and the tiled and the scheduled forms that led there.
 
-    @lru_cache(_REMEMBERED_KERNELS)
-    def results(fingerprint: Hashable, target: Target) -> list[T]:
-        return []
+    The scheduler's footprint is an estimate and the back end's is exact, so an overflow sends the
+    scheduler back with less room. Keeping rows resident is worth small tiles, but not tiny ones.
+    """
+    capacity = target.scratchpad.capacity
+    looped = run_passes(replace(kernel, name=ENTRY), loop_passes(target))
+    for keeps_rows, least in ((True, capacity // 32), (False, min(capacity, _SMALLEST_ROOM))):
+        nbytes, needed = capacity, math.inf
+        while nbytes >= max(1, least):
+            planned = target if nbytes == capacity else target.set(scratchpad_bytes=nbytes)
+            schedule = Schedule(planned, most_points=0 if keeps_rows else max(1, nbytes // 16))
+            scheduled = as_unit(run_passes(looped, [schedule]))
+            tiled = as_unit(run_passes(scheduled, tile_passes(target)))
+            assert isinstance(scheduled, Graph) and isinstance(tiled, TileKernel)
+            try:
+                module = backend_of(target).lower(tiled, target, Room(nbytes, keeps_rows))
+                return module, tiled, scheduled
+            except Overflow as overflow:
+                helped, needed = overflow.nbytes < needed, overflow.nbytes
+                nbytes = int(nbytes * (min(0.75, math.sqrt(capacity / needed)) if helped else 0.5))
+    raise CompileError(
+        f"kernel {kernel.name} needs {needed} bytes of scratchpad with its smallest tiles, "
+        f"and the target has {capacity}"
+    )
 
-    @wraps(compile_)
-    def remembered(kernel: Graph, target: Target) -> T:
-        if not (found := results(kernel.fingerprint, target)):
-            found.append(compile_(kernel, target))
-        return found[0]
 
-    return remembered
+def compile_kernel(kernel: Graph, target: Target) -> Binary:
+    """Identical kernels are compiled once, whatever they are called."""
+    if not (known := _binaries(kernel.fingerprint, target)):
+        with context():
+            known.append(backend_of(target).assemble(*lower_kernel(kernel, target), target))
+    return known[0]
+
+
+@lru_cache(_REMEMBERED_KERNELS)
+def _binaries(fingerprint: Hashable, target: Target) -> list[Binary]:
+    """A place for the result, whose key does not keep the kernel's much larger IR alive."""
+    return []

@@ -74,7 +74,7 @@ def compile(
     plan, constants = _compile_with_weights(captured, imported, weights, chosen, progress)
     plan = provenance.with_value_keys(plan, exported.graph)
     plan, signature = boundary.attach(plan, conditions)
-    if not chosen.cpu:
+    if not chosen.architecture:
         from npucc.runtime.ascend.device_build import with_binaries
 
         plan = with_binaries(plan)
@@ -95,15 +95,14 @@ def _return_assertions(graph: torch.fx.Graph) -> None:
 def _target(name: str, cpu: str | None) -> Target:
     if not isinstance(name, str):
         raise OptionError(f"the target is a name such as 'cpu' or 'ascend910b', not {name!r}")
-    family = host().cpu.partition("-")[0]
-    cpus = [each for each in TARGETS if TARGETS[each].cpu.partition("-")[0] == family]
+    cpus = [name for name, each in TARGETS.items() if each.architecture == host().architecture]
     if cpu is not None and name != "cpu":
         raise OptionError(f"a CPU can be chosen only for the cpu target, not for {name}")
     try:
         target = Target.parse(cpu if cpu in cpus else name)
     except ValueError as error:
         raise OptionError(str(error)) from None
-    if cpu not in (None, *cpus) or (target.cpu and not target.cpu.startswith(family)):
+    if cpu not in (None, *cpus) or target.architecture not in ("", host().architecture):
         raise OptionError(f"this machine can build for {', '.join(cpus)}, not for {cpu or name}")
     return target
 
@@ -148,7 +147,7 @@ def _evaluate(
     if not graph.outputs:
         return {}
     # The number of cores decides how sums are split, and so how they round.
-    plan = compiler.compile_graph(graph, replace(host(), cores=1), progress=progress)
+    plan = compiler.compile_graph(graph, host().set(cores=1), progress=progress)
     layout = plan.layout()
     results = [aligned_bytes(layout.nbytes[buffer]) for buffer in plan.outputs]
     for result in results:

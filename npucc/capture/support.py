@@ -47,9 +47,9 @@ def obstacle(node: Node, target: Target) -> str | None:
 def tensor_obstacle(tensor: torch.Tensor, target: Target) -> str | None:
     """Why the target's kernels cannot read or write this tensor, or None if they can."""
     if tensor.dtype.is_complex:
-        return f"{target.name} does not support complex numbers ({tensor.dtype})"
+        return f"{target.backend} does not support complex numbers ({tensor.dtype})"
     if tensor.dtype not in DTYPES or DTYPES[tensor.dtype] in target.refused_dtypes:
-        return f"{target.name} does not support {tensor.dtype}"
+        return f"{target.backend} does not support {tensor.dtype}"
     if tensor.device.type != "cpu":
         return f"a tensor is on {tensor.device}"
     if tensor.layout != torch.strided:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from npucc.dialects.index import ZERO, Axis, Index, Quotient, total
+from npucc.dialects.index import ZERO, Axis, Index, Quotient, bounds, total
 from npucc.dialects.tile import Loop, TileOp
 
 Extents = Mapping[int, int]
@@ -89,12 +89,10 @@ def cuts(where: Iterable[Index], axes: Collection[int]) -> tuple[dict[int, Cut],
         if steps is None or len(steps) != 1:
             others.append(condition)
             continue
-        ((position, step),) = steps.items()
-        margin = at_origin(condition, axes)
-        if step > 0:
-            found[position].starts.append((-margin).ceil_div(step))
-        else:
-            found[position].ends.append(margin // -step + 1)
+        (position,) = steps
+        starts, ends = bounds([condition], position)
+        found[position].starts += starts
+        found[position].ends += ends
     return found, others
 
 

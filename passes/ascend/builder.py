@@ -92,6 +92,8 @@ class Builder:
         self._scopes = [_Scope(end)]
         self._sizes: list[int] = []
         self.axes: dict[int, Number] = {}
+        self.tile_nesting = 0
+        """How many loops are around one tile."""
 
     def finish(self, core_type: str, cores: int, messages: Sequence[str] = ()) -> None:
         signature = ir.FunctionType.get([argument.type for argument in self._entry.arguments], [])
@@ -133,10 +135,6 @@ class Builder:
             self._scopes[-1].known = scopes[keep].known
         yield
         self._scopes = scopes
-
-    @property
-    def nesting(self) -> int:
-        return len(self._scopes) - 1
 
     def constant(self, value: float, element: str = "index") -> ir.Value:
         def create() -> ir.Value:
@@ -258,7 +256,7 @@ class Builder:
         )
 
     def _bind_grid(self, tile: Number, extents: Shape) -> None:
-        self.axes[0] = tile
+        self.axes[0], self.tile_nesting = tile, len(self._scopes) - 1
         point = unflatten(new_axis(0, product(extents)), extents)
         self.axes.update(enumerate([self.index(coordinate) for coordinate in point]))
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import CAPACITY, Space
 from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes, nested_ops
+from npucc.dialects.targets import Target
 from npucc.passes.base import Pass
 
 
@@ -28,6 +28,8 @@ class DoubleBuffer(Pass):
     A buffer of more than a quarter of its memory, such as a whole long row, keeps one copy.
     """
 
+    target: Target
+
     def run(self, module: ir.Module) -> None:
         moved = [
             allocation_of(op.source if isinstance(op, ops.Store) else op.destination)
@@ -35,7 +37,7 @@ class DoubleBuffer(Pass):
             if isinstance(op, ops.Load | ops.LoadMatrix | ops.Store)
         ]
         for buffer in dict.fromkeys(moved):
-            capacity = CAPACITY[Space(ops.space_of(buffer) or "")]
+            capacity = self.target.memory(ops.space_of(buffer) or "").capacity
             if buffer.owner.parent.name == "scf.for" and 4 * buffer_bytes(buffer) <= capacity:
                 with ir.InsertionPoint.after(buffer.owner):
                     ops.DoubleBuffer(buffer)

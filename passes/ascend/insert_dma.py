@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -12,14 +13,12 @@ from npucc.dialects.index import ONE, ZERO, Index, axes_of, conditions, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor
-from npucc.dialects.tile import Loop, TileKernel, TileOp
-from npucc.passes.analysis.locality import walk_of
-from npucc.passes.ascend.bounds import Extents, cuts, linear_steps, loop_extents, own_extents
-from npucc.passes.ascend.boxes import Box, box_of, points
-from npucc.passes.ascend.steps import (
-    KernelPass,
+from npucc.dialects.tile import (
+    Loop,
     Path,
     Statement,
+    TileKernel,
+    TileOp,
     filling,
     in_loops,
     ops_with_paths,
@@ -27,13 +26,18 @@ from npucc.passes.ascend.steps import (
     replace_ops,
     scratch,
 )
+from npucc.passes.analysis.locality import walk_of
+from npucc.passes.ascend.bounds import Extents, cuts, linear_steps, loop_extents, own_extents
+from npucc.passes.ascend.boxes import Box, box_of, points
+from npucc.passes.ascend.tile_ops import is_on_cube
+from npucc.passes.base import TilePass
 
 RESIDENT_SHARE = 0.85
 """The part of the scratchpad that rows may take, to be read once and streamed several times."""
 
 
 @dataclass(frozen=True)
-class InsertDma(KernelPass):
+class InsertDma(TilePass):
     """Load what each op reads into the scratchpad first. A load is a map that only copies.
 
         map %y[d0, d1] <4x56> { max(%x[d0, 2 * d1 - 1], %x[d0, 2 * d1]) }
@@ -52,7 +56,7 @@ class InsertDma(KernelPass):
     resident: bool = True
 
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
-        room = int(self.target.scratchpad_bytes * RESIDENT_SHARE) if self.resident else 0
+        room = int(self.target.scratchpad.capacity * RESIDENT_SHARE) if self.resident else 0
         body = replace_ops(kernel.body, lambda op: [op.map_accesses(_without_repeats)])
         return _Loader(tuple(body), len(kernel.grid), room).body()
 
@@ -78,7 +82,7 @@ class _Loader:
         self._exact: dict[Hashable, Tensor] = {}
         self._open: list[list[Statement]] = []
         reads: dict[Tensor, list[Read]] = defaultdict(list)
-        for op in self._paths:
+        for op in itertools.filterfalse(is_on_cube, self._paths):
             for access in op.reads:
                 if access.tensor.space is Space.GLOBAL:
                     reads[access.tensor].append((op, access))
@@ -124,7 +128,7 @@ class _Loader:
         for step in body:
             if isinstance(step, Loop):
                 step = replace(step, body=self._steps(step.body))
-            else:
+            elif not is_on_cube(step):
                 step = self._with_loads(step)
             self._open[-1].append(step)
         return tuple(self._open.pop())

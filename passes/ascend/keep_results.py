@@ -10,14 +10,24 @@ from npucc.dialects import scalar
 from npucc.dialects.index import axes_of, within
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
-from npucc.dialects.tile import TileKernel, TileOp, ops_in
-from npucc.passes.ascend import steps
+from npucc.dialects.tile import (
+    Statement,
+    TileKernel,
+    TileOp,
+    filling,
+    ops_in,
+    ops_with_paths,
+    own_element,
+    replace_ops,
+    scratch,
+)
 from npucc.passes.ascend.bounds import loop_extents, own_extents, sweep
-from npucc.passes.ascend.steps import KernelPass, Statement, own_element, replace_ops, scratch
+from npucc.passes.ascend.tile_ops import in_two_steps, is_on_cube
+from npucc.passes.base import TilePass
 
 
 @dataclass(frozen=True)
-class KeepResults(KernelPass):
+class KeepResults(TilePass):
     """Keep a tile of each output that the kernel reads back in the scratchpad, and store it once.
 
         reduce %mean[8 * d0 + d1] ...                 reduce %tile[d1] ...
@@ -32,11 +42,11 @@ class KeepResults(KernelPass):
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
         body = tuple(replace_ops(kernel.body, _without_resume))
         read = {tensor for op in ops_in(body) for tensor in op.operands}
-        writers = {op.result: (op, path) for op, path in steps.ops_with_paths(body)}
-        room = self.target.scratchpad_bytes // 4
+        writers = {op.result: (op, path) for op, path in ops_with_paths(body)}
+        room = self.target.scratchpad.capacity // 4
         for tensor, (op, path) in writers.items():
             loops = loop_extents(path, len(kernel.grid))
-            if tensor.space is Space.SCRATCH or tensor not in read or loops is None:
+            if tensor.space is not Space.GLOBAL or tensor not in read or loops is None:
                 continue
             swept = [sweep(index, loops | own_extents(op)) for index in op.at]
             origin = [each[0] for each in swept if each]
@@ -49,9 +59,9 @@ class KeepResults(KernelPass):
 
 
 def _without_resume(op: TileOp) -> Iterable[TileOp]:
-    if not op.resume:
+    if not op.resume or is_on_cube(op):
         return [op]
-    return steps.in_two_steps(op, op.term, partial(op.combiner.combine, scalar.load(op.write)))
+    return in_two_steps(op, op.term, partial(op.combiner.combine, scalar.load(op.write)))
 
 
 def _kept(
@@ -72,9 +82,7 @@ def _kept(
 
     at = tuple(start + own for start, own in zip(corner.indices, axes_of(tile.shape, depth)))
     where = [c for index, extent in zip(at, tensor.shape) for c in within(index, extent)]
-    store = replace(
-        steps.filling(tile, own_element(tile, depth), depth, where), result=tensor, at=at
-    )
+    store = replace(filling(tile, own_element(tile, depth), depth, where), result=tensor, at=at)
     end = max(
         n for n, step in enumerate(body, 1) if any(op.result is tensor for op in ops_in([step]))
     )

@@ -11,7 +11,7 @@ from npucc.dialects.tile import TileOp
 from npucc.passes.ascend.bounds import Extents, at_origin, static, static_steps
 from npucc.passes.ascend.builder import Buffer
 from npucc.passes.ascend.frame import FILLER, Frame, Lanes
-from npucc.passes.ascend.steps import is_load
+from npucc.passes.ascend.tile_ops import is_load
 
 _MOST_PADDING = 4096  # lanes
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import axes_of, product, within
+from npucc.dialects.index import ZERO, Index, product, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
-from npucc.dialects.tensor import Tensor, dense_strides
+from npucc.dialects.tensor import dense_strides
 from npucc.passes.analysis.locality import walk_of
-from npucc.passes.ascend.matrices import Roles, fastest_first
+from npucc.passes.analysis.roles import Roles, is_plain, roles_of, slowest_first
 from npucc.passes.base import GraphPass
+from npucc.passes.graph.store_operands import stored, stored_as
 
-_NARROWEST = 4  # rows or columns; the cube would spend a whole fractal on fewer
 _FEWEST_PRODUCTS = 512
 
 
@@ -40,11 +40,16 @@ class PrepareContracts(GraphPass):
 
 
 def _prepared(stage: Stage) -> list[Stage]:
-    operands = _guarded(stage)
-    roles = Roles.of(stage, [_axes(operand) for operand in operands]) if operands else None
-    if roles is None or not _pays(roles):
+    roles, operands = roles_of(stage), _guarded(stage)
+    if roles is None or not roles.rows or not operands:
         return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
-    return list(_on_matrices(roles, operands))
+    rows, columns = (_last_run(roles, stage.write.address, x) for x in (roles.rows, roles.columns))
+    depth = product(stage.reduced).hint
+    size = product(roles.extents[position] for position in (*rows, *columns)).hint * depth
+    if depth < 2 or size < _FEWEST_PRODUCTS:
+        return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
+    sides = [rows if value.detail == roles.left else columns for value in stage.values]
+    return list(_on_matrices(stage, roles, operands, sides))
 
 
 def _axes(value: Scalar) -> frozenset[int]:
@@ -65,41 +70,42 @@ def _guarded(stage: Stage) -> list[Scalar]:
     return [] if any(unsafe) or {*stage.where} - {*guards[0], *guards[1]} else operands
 
 
-def _pays(roles: Roles) -> bool:
-    m, n, k = (roles.extent(run).hint for run in (roles.rows, roles.columns, roles.depth))
-    return min(m, n) >= _NARROWEST and k > 1 and m * n * k >= _FEWEST_PRODUCTS
+def _last_run(roles: Roles, address: Index, axes: Sequence[int]) -> list[int]:
+    """The last of `axes`, after those that carry on from it in `address` as if they were one."""
+    run = list(axes[-1:])
+    for position in reversed(axes[:-1]):
+        if address.stride(position) != (address.stride(run[0]) or ZERO) * roles.extents[run[0]]:
+            break
+        run.insert(0, position)
+    return run
 
 
-def _stored_as(value: Scalar) -> DType:
-    """The smallest float type that is known to hold `value` exactly."""
-    if value.op == "select" and value.args[2] is scalar.const(0, value.dtype):
-        return _stored_as(value.args[1])
-    if value.op == "read":
-        return value.detail.tensor.dtype
-    return value.detail if value.op == "narrow" else value.dtype
+def _is_matrix(roles: Roles, address: Index, *runs: list[int]) -> bool:
+    """Whether `address` steps evenly along both runs, by one element along either."""
+    if address.quotients or any(_last_run(roles, address, run) != run for run in runs):
+        return False
+    steps = [address.stride(run[-1]) or ZERO for run in runs]
+    return 1 in steps and all(step.nonnegative and step != 0 for step in steps)
 
 
-def _on_matrices(roles: Roles, operands: Sequence[Scalar]) -> Iterator[Stage]:
-    stage, dtypes = roles.stage, set(map(_stored_as, operands))
-    dtype = dtypes.pop() if len(dtypes) == 1 else DType.F32
-    runs = [roles.rows, roles.columns][:: 1 - 2 * roles.left]
-    depth, values = list(reversed(roles.depth)), list(operands)
+def _on_matrices(
+    stage: Stage, roles: Roles, operands: Sequence[Scalar], sides: Sequence[list[int]]
+) -> Iterator[Stage]:
+    dtypes = set(map(stored_as, operands))
+    dtype = dtypes.pop() if len(dtypes) == 1 else stage.result.dtype
+    depth, values = sorted(roles.depth), list(operands)
 
-    def is_ready(n: int, depth: Sequence[int]) -> bool:
+    def is_ready(n: int, depth: list[int]) -> bool:
         access = values[n].detail
-        plain = values[n].op == "read" and not access.guards and not access.lookups
-        return (
-            plain
-            and access.tensor.dtype is dtype
-            and roles.is_matrix(access.address, runs[n], depth)
-        )
+        plain = is_plain(values[n]) and access.tensor.dtype is dtype
+        return plain and _is_matrix(roles, access.address, sides[n], depth)
 
     for n, value in enumerate(values):
-        if value.op == "read" and is_ready(n, order := fastest_first(value.detail.address, depth)):
+        if value.op == "read" and is_ready(n, order := slowest_first(depth, value.detail)):
             depth = order
     for n, value in enumerate(values):
         if not is_ready(n, depth):
-            matrix, values[n] = _laid_out(stage, value, dtype, runs[n], depth)
+            matrix, values[n] = _laid_out(stage, value, dtype, sides[n], depth)
             yield matrix
     contract = replace(stage, values=tuple(values), where=())
     if (points := product(stage.reduced) - 1).nonnegative:
@@ -118,11 +124,8 @@ def _laid_out(
     """A map that writes `value` as a batch of matrices, and the read that takes its place."""
     walks = [walk_of(node.detail.address).axes for node in scalar.walk(value) if node.op == "read"]
     source = max(walks, key=len, default=[])
-    along_depth = depth[0] in source[:1] and across[0] not in source[:1]
-    matrix = [*depth, *across] if along_depth else [*across, *depth]
-    positions = [*sorted(_axes(value) - {*matrix}), *reversed(matrix)]
-    shape = tuple(stage.extents[position] for position in positions)
-    result = Tensor(shape, dtype, dense_strides(shape))
-    moved = scalar.substitute(value, dict(zip(positions, axes_of(shape))))
-    read = scalar.read(result, [stage.axes[position] for position in positions])
-    return Stage(Kind.MAP, result, (moved,), origins=stage.origins), read
+    along_depth = depth[-1] in source[:1] and across[-1] not in source[:1]
+    matrix = [*across, *depth] if along_depth else [*depth, *across]
+    positions = [*sorted(_axes(value) - {*matrix}), *matrix]
+    strides = dense_strides([stage.extents[position] for position in positions])
+    return stored(stage, value, dtype, positions, strides)

@@ -7,12 +7,13 @@ from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, select
 from npucc.dialects.stage import Combiner, Kind
-from npucc.dialects.tile import TileKernel, TileOp
-from npucc.passes.ascend.steps import KernelPass, Statement, in_two_steps, ragged_edges, replace_ops
+from npucc.dialects.tile import Statement, TileKernel, TileOp, replace_ops
+from npucc.passes.ascend.tile_ops import in_two_steps, is_on_cube, ragged_edges
+from npucc.passes.base import TilePass
 
 
 @dataclass(frozen=True)
-class SelectInstructions(KernelPass):
+class SelectInstructions(TilePass):
     """Rewrite the scalar ops that the vector unit lacks with those that it has.
 
         %c = arith.cmpi sle, %a, %b : i32
@@ -24,7 +25,9 @@ class SelectInstructions(KernelPass):
     """
 
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
-        return replace_ops(kernel.body, lambda op: map(_selected, _counting(op)))
+        return replace_ops(
+            kernel.body, lambda op: [op] if is_on_cube(op) else map(_selected, _counting(op))
+        )
 
 
 def _counting(op: TileOp) -> list[TileOp]:

@@ -45,7 +45,7 @@ def choose_blocking(nest: Nest, target: Target) -> Blocking:
 
 class _Planner:
     def __init__(self, nest: Nest, target: Target) -> None:
-        self.nest, self.target, self.lanes = nest, target, target.vector_bytes // 4
+        self.nest, self.target, self.lanes = nest, target, target.core.vector_bytes // 4
         self.extents = {n: max(1, extent.hint) for n, extent in nest.extents.items()}
         self.length = math.prod(self.extents[n] for n in nest.serial)
         self.arithmetic = instructions(nest.nodes) + len(nest.accumulating)
@@ -163,7 +163,7 @@ class _Planner:
         most = min(most, _LONG_CHAINS) if self.body > 16 else most
         widths = sum(op.result.dtype.compute.bytes / 4 for op in self.nest.accumulating)
         copies = min(
-            most, _STEP_INSTRUCTIONS / self.body, self.target.registers / 2 / max(1, widths)
+            most, _STEP_INSTRUCTIONS / self.body, self.target.core.registers / 2 / max(1, widths)
         )
         return 1 << max(0, int(math.log2(copies)))
 
@@ -179,7 +179,7 @@ class _Planner:
         if self.kind is Kind.SCAN:
             return {}
         if (rows := self._reusing_axis(vector, order)) is not None:
-            columns = min(self._vectors(vector), self.target.registers // 8)
+            columns = min(self._vectors(vector), self.target.core.registers // 8)
             return {vector: columns, rows: min(self.extents[rows], 6)}
         room = self._affordable(8)
         columns = min(room, self._vectors(vector))

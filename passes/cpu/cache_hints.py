@@ -26,7 +26,7 @@ def plan_prefetches(ops: Sequence[TileOp], target: Target) -> Prefetches:
     heavy = [op for op in ops if op.kind in (Kind.MAP, Kind.REDUCE) and op.depth and op.extents]
     size = max((_points(op) for op in heavy), default=0)
     heavy = [op for op in heavy if _points(op) == size]
-    if len(heavy) < 2 or size * 4 > target.scratchpad_bytes // 3:
+    if len(heavy) < 2 or size * 4 > target.scratchpad.capacity // 3:
         return {}
     first, *later = heavy
     later = [op for op in later if op.extents == first.extents]
@@ -50,7 +50,8 @@ def streamed_outputs(ops: Sequence[TileOp], target: Target) -> set[Tensor]:
         if op.result not in used
         and op.result.volume.hint * op.result.dtype.bytes >= _UNCACHED_BYTES
         and all(
-            stride == 1 or stride % (target.vector_bytes // 4) == 0 for stride in op.result.layout
+            stride == 1 or stride % (target.core.vector_bytes // 4) == 0
+            for stride in op.result.layout
         )
     }
 

@@ -31,8 +31,8 @@ class Evaluator:
         """A failed check stores its message's number, counting from one, at `status`."""
         self.memory, self.indices, self.builder = memory, memory.indices, memory.builder
         self.status, self.messages = status, messages
-        self.lanes, self.native = target.vector_bytes // 4, target.native_math
-        self.registers = target.registers
+        self.lanes, self.native = target.core.vector_bytes // 4, target.native_math
+        self.registers = target.core.registers
         self._crowded: dict[Scalar, Value | None] = {}
 
     def value(self, root: Scalar) -> Value:

@@ -56,6 +56,12 @@ class Indices:
         terms.sort(key=lambda value: value.depth)
         return terms + [self.builder.constant(index.offset)] * (index.offset != 0 or not terms)
 
+    def least(self, indices: Iterable[Index]) -> Value:
+        return reduce(partial(self.builder.elementwise, "arith.minsi"), map(self.value, indices))
+
+    def greatest(self, indices: Iterable[Index]) -> Value:
+        return reduce(partial(self.builder.elementwise, "arith.maxsi"), map(self.value, indices))
+
     def holds(self, conditions: Iterable[Index]) -> Value:
         tests = sorted(map(self._nonnegative, conditions), key=lambda x: (x.lanes, x.depth))
         return reduce(partial(self.builder.elementwise, "arith.andi"), tests)

@@ -96,7 +96,7 @@ class NestEmitter:
             fresh = self.block.start(results=inner[-1].result + 1)
             return self.block.merged(state, self._walk(level + 1, inner, fresh))
 
-        rewrites = any(op.resume or op.kind is Kind.SCATTER for op in self.nest.ops)
+        rewrites = any(op.reads_its_result or op.kind is Kind.SCATTER for op in self.nest.ops)
         stepper = Stepper(
             self.indices,
             self.nest.extents[position],

@@ -15,7 +15,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
 from npucc.passes.cpu.cache_hints import Prefetches, plan_prefetches
-from npucc.passes.kernel.merge_axes import evenly_spaced
+from npucc.passes.schedule.merge_axes import evenly_spaced
 
 _MOST_NODES = 200  # beyond this, sharing a loop only spills registers
 _REDUCTIONS = (Kind.REDUCE, Kind.CONTRACT)
@@ -102,6 +102,8 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
     simple = all(each.kind in (Kind.MAP, Kind.REDUCE) and not each.resume for each in members)
     ranks = {len(each.parallel) for each in members if each.kind is Kind.REDUCE}
     if not (alike and simple and len(ranks) < 2) or any(len(c.axes & own) > 1 for c in op.where):
+        return None
+    if any(op.result in each.operands for each in group):
         return None
     written = {each.result: each for each in group}
     for access in op.reads:

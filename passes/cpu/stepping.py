@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
-from npucc.dialects.index import ZERO, Index, axis, conditions
+from npucc.dialects.index import ZERO, Index, axis, bounds, conditions, is_bound
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.indices import LANE, Indices
 
@@ -21,7 +20,7 @@ class Slot:
     guards: tuple[Index, ...] = ()
 
 
-Step = Callable[[list[Slot], list[Value]], list[Value]]
+Block = Callable[[list[Slot], list[Value]], list[Value]]
 
 
 @dataclass(frozen=True)
@@ -39,15 +38,14 @@ class Stepper:
     repeatable: bool
 
     def run(
-        self, starts: Sequence[Index], stops: Sequence[Index], state: list[Value], step: Step
+        self, starts: Sequence[Index], stops: Sequence[Index], state: list[Value], step: Block
     ) -> list[Value]:
         """Cover the axis from the greatest of `starts` to the least of `stops`."""
         ends = [self.extent, *stops]
         if all(bound.constant is not None for bound in (*starts, *ends)):
             first, last = max([0, *(x.hint for x in starts)]), min(x.hint for x in ends)
             return self._known(first, last, state, step)
-        start = self._extreme("arith.maxsi", [ZERO, *starts])
-        stop = self._extreme("arith.minsi", ends)
+        start, stop = self.indices.greatest([ZERO, *starts]), self.indices.least(ends)
         stop = (
             self.indices.builder.elementwise("arith.maxsi", stop, start)
             if stops or starts
@@ -55,7 +53,7 @@ class Stepper:
         )
         return self._unknown(start, stop, state, step)
 
-    def _known(self, start: int, stop: int, state: list[Value], step: Step) -> list[Value]:
+    def _known(self, start: int, stop: int, state: list[Value], step: Block) -> list[Value]:
         builder, block = self.indices.builder, self.lanes * self.copies
         trips = max(0, stop - start) // block
         if trips > 1:
@@ -76,7 +74,7 @@ class Stepper:
             state = step(slots[first : first + self.copies], state)
         return state
 
-    def _unknown(self, start: Value, stop: Value, state: list[Value], step: Step) -> list[Value]:
+    def _unknown(self, start: Value, stop: Value, state: list[Value], step: Block) -> list[Value]:
         builder, lanes = self.indices.builder, self.lanes
         op, length = builder.elementwise, builder.elementwise("arith.subi", stop, start)
 
@@ -143,17 +141,8 @@ class Stepper:
     def _slots(self, first: Index, copies: int | None = None) -> list[Slot]:
         return [Slot(first + n * self.lanes + self._lane) for n in range(copies or self.copies)]
 
-    def _extreme(self, name: str, bounds: Sequence[Index]) -> Value:
-        values = map(self.indices.value, bounds)
-        return reduce(lambda a, b: self.indices.builder.elementwise(name, a, b), values)
-
 
 def bound_from(condition: Index, position: int) -> tuple[list[Index], list[Index]] | None:
     """The start or the stop that `condition >= 0` sets for an axis, if it is that simple."""
-    stride = condition.stride(position)
-    if stride is None or not stride.constant or LANE in condition.axes:
-        return None
-    rest = condition.substitute({position: ZERO})
-    if stride.constant > 0:
-        return [(-rest).ceil_div(stride)], []
-    return [], [rest // -stride + 1]
+    simple = is_bound(condition, position) and LANE not in condition.axes
+    return bounds([condition], position) if simple else None

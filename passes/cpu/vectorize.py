@@ -11,14 +11,12 @@ from torch_mlir.dialects.llvm import AtomicOrdering, FunctionType
 
 from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import ZERO, Index, product, unflatten
+from npucc.dialects.index import ZERO, Index, bounds, product, unflatten
 from npucc.dialects.reader import read_module
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
-from npucc.passes.contract.microkernel import Microkernel
-from npucc.passes.contract.products import Product, with_products
 from npucc.passes.cpu.builder import Builder, Value
 from npucc.passes.cpu.cache_hints import streamed_outputs
 from npucc.passes.cpu.evaluator import Evaluator
@@ -26,6 +24,8 @@ from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, Memory
 from npucc.passes.cpu.nests import gather
+from npucc.passes.cpu.products.matching import Product, with_products
+from npucc.passes.cpu.products.microkernel import Microkernel
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,6 @@ class Vectorize(Pass):
         replace_body(module)
         for kernel in kernels:
             emit_function(module, kernel, self.target)
-
-
-def messages(kernel: TileKernel) -> tuple[str, ...]:
-    checks = (node for op in kernel.ops for node in op.nodes if node.op == "check")
-    return tuple(dict.fromkeys(check.detail.message for check in checks))
 
 
 def scratch_offsets(kernel: TileKernel) -> list[Index]:
@@ -78,7 +73,7 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
     # The margin before the first buffer holds the status; loads that fail their guards land there.
     builder.store("llvm.store", builder.constant(0, DType.I32), scratch)
     memory = Memory(indices, bases, scratch, streamed_outputs(kernel.ops, target))
-    evaluator = Evaluator(memory, scratch, messages(kernel), target)
+    evaluator = Evaluator(memory, scratch, kernel.messages, target)
 
     def tile(number: Value, state: list[Value]) -> list[Value]:
         coordinates = unflatten(indices.bind(number, product(kernel.grid)), kernel.grid)
@@ -98,11 +93,11 @@ def _declare(module: ir.Module, name: str, target: Target) -> tuple[ir.Block, li
         ir.Context.current.get_dialect_descriptor(dialect)  # which loads it
     signature = FunctionType(ir.Type.parse("!llvm.func<i32 (ptr, ptr, i64, i64, ptr)>"))
     # With no list at all, LLVM would take this machine's features and not the named CPU's.
-    baseline = '["+sse2"]' if target.cpu.startswith("x86") else '["+neon"]'
+    baseline = '["+sse2"]' if target.chip.startswith("x86") else '["+neon"]'
     attributes = {
         "sym_name": ir.StringAttr.get(name),
         "function_type": ir.TypeAttr.get(signature),
-        "target_cpu": ir.StringAttr.get(target.cpu),
+        "target_cpu": ir.StringAttr.get(target.chip),
         "target_features": ir.Attribute.parse(f"#llvm.target_features<{baseline}>"),
     }
     with ir.InsertionPoint(module.body):
@@ -133,4 +128,6 @@ def _emit_steps(
                 _emit_steps(kernel, loop.body, depth + 1, evaluator, target)
                 return state
 
-            builder.loop(builder.constant(0), indices.value(loop.count), 1, [], body)
+            starts, stops = bounds(loop.where, depth)
+            first, last = indices.greatest([ZERO, *starts]), indices.least([loop.count, *stops])
+            builder.loop(first, last, 1, [], body)

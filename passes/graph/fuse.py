@@ -37,7 +37,7 @@ class Fuse(UnitPass):
         for group in grouping.in_order():
             results = tuple(tensor for tensor in group.results if grouping.escapes(tensor, group))
             signature = replace(unit, inputs=tuple(group.operands), outputs=results)
-            kernel = _outline(group, signature, self.target)
+            kernel = _outline(group, signature)
             name = f"{_label(group)}_{len(kernels)}"
             kernel = kernels.setdefault(kernel.fingerprint, replace(kernel, name=name))
             origins = dict.fromkeys(origin for stage in group.members for origin in stage.origins)
@@ -45,11 +45,11 @@ class Fuse(UnitPass):
         return [FusedGraph(unit.inputs, tuple(launches), unit.outputs, unit.sizes, unit.name)]
 
 
-def _outline(group: Group, signature: Graph, target: Target) -> Graph:
+def _outline(group: Group, signature: Graph) -> Graph:
     """The group as a kernel, with its shared axes in the order in which memory holds them."""
     heaviest = max(group.members, key=points)
     # A product goes by its result, so that one tile after another reads the same rows.
-    reads = [] if heaviest.kind is Kind.CONTRACT and target.fuses_contracts else heaviest.reads
+    reads = [] if heaviest.kind is Kind.CONTRACT else heaviest.reads
     walked = main_walk(heaviest, [*reads, heaviest.write]).axes
     shared = group.members[heaviest]
     speed = [walked.index(position) if position in walked else len(walked) for position in shared]

@@ -11,12 +11,15 @@ from functools import cached_property
 from graphlib import TopologicalSorter
 
 from npucc.dialects.graph import Graph
-from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.stage import Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
-from npucc.passes.analysis import tiling
 from npucc.passes.analysis.locality import points, touched
-from npucc.passes.contract import fusion as contract_fusion
+from npucc.passes.analysis.roles import product_of
+from npucc.passes.graph import product_fusion
+from npucc.passes.schedule import footprint, search
+from npucc.passes.schedule.cycles import Tiling
+from npucc.passes.schedule.sketch import sketch
 
 logger = logging.getLogger("npucc.fusion")
 
@@ -71,7 +74,7 @@ class Grouping:
         self.outputs = set(graph.outputs)
         self.places = {stage: place for place, stage in enumerate(graph.stages)}
         self.groups: dict[Tensor, Group] = {}
-        self._tilings: dict[Group, tiling.Tiling] = {}
+        self._tilings: dict[Group, Tiling] = {}
         asides: dict[Stage, list[Tensor]] = {}
         for stage in (stage for stage in graph.stages if stage.result.volume != 0):
             axes = tuple(dim for dim in range(stage.result.rank) if dim not in stage.along)
@@ -157,12 +160,10 @@ class Grouping:
         target, members = self.target, merged.members
         if len(members) > _MOST_STAGES:
             return "the kernel would be too long"
-        if not target.fuses_contracts and any(stage.kind is Kind.CONTRACT for stage in members):
-            return "a contraction runs on another core"
         if self._waits_through_another(first, second) or self._waits_through_another(second, first):
             return "another kernel must run between them"
-        if contract_fusion.products_in(members):
-            return contract_fusion.refusal(members)
+        if any(product_of(stage, target) for stage in members):
+            return product_fusion.refusal(members, target)
         local = [stage for stage in members if not self.escapes(stage.result, merged)]
         private = (
             extent
@@ -170,11 +171,11 @@ class Grouping:
             for dim, extent in enumerate(stage.result.shape)
             if dim not in members[stage]
         )
-        if target.needs_dma and any(extent.constant is None for extent in private):
+        if not target.scratchpad.spills and any(extent.constant is None for extent in private):
             return "an intermediate has no static size"
-        steps = tiling.describe(members, {stage.result for stage in local})
-        best = self._tilings[merged] = tiling.choose(steps, target)
-        if tiling.local_bytes(steps, best.sizes) > tiling.local_limit(target):
+        sketches = sketch(members, {stage.result for stage in local}, target)
+        best = self._tilings[merged] = search.choose(sketches, target)
+        if not footprint.locals_fit(sketches, best.sizes, target):
             return "the intermediates do not fit the scratchpad"
         if best.cycles > 1.05 * (self._cycles(first) + self._cycles(second)):
             return "they would share too few axes to run well"
@@ -182,7 +183,8 @@ class Grouping:
 
     def _cycles(self, group: Group) -> float:
         if group not in self._tilings:
-            self._tilings[group] = tiling.choose(tiling.describe(group.members, ()), self.target)
+            sketches = sketch(group.members, (), self.target)
+            self._tilings[group] = search.choose(sketches, self.target)
         return self._tilings[group].cycles
 
     def _waits_through_another(self, early: Group, late: Group) -> bool:

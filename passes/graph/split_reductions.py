@@ -88,10 +88,10 @@ class SplitReductions(GraphPass):
 
         # A core takes a strip of `width` neighbouring results, so that it reads whole bursts.
         columns = math.prod(extents[position] for position in walked[: walked.index(reduced[0])])
-        width = min(columns, target.burst_bytes // 4 * (1 if target.needs_dma else 8))
+        width = min(columns, target.run_bytes // 4)
         strips = math.prod(extents[:rank]) // columns * (columns // width)
-        idle = strips < 0.8 * math.ceil(strips / target.cores) * target.cores
-        too_long = read_twice and length * width * 4 > target.scratchpad_bytes // 2
+        idle = strips < 0.8 * math.ceil(strips / target.core.count) * target.core.count
+        too_long = read_twice and length * width * 4 > target.scratchpad.capacity // 2
         inexact = columns > 1 and length > _LONGEST_COLUMN and stage.combiner is Combiner.SUM
         rows = max(_CHUNK_ROWS, _CHUNK_POINTS // width)
         if not ((idle and slow) or too_long or inexact) or length < 2 * rows:

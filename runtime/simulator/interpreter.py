@@ -11,7 +11,7 @@ import numpy as np
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import CAPACITY, Space
+from npucc.dialects.ascend.chip import Chip, Space
 from npucc.dialects.ascend.footprint import claims
 from npucc.runtime.simulator.storage import ELEMENTS, Fault, Storage, View
 from npucc.runtime.simulator.timing import Clock
@@ -198,9 +198,9 @@ def _check_capacity(body: ir.Block) -> None:
     used: Counter[Space] = Counter()
     for op, space, nbytes in claims(body):
         used[space] += nbytes
-        if used[space] > CAPACITY[space]:
+        if used[space] > Chip.capacity(space):
             raise Fault(
-                f'{_place_of(op)}: buffer overflow: "{space}" has {CAPACITY[space]} bytes, '
+                f'{_place_of(op)}: buffer overflow: "{space}" has {Chip.capacity(space)} bytes, '
                 f"and the kernel needs {used[space]} by here"
             )
 

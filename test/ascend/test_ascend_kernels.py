@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from programs import assert_close, checked, compiled, noise
 
+from npucc.passes.schedule import schedule
+from npucc.passes.schedule.cycles import Tiling
 from npucc.runtime.errors import KernelError, UnsupportedError
 from npucc.tools.profiling import profile
 
@@ -92,12 +94,17 @@ def test_the_cube_multiplies_either_layout_without_copying(flips, dtype):
     ("k", "n", "dtype", "dynamic"),
     [
         (128, 400, torch.float16, False),
-        (128, 144, torch.bfloat16, False),
+        (128, 432, torch.bfloat16, False),
         (64, 400, torch.float32, False),
         (300, 464, torch.float16, True),
     ],
 )
-def test_a_ragged_transposed_tile_is_multiplied_whole(k, n, dtype, dynamic):
+def test_a_ragged_transposed_tile_is_multiplied_whole(k, n, dtype, dynamic, monkeypatch):
+    def forced(sketches, target, choose=schedule.choose):
+        wide = any(sketch.product for sketch in sketches)
+        return Tiling((128, 256), 0, resident=True) if wide else choose(sketches, target)
+
+    monkeypatch.setattr(schedule, "choose", forced)
     x, w = (torch.randint(-1, 2, (rows, k)).to(dtype) for rows in (3072, n))
     program = compiled(lambda x, w: F.linear(x, w), x, w, dynamic=dynamic)
     assert program.plan.kernels[0].properties["tile_sizes"][1] == 256

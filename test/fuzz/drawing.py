@@ -74,6 +74,8 @@ class _Draw:
         line = f"{name} = {self.source.choice(KINDS)(self, x)}"
         if "_(" in line and re.search("unfold|expand", case.source):
             return case  # torch leaves a write through a view that overlaps itself undefined
+        if "pixel" in line and any(0 in sizes for sizes in x.sizes):
+            return case  # eager gives an empty tensor back in its old shape
         used = [each for each in self.inputs if each in case.inputs or each.name in names_in(line)]
         kept = [v for v in case.outputs if case.lines and (v != x.name or self.chance(0.2))]
         longer = replace(case, inputs=tuple(used), lines=(*case.lines, line), outputs=(name, *kept))

@@ -69,7 +69,7 @@ def runs(monkeypatch):
 
     def recording(captured, target):
         function = compile_captured(captured, target)
-        return lambda *arguments: (runs.append(target.name), function(*arguments))[1]
+        return lambda *arguments: (runs.append(target.backend), function(*arguments))[1]
 
     monkeypatch.setattr(host, "compile_captured", recording)
     single_ops.compiled_op.cache_clear()

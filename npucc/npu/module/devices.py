@@ -81,11 +81,11 @@ def get_device_name(device: DeviceLike = None) -> str:
 def get_device_properties(device: DeviceLike = None) -> SimpleNamespace:
     """Scripts branch on these, so the `cpu` target stands in for the default chip."""
     set_device(device)
-    chip = target() if target().chip else Target.parse("ascend910b")
+    chip = Target.parse("ascend910b") if target().architecture else target()
     return SimpleNamespace(
         name=chip.chip,
-        vector_core_num=chip.cores,
-        cube_core_num=chip.cores // 2,
+        vector_core_num=chip.core.count,
+        cube_core_num=chip.kinds[-1].count,
         total_memory=os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
     )
 

@@ -1,4 +1,4 @@
-// RUN: npucc-opt %s --double-buffer | FileCheck %s
+// RUN: npucc-opt %s --double-buffer=target=ascend910b | FileCheck %s
 
 !tile = memref<64xf32, "ub">
 !row = memref<20000xf32, "ub">

@@ -1,4 +1,4 @@
-// RUN: npucc-opt %s --legalize=target=ascend910b | FileCheck %s
+// RUN: npucc-opt %s --schedule=target=ascend910b --tile --load-matrices=target=ascend910b --legalize=target=ascend910b | FileCheck %s
 
 // The weights lie with their depth adjacent, so L1 holds their transpose.
 // CHECK: ascend.core_type = "cube"

@@ -18,7 +18,7 @@
 
 // -----
 
-// CHECK: can allocate only in the scratchpad
+// CHECK: cannot allocate global memory
 "npu_tile.kernel"() ({
 ^bb0(%x: !npu_tile.buffer<"global", tensor<8xf32>>):
   "npu_tile.grid"() ({

@@ -1,0 +1,87 @@
+"""The rows that a target is made of: cores, memories, links and matrix units."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from npucc.dialects.dtypes import DType
+
+GLOBAL = "global"
+"""The memory that holds whole tensors, which every target has and no row describes."""
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One core's share of a memory that is nearer than the global one."""
+
+    name: str
+    capacity: int
+    alignment: int = 1
+    """The bytes that each row is padded to."""
+    copies: int = 1
+    """How many it holds of each tile that is moved, so that moving overlaps computing."""
+    spills: bool = False
+    """Whether, as in a cache, exceeding the capacity only costs time."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """One memory can be copied to another, at this rate for each core while all are busy."""
+
+    source: str
+    destination: str
+    bytes_per_cycle: float
+
+
+@dataclass(frozen=True)
+class Core:
+    """A kind of core."""
+
+    name: str
+    count: int
+    vector_bytes: int = 0
+    registers: int = 0
+    scratchpad: str = ""
+    """The memory that holds its tiles."""
+    nearest: str = ""
+    """The memory from which reading again costs nothing."""
+    temporaries: int = 0
+    """The whole tiles that it holds while it works through a body, for want of registers."""
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """An instruction that adds an m x k matrix times a k x n one to m x n sums."""
+
+    name: str
+    core: str
+    operands: DType
+    sums: DType
+    m: int
+    n: int
+    k: int
+    cycles: float
+    operands_in: str
+    sums_in: str
+    """The memories that hold a block of each operand, and a tile of sums."""
+    feed_bytes_per_cycle: float
+    """The rate at which it reads operands from there."""
+    deepest: int
+    """The most products in one run of additions, which bounds a block and its rounding error."""
+    block: tuple[int, int] = (1, 1)
+    """How many instructions must be under way, down and across, for it to keep that pace."""
+    panels: bool = False
+    """Whether the right operand must first be rearranged into panels as wide as a block."""
+    flat: bool = False
+    """Whether each side of a tile must be a run of one axis."""
+
+    @property
+    def rows(self) -> int:
+        return self.m * self.block[0]
+
+    def width(self, columns: int | None = None) -> int:
+        """The columns in a block, or fewer instructions' worth if those cover `columns`."""
+        needed = self.block[1] if columns is None else -(-columns // self.n)
+        return self.n * max(1, min(self.block[1], needed))

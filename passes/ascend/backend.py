@@ -1,0 +1,87 @@
+"""The Ascend back end: ops of the `ascend` dialect for the simulator, and HIVM for a card."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from torch_mlir import ir
+
+from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.footprint import footprint
+from npucc.dialects.ascend.ops import ascend_context
+from npucc.dialects.graph import Graph
+from npucc.dialects.targets import Target
+from npucc.dialects.tile import TileKernel
+from npucc.passes.ascend.bounds import static
+from npucc.passes.ascend.double_buffer import DoubleBuffer
+from npucc.passes.ascend.emit_hivm import EmitHivm
+from npucc.passes.ascend.insert_dma import InsertDma
+from npucc.passes.ascend.keep_results import KeepResults
+from npucc.passes.ascend.legalize import Legalize
+from npucc.passes.ascend.load_matrices import LoadMatrices
+from npucc.passes.ascend.prepare_contracts import PrepareContracts
+from npucc.passes.ascend.reuse_buffers import ReuseBuffers
+from npucc.passes.ascend.select_instructions import SelectInstructions
+from npucc.passes.backend import Backend, Binary, Room
+from npucc.passes.base import Pass
+from npucc.passes.runner import as_unit, dump, run_passes
+from npucc.passes.schedule.footprint import Overflow
+
+REVISION = 2
+"""Tells the runtime that a kernel keeps the rule on L0B. Those with no revision predate it."""
+
+
+class AscendBackend(Backend):
+    name = "ascend910b"
+
+    def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
+        return [PrepareContracts()]
+
+    def after_tiling(self, target: Target) -> list[Pass]:
+        return [LoadMatrices(target)]
+
+    def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
+        staging = [
+            KeepResults(target.set(scratchpad_bytes=room.nbytes)),
+            SelectInstructions(),
+            InsertDma(target, room.keeps_rows),
+        ]
+        with ascend_context():
+            staged, module = as_unit(run_passes(kernel, staging)), ir.Module.create()
+            assert isinstance(staged, TileKernel)
+            Legalize(target).add(module, staged)
+            dump(module, Legalize.name())
+            run_passes(module, [DoubleBuffer(target), ReuseBuffers()])
+        for space, nbytes in _footprint(module).items():
+            if nbytes > target.memory(space).capacity:
+                raise Overflow(space, nbytes)
+        return module
+
+    def assemble(
+        self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
+    ) -> Binary:
+        attributes = module.body.operations[0].attributes
+        largest = max((tuple(map(static, op.extents)) for op in tiled.ops), key=math.prod)
+        properties = {
+            "entry": tiled.name,
+            "revision": REVISION,
+            "chip": target.chip,
+            "megahertz": target.megahertz,
+            "core_type": attributes["ascend.core_type"].value,
+            "cores": attributes["ascend.cores"].value,
+            "size_arguments": [each.value for each in attributes["ascend.size_arguments"]],
+            "messages": [each.value for each in attributes["ascend.messages"]],
+            "tile_sizes": list(largest),
+            "scratch_bytes": _footprint(module).total(),
+        }
+        files = {"ascend.mlir": str(module).encode()}
+        run_passes(module, [EmitHivm()])
+        return Binary(files | {"hivm.mlir": str(module).encode()}, properties)
+
+
+BACKEND = AscendBackend()
+
+
+def _footprint(module: ir.Module) -> Counter[Space]:
+    return footprint(module.body.operations[0].regions[0].blocks[0])

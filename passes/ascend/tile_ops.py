@@ -1,0 +1,43 @@
+"""What the Ascend's passes ask of a tile op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from npucc.dialects.index import Index
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind
+from npucc.dialects.tensor import Space
+from npucc.dialects.tile import TileOp, own_element, scratch
+from npucc.passes.ascend.bounds import end_set_by
+
+
+def is_load(op: TileOp) -> bool:
+    """After `insert-dma`, only loads read global memory."""
+    return any(tensor.space is Space.GLOBAL for tensor in op.operands)
+
+
+def ragged_edges(op: TileOp) -> tuple[Index, ...]:
+    """The conditions that say where a parallel axis ends, and so which elements are written."""
+    own = range(op.depth, op.depth + len(op.parallel))
+    parallel = (c for c in op.where if max(c.axes, default=-1) < own.stop)
+    return tuple(c for c in parallel if c.axes.isdisjoint(own) or end_set_by(c, own))
+
+
+def in_two_steps(
+    reduce: TileOp, term: Scalar, finish: Callable[[Scalar], Scalar]
+) -> tuple[TileOp, TileOp]:
+    """A fresh reduce of `term` into a buffer of its own, and a map from there to the result."""
+    partial, fresh = scratch(reduce.parallel, term.dtype), replace(reduce, resume=False)
+    total = finish(own_element(partial, reduce.depth))
+    return (
+        replace(
+            fresh, kind=Kind.REDUCE, result=partial, values=(term,), at=fresh.axes[: partial.rank]
+        ),
+        replace(fresh, kind=Kind.MAP, values=(total,), reduced=(), where=ragged_edges(reduce)),
+    )
+
+
+def is_on_cube(op: TileOp) -> bool:
+    return any(t.space in (Space.OPERANDS, Space.SUMS) for t in (op.result, *op.operands))

@@ -1,0 +1,218 @@
+"""Lowers tile ops for the vector cores."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+from npucc.dialects import scalar
+from npucc.dialects.ascend.chip import BLOCK, STATUS_WORDS
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import Index, axis
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind
+from npucc.dialects.tensor import Space, Tensor
+from npucc.dialects.tile import TileKernel, TileOp, ops_with_paths
+from npucc.passes.ascend import combining, transfers
+from npucc.passes.ascend.bounds import Extents, own_extents
+from npucc.passes.ascend.builder import STORED_AS, Buffer, Builder, Number
+from npucc.passes.ascend.elements import narrowed
+from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
+from npucc.passes.ascend.ordering import axis_order
+from npucc.passes.ascend.placement import Placement, allocate
+from npucc.passes.ascend.tile_ops import is_load, ragged_edges
+from npucc.passes.ascend.vectorizer import Vectorizer
+
+_LOOKUP = 1000  # the position of the first axis that stands for an index read from data
+
+
+class VectorOps:
+    """A scratch tensor that one op defines whole is just that op's value, laid out as it comes.
+
+    The others are `shared`: they get a buffer of their own, which ops copy their values into.
+    """
+
+    def __init__(
+        self, builder: Builder, kernel: TileKernel, arguments: Mapping[Tensor, Buffer]
+    ) -> None:
+        self._builder, self._arguments, self._messages = builder, arguments, kernel.messages
+        self._granule = BLOCK // min(4, *(tensor.dtype.bytes for tensor in kernel.arguments))
+        self._placements: dict[Tensor, Placement] = {}
+        self._results = {op.result for op in kernel.ops}
+        self._shared = _written_in_parts(kernel)
+
+    @contextmanager
+    def reporting(self, cores: int) -> Iterator[None]:
+        """Around the grid: each core keeps its worst failed check, and stores that at the end."""
+        builder = self._builder
+        if self._messages:
+            status = builder.argument(Tensor((Index.of(cores * STATUS_WORDS),), DType.I32))
+            self._failures = self._frame({}).dense(Constant(0, "i32"))
+        yield
+        if self._messages:
+            words = builder.view(self._failures.buffer, [STATUS_WORDS])
+            offset = builder.arith("muli", builder.core(), STATUS_WORDS)
+            builder.emit("ascend.store", words, builder.view(status, [STATUS_WORDS], offset=offset))
+
+    def lower(self, op: TileOp) -> None:
+        if 0 in op.parallel:
+            self._placements[op.result] = self._undefined(op.result)
+        elif is_load(op):
+            self._load(op)
+        else:
+            self._write(op, *self._compute(op))
+
+    def _frame(self, extents: Extents) -> Frame:
+        return Frame(self._builder, extents, self._granule)
+
+    def _undefined(self, tensor: Tensor) -> Placement:
+        buffer = self._builder.alloc(STORED_AS[tensor.dtype], self._granule)
+        return Placement(buffer, [0] * tensor.rank)
+
+    def _load(self, op: TileOp) -> None:
+        builder, (read,), extents = self._builder, op.values, own_extents(op)
+        source = self._arguments[read.detail.tensor]
+        frame = self._frame(transfers.memory_order(read.detail.address, extents))
+        with ExitStack() as stack:
+            if self._is_same_for_all_tiles(op):
+                stack.enter_context(builder.outside_loops())
+            if op.result not in self._shared:
+                self._bind(op, frame.new(source.element, frame.extents))
+            place = self._place(op, frame.extents if extents else None, source.element)
+            if read.args:
+                uniform = [builder.index(c) for c in op.where if c.axes.isdisjoint(extents)]
+                stack.enter_context(builder.when(uniform))
+            address, margins = self._looked_up(read)
+            stack.enter_context(builder.when(margins))
+            if place.padded:
+                lanes = place.lanes(op.at, extents)
+                transfers.transfer("ascend.load", frame, lanes, source, address, op.where)
+            else:
+                to = place.address(op.at)
+                transfers.copy_elements(frame, source, address, place.buffer, to, op.where)
+
+    def _is_same_for_all_tiles(self, load: TileOp) -> bool:
+        (read,) = load.values
+        axes = [position for index in (*read.indices, *load.where) for position in index.axes]
+        changes = read.args or read.detail.tensor in self._results or load.result in self._shared
+        return not changes and min(axes, default=load.depth) >= load.depth
+
+    def _looked_up(self, read: Scalar) -> tuple[Index, list[Number]]:
+        """A read's address once the scalar unit has made its lookups, and their margins."""
+        builder, access = self._builder, read.detail
+        address, margins = access.address, []
+        for position, (dim, lookup) in enumerate(zip(access.lookups, read.args), _LOOKUP):
+            place, extent = self._placements[lookup.detail.tensor], access.tensor.shape[dim]
+            at = builder.index(place.address(lookup.detail.indices))
+            found = builder.to_index(transfers.element_at(builder, place.buffer, at))
+            builder.axes[position] = found
+            address += axis(position, extent) * access.tensor.layout[dim]
+            margins += [found, builder.arith("subi", builder.index(extent - 1), found)]
+        return address, margins
+
+    def _vectorizer(
+        self, op: TileOp, values: Iterable[Scalar], extents: Extents, combined: Collection[int] = ()
+    ) -> Vectorizer:
+        reads = [node.detail for node in scalar.walk(*values) if node.op == "read"]
+        addresses = [self._placements[read.tensor].address(read.indices) for read in reads]
+        frame = self._frame(axis_order(extents, [*addresses, op.write.address], combined))
+        foreign = own_extents(op).keys() - extents.keys()
+        where = [condition for condition in op.where if condition.axes.isdisjoint(foreign)]
+        return Vectorizer(frame, self._placements, where, self._report)
+
+    def _compute(self, op: TileOp) -> tuple[Frame, Value]:
+        own, function = own_extents(op), combining.function_of(op)
+        along = [op.depth + dim for dim in op.along if op.depth + dim in own]
+        if op.kind is Kind.SCATTER:
+            return self._scatter(op, along)
+        reduced = combining.reduced_extents(op)
+        term = op.term
+        if op.kind is Kind.REDUCE:
+            counts, masked = combining.ragged_counts(self._builder, op)
+            term = combining.masked(op, masked)
+        vectorizer = self._vectorizer(op, [term], own, [*reduced, *along])
+        frame = vectorizer.frame
+        value = frame.as_number(vectorizer.value(term))
+        if op.kind is Kind.REDUCE:
+            value = combining.reduce(frame, value, function, combining.identity_of(op), counts)
+        elif along:
+            value = combining.scan(frame, value, function, *along)
+        return frame, value
+
+    def _scatter(self, op: TileOp, along: list[int]) -> tuple[Frame, Value]:
+        own, (initial, *others) = own_extents(op), op.values
+        parallel = {p: n for p, n in own.items() if p not in combining.reduced_extents(op)}
+        points = {p: n for p, n in own.items() if p not in along}
+        start = self._vectorizer(op, [initial], parallel)
+        result = start.frame.private(start.frame.as_number(start.value(initial)))
+        sources = self._vectorizer(op, others, points)
+        update, *positions = (sources.frame.as_number(sources.value(value)) for value in others)
+        combining.scatter(self._builder, op, result, points, update, positions)
+        return start.frame, result
+
+    def _report(self, frame: Frame, check: Scalar, failed: Value) -> None:
+        number = Constant(self._messages.index(check.detail.message) + 1, "i32")
+        numbers = frame.select(failed, number, Constant(0, "i32"))
+        counts = {p: frame.extents[p] for p in frame.ordered({*numbers.strides, frame.last})}
+        worst = combining.reduce(frame, numbers, "max", Constant(0, "i32"), counts)
+        assert isinstance(worst, Lanes)
+        failures = frame.flat(self._failures)
+        self._builder.emit(
+            "ascend.binary", failures, frame.shaped(worst, 1), failures, function="max"
+        )
+
+    def _write(self, op: TileOp, frame: Frame, value: Value) -> None:
+        dtype, where = op.result.dtype, ragged_edges(op)
+        parallel = {p: n for p, n in own_extents(op).items() if p < op.depth + len(op.parallel)}
+        if op.result.space is Space.GLOBAL:
+            frame = self._frame(transfers.memory_order(op.write.address, parallel))
+            lanes = frame.in_rows(narrowed(frame, frame.in_rows(value), dtype))
+            result = self._arguments[op.result]
+            transfers.transfer("ascend.store", frame, lanes, result, op.write.address, where)
+            return
+        if dtype.is_float and dtype is not DType.F32:
+            value = frame.cast(narrowed(frame, value, dtype), "f32")
+        if op.result not in self._shared:
+            lanes = frame.dense(value)
+            borrowed = any(
+                self._placements[t].buffer is lanes.buffer for t in self._shared & {*op.operands}
+            )
+            self._bind(op, frame.private(lanes, lanes.strides) if borrowed else lanes)
+            return
+        rows = {p: n for p, n in frame.extents.items() if p in parallel}
+        place = self._place(op, rows, value.element)
+        to = place.address(op.at)
+        frame = self._frame(transfers.memory_order(to, parallel))
+        part = place.lanes(op.at, parallel)
+        if place.padded and frame.has_rows(part):
+            transfers.transfer("ascend.copy", frame, frame.in_rows(value), place.buffer, to, where)
+        elif transfers.is_one_run(frame, part, where):
+            packed = frame.packed(frame.dense(value))
+            transfers.transfer("ascend.copy", frame, packed, place.buffer, to, where)
+        else:
+            lanes = frame.dense(value)
+            at = transfers.address_in(lanes, frame.extents)
+            transfers.copy_elements(frame, lanes.buffer, at, place.buffer, to, where)
+
+    def _bind(self, op: TileOp, lanes: Lanes) -> None:
+        strides = [lanes.strides.get(op.depth + dim, 0) for dim in range(op.result.rank)]
+        self._placements[op.result] = Placement(lanes.buffer, strides, lanes.offset)
+
+    def _place(self, op: TileOp, rows: Extents | None, element: str) -> Placement:
+        if op.result not in self._placements:
+            with self._builder.outside_loops(keep=self._builder.tile_nesting):
+                self._placements[op.result] = allocate(self._frame({}), op, rows, element)
+        return self._placements[op.result]
+
+
+def _written_in_parts(kernel: TileKernel) -> set[Tensor]:
+    """The scratch tensors with several writers, or that a loop fills for ops after it."""
+    paths = dict(ops_with_paths(kernel.body))
+    writers = Counter(op.result for op in paths)
+    homes = {op.result: path for op, path in paths.items()}
+    found = {tensor for tensor, count in writers.items() if count > 1}
+    found |= {op.result for op in paths if op.at != op.axes[: len(op.parallel)]}
+    for op, path in paths.items():
+        found |= {t for t in op.operands if t in homes and path[: len(homes[t])] != homes[t]}
+    return {tensor for tensor in found if tensor.space is Space.SCRATCH}

@@ -1,0 +1,88 @@
+"""What a back end is, and where one is found."""
+
+from __future__ import annotations
+
+import importlib.util
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch_mlir import ir
+
+import npucc.passes
+from npucc.dialects.graph import Graph
+from npucc.dialects.targets import TARGETS, Target
+from npucc.dialects.tile import TileKernel
+from npucc.passes.base import Pass
+
+
+@dataclass(frozen=True)
+class Room:
+    """What the scheduler planned for, which is less than the target has after an `Overflow`."""
+
+    nbytes: int
+    """Of the scratchpad."""
+    keeps_rows: bool = True
+    """Whether what several loops read may stay in the scratchpad between them."""
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A kernel's files, and facts for its executor: JSON values, or an `Index` of the sizes."""
+
+    files: Mapping[str, bytes]
+    properties: Mapping[str, Any]
+
+
+class Backend(ABC):
+    """Its targets, the passes that it adds at two points, and the steps from tiles to bytes."""
+
+    name: str
+    """The `backend` of its targets, and the name that its executor is registered under."""
+
+    @property
+    def targets(self) -> Mapping[str, Target]:
+        return {name: target for name, target in TARGETS.items() if target.backend == self.name}
+
+    def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
+        """Passes on the whole graph, once it has layouts. `weights` are its constant inputs."""
+        return []
+
+    def after_tiling(self, target: Target) -> list[Pass]:
+        """Passes on a tile kernel, before its math is expanded."""
+        return []
+
+    @abstractmethod
+    def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
+        """The kernel in the back end's own ops. It raises `Overflow` to get smaller tiles."""
+
+    @abstractmethod
+    def assemble(
+        self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
+    ) -> Binary:
+        """The bytes for what `lower` made of `tiled`, which is the scheduled `kernel`."""
+
+
+_registered: dict[str, Backend] = {}
+
+
+def register_backend(backend: Backend) -> None:
+    """Make the targets of a back end from another package known by their names."""
+    _registered[backend.name] = backend
+    TARGETS.update(backend.targets)
+
+
+def backend_of(target: Target) -> Backend:
+    return _registered.get(target.backend) or _built_in()[target.backend]
+
+
+@cache
+def _built_in() -> dict[str, Backend]:
+    """The `BACKEND` of each folder of passes that has a module called `backend`."""
+    folders = (each.name for each in pkgutil.iter_modules(npucc.passes.__path__) if each.ispkg)
+    names = (f"npucc.passes.{folder}.backend" for folder in folders)
+    found = (importlib.import_module(n).BACKEND for n in names if importlib.util.find_spec(n))
+    return {backend.name: backend for backend in found}

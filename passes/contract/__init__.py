@@ -1,1 +1,0 @@
-"""Matrix products and convolutions on a CPU: layouts, packing, tile sizes and microkernels."""

@@ -1,0 +1,72 @@
+"""The CPU back end: vector loops, compiled by the LLVM inside the MLIR bindings."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from torch_mlir import ir
+from torch_mlir.execution_engine import ExecutionEngine
+from torch_mlir.passmanager import PassManager
+
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import product
+from npucc.dialects.targets import Target
+from npucc.dialects.tile import TileKernel
+from npucc.passes.analysis.cost import work
+from npucc.passes.backend import Backend, Binary, Room
+from npucc.passes.base import Pass
+from npucc.passes.cpu.products.copy_operands import CopyOperands
+from npucc.passes.cpu.products.pack_panels import PackPanels
+from npucc.passes.cpu.products.pack_weights import PackWeights
+from npucc.passes.cpu.products.sink_epilogues import SinkEpilogues
+from npucc.passes.cpu.products.transpose_filters import TransposeFilters
+from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
+from npucc.passes.runner import dump
+
+_TO_LLVM = """builtin.module(
+    convert-scf-to-cf, convert-vector-to-llvm, convert-math-to-llvm, convert-arith-to-llvm,
+    convert-cf-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts)"""
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+
+    def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
+        return [CopyOperands(), TransposeFilters(), PackWeights(target, weights)]
+
+    def after_tiling(self, target: Target) -> list[Pass]:
+        return [PackPanels(target), SinkEpilogues()]
+
+    def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
+        module = ir.Module.create()
+        emit_function(module, kernel, target)
+        dump(module, "vectorize")
+        return module
+
+    def assemble(
+        self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
+    ) -> Binary:
+        properties = {
+            "tile_sizes": list(kernel.stages[0].tiles[: kernel.shared]),
+            "tiles": product(tiled.grid),
+            "scratch_bytes": scratch_offsets(tiled)[-1],
+            "work": work(kernel),
+            "messages": list(tiled.messages),
+        }
+        return Binary({"kernel.o": _object_code(module)}, properties)
+
+
+BACKEND = CpuBackend()
+
+
+def _object_code(module: ir.Module) -> bytes:
+    lowering = PassManager.parse(_TO_LLVM)
+    lowering.enable_verifier(False)
+    lowering.run(module.operation)
+    # Level 0 skips only the middle end: instruction selection and scheduling still optimize.
+    engine = ExecutionEngine(module, opt_level=0, enable_pic=True)
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, "kernel.o")
+        engine.dump_to_object_file(str(path))
+        return path.read_bytes()

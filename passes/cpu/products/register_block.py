@@ -1,0 +1,115 @@
+"""Emits what a product does to one block of accumulators: each step, and the stores at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from npucc.dialects import scalar
+from npucc.dialects.index import Index
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.tensor import Access, Space
+from npucc.dialects.tile import TileOp
+from npucc.passes.cpu.builder import Value
+from npucc.passes.cpu.evaluator import Evaluator, given
+from npucc.passes.cpu.indices import at_lane
+from npucc.passes.cpu.points import Point
+from npucc.passes.cpu.products.matching import Product, outer_conditions
+from npucc.passes.cpu.stepping import Slot
+
+Axes = dict[int, Index]
+
+_CHAINS = 4  # epilogues that are computed side by side
+
+
+@dataclass(frozen=True)
+class RegisterBlock:
+    """An accumulator for each of `rows` and then each of `vectors`, with other axes at `at`."""
+
+    product: Product
+    evaluator: Evaluator
+    at: Axes
+    rows: list[Axes]
+    vectors: list[Slot]
+
+    @cached_property
+    def points(self) -> list[Point]:
+        vector = self.product.roles.vector
+        return [
+            Point(self.at | row | {vector: slot.at}, slot.guards)
+            for row in self.rows
+            for slot in self.vectors
+        ]
+
+    def start(self) -> list[Value]:
+        """The empty sums. What the end will load and store arrives while they are summed."""
+        evaluator, op, last = self.evaluator, self.product.op, self.product.epilogue
+        if last is not None:
+            evaluator.indices.when(outer_conditions(last), lambda: self._prefetch(last))
+        elif op.result.space is Space.GLOBAL:
+            self._prefetch(op)
+        zero = evaluator.builder.constant((0.0,) * evaluator.lanes, op.result.dtype)
+        return [zero] * len(self.points)
+
+    def step(self, at: Axes, sums: Sequence[Value]) -> list[Value]:
+        """Add one product to each sum. Only one broadcast element is live at a time."""
+        roles, earlier = self.product.roles, iter(sums)
+        streamed, broadcast = _placed(roles.right, at), _placed(roles.left, at)
+        vectors = [self._load(_placed(streamed, {roles.vector: v.at})) for v in self.vectors]
+        return [
+            self.evaluator.value(scalar.apply("fma", factor, vector, given(next(earlier))))
+            for factor in (self._load(_placed(broadcast, row)) for row in self.rows)
+            for vector in vectors
+        ]
+
+    def finish(self, sums: Sequence[Value]) -> None:
+        evaluator, op, last = self.evaluator, self.product.op, self.product.epilogue
+        places = [point.target(op) for point in self.points]
+        if op.resume:
+            sums = [evaluator.value(self._load(at) + given(x)) for at, x in zip(places, sums)]
+
+        def store() -> list[Value]:
+            for place, total in zip(places, sums):
+                evaluator.memory.store(place, total, evaluator.lanes)
+            return []
+
+        def apply(last: TileOp) -> list[Value]:
+            self._apply(last, sums)
+            return store() if self.product.keeps_sums else []
+
+        if last is None:
+            store()
+        elif when := outer_conditions(last):
+            evaluator.builder.branch(evaluator.indices.holds(when), [], lambda: apply(last), store)
+        else:
+            apply(last)
+
+    def _apply(self, last: TileOp, sums: Sequence[Value]) -> None:
+        evaluator, result = self.evaluator, self.product.op.result
+        terms = [point.term(last) for point in self.points]
+        known = {
+            node: total
+            for term, total in zip(terms, sums)
+            for node in scalar.walk(term)
+            if node.op == "read" and node.detail.tensor is result
+        }
+        for first in range(0, len(terms), _CHAINS):
+            values = evaluator.values(terms[first : first + _CHAINS], known)
+            for point, value in zip(self.points[first:], values):
+                evaluator.memory.store(point.target(last), value, evaluator.lanes)
+
+    def _prefetch(self, op: TileOp) -> None:
+        roles = self.product.roles
+        for access in (op.write, *(op.reads if op is self.product.epilogue else ())):
+            spread = roles.vector in access.axes and not access.axes.isdisjoint(roles.rows)
+            if spread and access.tensor.space is Space.GLOBAL:
+                starts = [at_lane(access.address.substitute(p.axes), 0) for p in self.points]
+                self.evaluator.memory.prefetch(access.tensor, starts)
+
+    def _load(self, access: Access) -> Scalar:
+        return given(self.evaluator.memory.load(access, (), self.evaluator.lanes))
+
+
+def _placed(access: Access, axes: Axes) -> Access:
+    return access.map_indices(lambda index: index.substitute(axes))

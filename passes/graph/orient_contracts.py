@@ -1,0 +1,102 @@
+"""The `orient-contracts` pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from npucc.dialects import scalar
+from npucc.dialects.graph import Graph
+from npucc.dialects.hardware import MatrixUnit
+from npucc.dialects.index import product
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.passes.analysis.locality import walk_of
+from npucc.passes.analysis.roles import plain_operands, slowest_first, unit_of
+from npucc.passes.base import GraphPass
+from npucc.passes.graph.reshaping import Replacements
+
+_FEWEST_COLUMNS = 4  # fewer would leave most of every vector empty
+_LEFT_HANDICAP = 1.2  # the right operand is the weights, which are the ones to pack
+
+
+@dataclass(frozen=True)
+class OrientContracts(GraphPass):
+    """Chooses the axis that is each contraction's columns, and makes it the fastest dim.
+
+        contract<64x7x7> over 32 {               contract<64x7x7 strides (1, 448, 64)> over 32 {
+          %x[d3, d1, d2], %w[d0, d3] }      ->     %x[d3, d1, d2], %w[d0, d3] }
+
+    So convolutions are channels-last. One that reuses neither operand, such as a matrix-vector
+    product or a depthwise convolution, becomes a plain sum.
+    """
+
+    target: Target
+
+    def transform(self, graph: Graph) -> Graph:
+        replacements = Replacements()
+        stages = [
+            new
+            for stage in graph.stages
+            for new in self._oriented(replacements.update(stage), replacements)
+        ]
+        return replacements.finish(graph, stages)
+
+    def _oriented(self, stage: Stage, replacements: Replacements) -> Iterator[Stage]:
+        result = stage.result
+        if stage.kind is not Kind.CONTRACT:
+            yield stage
+        elif (order := self._order(stage)) is None:
+            yield replace(stage, kind=Kind.REDUCE, values=(stage.term,))
+        elif result.strides is None:
+            yield replacements.restride(stage, dense_strides(result.shape, order))
+        elif result.strides[order[-1]] == 1:
+            yield stage
+        else:
+            turned = Tensor(result.shape, result.dtype, dense_strides(result.shape, order))
+            copy = scalar.read(turned, stage.write.indices)
+            yield replace(stage, result=turned)
+            yield Stage(Kind.MAP, result, (copy,), origins=stage.origins)
+
+    def _order(self, stage: Stage) -> list[int] | None:
+        """The result's dims, slowest first, if the stage is a product of matrices."""
+        operands, unit = plain_operands(stage), unit_of(stage, self.target)
+        if operands is None or unit is None:
+            return None
+        left, right = operands
+        dims = range(stage.result.rank)
+        choices = [
+            (self._cost(stage, dim, unit) * handicap, dim, streamed, broadcast)
+            for streamed, broadcast, handicap in ((right, left, 1), (left, right, _LEFT_HANDICAP))
+            if any(dim in broadcast.axes - streamed.axes for dim in dims)
+            for dim in reversed(dims)
+            if dim in streamed.axes - broadcast.axes
+            and (stage.extents[dim].constant or _FEWEST_COLUMNS) >= _FEWEST_COLUMNS
+        ]
+        if not choices:
+            return None
+        _, vector, streamed, broadcast = min(choices, key=lambda choice: choice[0])
+        columns = [dim for dim in dims if dim in streamed.axes - broadcast.axes and dim != vector]
+        others = slowest_first((dim for dim in dims if dim not in (*columns, vector)), broadcast)
+        others.sort(key=lambda dim: _is_group(stage, dim, streamed, broadcast))
+        return [*others, *columns, vector]
+
+    def _cost(self, stage: Stage, vector: int, unit: MatrixUnit) -> float:
+        """Cycles for each element of the result, counting idle lanes and turning it round."""
+        lanes, strides = unit.n, stage.result.strides
+        columns = stage.extents[vector].constant or lanes
+        padded = math.ceil(columns / lanes) * lanes / columns
+        turned = strides is not None and strides[vector] != 1
+        multiplying = product(stage.reduced).hint * unit.cycles / (unit.m * unit.n * unit.k)
+        return multiplying * padded + turned * unit.sums.bytes / self.target.bytes_per_cycle
+
+
+def _is_group(stage: Stage, dim: int, streamed: Access, broadcast: Access) -> bool:
+    """Whether a dim belongs beside the columns, as groups of channels and attention heads do."""
+    rank, walked = stage.result.rank, walk_of(streamed.address).axes
+    if dim not in walked:
+        return False
+    slides = any(i.axes and min(i.axes) < rank <= max(i.axes) for i in broadcast.indices)
+    return slides or any(position >= rank for position in walked[walked.index(dim) :])

@@ -1,0 +1,44 @@
+"""Which stages may share a kernel with a matrix product."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+from npucc.dialects.index import product
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.targets import Target
+from npucc.passes.analysis.locality import points
+from npucc.passes.analysis.roles import product_of
+
+_NARROW = 256  # the widest head, or the shallowest product, whose other operand a tile can repack
+
+
+def refusal(members: Mapping[Stage, Sequence[int]], target: Target) -> str | None:
+    """Why these stages, each with its shared axes, would slow a product among them.
+
+    A product keeps every axis free to be tiled, so that it fuses with the pointwise work after it.
+    The exception is narrow products around a reduction of whole rows: that is attention.
+    """
+    products = {stage: found for stage in members if (found := product_of(stage, target))}
+    for _, unit in products.values():
+        if not _reaches(unit.sums_in, target.core.scratchpad, target):
+            return "a product's sums cannot reach the memory of the other stages"
+    later = itertools.dropwhile(lambda stage: stage not in products, members)
+    reduces = any(stage.kind is Kind.REDUCE for stage in later)
+    if max(members, key=lambda stage: (points(stage), stage in products)) not in products:
+        return "the product would set the tiles of a larger stage"
+    for stage, (roles, _) in products.items():
+        shared = set(members[stage])
+        if not shared.issuperset([*roles.batch, *roles.rows]):
+            return "a product could not be tiled by rows"
+        sides = (product(roles.extents[n] for n in side) for side in (roles.columns, roles.depth))
+        narrow = any(side.hint <= _NARROW for side in sides)
+        whole_rows = reduces and narrow and shared.isdisjoint(roles.columns)
+        if not (whole_rows or shared.issuperset(roles.columns)):
+            return "a product could not be tiled by columns"
+    return None
+
+
+def _reaches(source: str, destination: str, target: Target) -> bool:
+    return source == destination or target.rate(source, destination) > 0

@@ -1,0 +1,70 @@
+"""The `store-operands` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import axes_of
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.tensor import Shape, Tensor
+from npucc.passes.analysis.roles import is_plain
+from npucc.passes.base import GraphPass
+
+
+@dataclass(frozen=True)
+class StoreOperands(GraphPass):
+    """Gives a stage of its own to each operand of a contraction that is more than a read.
+
+        contract<8x16> over 4 {                    %h = map<8x4xf16> { %p[d0, d1] }
+          narrow<f16>(%p[d0, d2]), %v[d2, d1] } -> contract<8x16> over 4 { %h[d0, d2], %v[d2, d1] }
+
+    A matrix unit takes its operands from memory, in the narrowest type that holds them.
+    """
+
+    def transform(self, graph: Graph) -> Graph:
+        return graph.with_stages(new for stage in graph.stages for new in _with_operands(stage))
+
+
+def _with_operands(stage: Stage) -> Iterator[Stage]:
+    # Where a condition leaves points out, an operand may not be safe to compute at all of them.
+    if stage.kind is not Kind.CONTRACT or stage.where or all(map(is_plain, stage.values)):
+        yield stage
+        return
+    values = list(stage.values)
+    for number, value in enumerate(values):
+        if not is_plain(value):
+            positions = sorted(scalar.axes_used(scalar.walk(value)))
+            copy, values[number] = stored(stage, value, stored_as(value), positions)
+            yield copy
+    yield replace(stage, values=tuple(values))
+
+
+def stored(
+    stage: Stage,
+    value: Scalar,
+    dtype: DType,
+    positions: Sequence[int],
+    strides: Shape | None = None,
+) -> tuple[Stage, Scalar]:
+    """A map that holds `value` over these axes of `stage`, and the read that takes its place."""
+    shape = tuple(stage.extents[position] for position in positions)
+    result = Tensor(shape, dtype, strides)
+    if value.op == "narrow" and value.detail is dtype:
+        (value,) = value.args
+    moved = scalar.substitute(value, dict(zip(positions, axes_of(shape))))
+    read = scalar.read(result, [stage.axes[position] for position in positions])
+    return Stage(Kind.MAP, result, (moved,), origins=stage.origins), read
+
+
+def stored_as(value: Scalar) -> DType:
+    """The smallest type that is known to hold `value` exactly."""
+    if value.op == "select" and value.args[2] is scalar.const(0, value.dtype):
+        return stored_as(value.args[1])
+    if value.op == "read":
+        return value.detail.tensor.dtype
+    return value.detail if value.op == "narrow" else value.dtype

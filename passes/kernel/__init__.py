@@ -1,1 +1,0 @@
-"""Passes on one kernel, up to and including tiling."""

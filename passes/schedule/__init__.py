@@ -1,0 +1,1 @@
+"""Chooses each kernel's tiles from the target's data, and applies them."""

@@ -1,0 +1,103 @@
+"""The ways to cut a side of a matrix product: its rows, its columns or its depth."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from npucc.dialects.targets import Target
+from npucc.passes.schedule.sketch import Sketch
+
+Sizes = dict[int, int]
+"""The tile size of each axis that is cut."""
+
+_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_LONGEST_SIDE = 1024
+_BLOCKS_HELD = 4  # two of each operand: one in use, and one on its way
+
+
+def block_of(sketch: Sketch, tile: Sequence[int], target: Target) -> list[int]:
+    """The extents that a product takes at a time within `tile`."""
+    sizes = block_sizes(sketch, tile, target)
+    return [sizes.get(position, extent) for position, extent in enumerate(tile)]
+
+
+def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
+    """How a product cuts its own axes within `tile`, so that its unit's memories hold a block."""
+    product = sketch.product
+    assert product is not None
+    unit, block, sizes = product.unit, list(tile), Sizes()
+    operands, sums = target.memory(unit.operands_in), target.memory(unit.sums_in)
+    room = operands.capacity // _BLOCKS_HELD // unit.operands.bytes
+    rows = round_up(volume(tile, product.rows), unit.m)
+    free = [n for n in product.columns if n not in sketch.shared and (n,) != sketch.loop[:1]]
+    granule = math.lcm(unit.n, unit.k)
+
+    def cut(axes: Sequence[int], most: int, granule: int) -> None:
+        for position, size in _at_most(sketch, axes, max(granule, most), granule, target).items():
+            block[position] = sizes[position] = size
+
+    # Where the cut falls on the innermost loop, as on unpacked filters, that must stay long.
+    deepest = unit.deepest * (3 if product.turned and not unit.flat else 1)
+    if not sums.spills:
+        cut(free, sums.capacity // (rows * unit.sums.bytes) // unit.n * unit.n, product.width)
+    if not operands.spills:
+        widest = max(rows, round_up(volume(block, product.columns), unit.n))
+        deepest = min(deepest, room // widest // granule * granule)
+    cut(product.depth, deepest, granule)
+    if sums.spills:
+        cut(free, room // volume(block, product.depth), product.width)
+    return sizes
+
+
+def cuts(sketch: Sketch, axes: Sequence[int], granule: int, target: Target) -> list[Sizes]:
+    """The ways to cut one side of a tile out of `axes`, which are slowest first."""
+    found: dict[tuple[int, int], Sizes] = {}
+    for level in _levels(sketch, axes, target):
+        position = axes[level]
+        extent, inside = sketch.extents[position], volume(sketch.extents, axes[level + 1 :])
+        for count in {*_COUNTS, *(math.ceil(extent / (granule * n)) for n in _COUNTS), extent}:
+            sizes = _cut(sketch, axes, level, count, granule)
+            if sizes[position] * inside <= _LONGEST_SIDE:
+                found[level, -sizes[position]] = sizes
+    return [found[key] for key in sorted(found)] or [{}]
+
+
+def volume(extents: Sequence[int], axes: Sequence[int]) -> int:
+    return math.prod([extents[position] for position in axes])
+
+
+def _levels(sketch: Sketch, axes: Sequence[int], target: Target) -> range:
+    """The places in `axes` where a cut may fall. The axes inside it are taken whole."""
+    assert sketch.product is not None
+    bounded = not target.memory(sketch.product.unit.operands_in).spills
+    must_cut = (n for n, axis in enumerate(axes) if bounded and axis in sketch.dynamic)
+    first = len(axes) - 1 if sketch.product.unit.flat else max(must_cut, default=0)
+    return range(max(0, first), len(axes))
+
+
+def _cut(sketch: Sketch, axes: Sequence[int], level: int, count: int, granule: int) -> Sizes:
+    """About `count` parts of one axis, with those outside it one by one and those inside whole."""
+    position = axes[level]
+    size, dynamic = math.ceil(sketch.extents[position] / count), position in sketch.dynamic
+    if level == len(axes) - 1 and (count > 1 or dynamic):
+        size = round_up(size, granule)
+    size = size if dynamic else min(size, sketch.extents[position])
+    return dict.fromkeys(axes[:level], 1) | {position: size}
+
+
+def _at_most(sketch: Sketch, axes: Sequence[int], most: int, granule: int, target: Target) -> Sizes:
+    """The even cut of `axes` into the largest blocks of about `most` points."""
+    for level in _levels(sketch, axes, target):
+        position, inside = axes[level], volume(sketch.extents, axes[level + 1 :])
+        if inside <= most:
+            extent, step = sketch.extents[position], granule if level == len(axes) - 1 else 1
+            fewest = math.ceil(extent / (most // inside))
+            counts = range(fewest, fewest if position in sketch.dynamic else 2 * fewest)
+            even = (n for n in counts if extent % (n * step) == 0)
+            return _cut(sketch, axes, level, next(even, fewest), granule)
+    return {}
+
+
+def round_up(value: float, unit: int) -> int:
+    return math.ceil(value / unit) * unit

@@ -1,0 +1,63 @@
+"""How much of each memory a tile takes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from npucc.dialects.targets import Target
+from npucc.passes.schedule.blocks import block_of, round_up, volume
+from npucc.passes.schedule.sketch import Sketch
+
+WORD = 4
+"""Bytes in the usual compute type."""
+
+
+class Overflow(Exception):
+    """A back end has found that a tile takes more of a memory than there is."""
+
+    def __init__(self, memory: str, nbytes: int) -> None:
+        super().__init__(memory, nbytes)
+        self.memory, self.nbytes = memory, nbytes
+
+
+def footprint(
+    sketches: Sequence[Sketch], tiles: Sequence[Sequence[int]], target: Target
+) -> Counter[str]:
+    """The bytes of each memory that hold everything which the stages touch on these tiles."""
+    scratchpad, needs = target.scratchpad, Counter[str]()
+    held: dict[int, float] = {}
+    busiest = 0
+    for sketch, tile in zip(sketches, tiles, strict=True):
+        if (product := sketch.product) is not None:
+            unit, block = product.unit, block_of(sketch, tile, target)
+            rows = round_up(volume(block, product.rows), unit.m)
+            columns = round_up(volume(block, product.columns), unit.n)
+            operands = target.memory(unit.operands_in)
+            if operands is not scratchpad:
+                depth = round_up(volume(block, product.depth), unit.k) * unit.operands.bytes
+                needs[operands.name] += (rows + columns) * depth * operands.copies
+            if unit.sums_in != scratchpad.name:
+                needs[unit.sums_in] += rows * columns * unit.sums.bytes
+                continue
+        else:
+            busiest = max(busiest, sketch.points(tile))
+        for use in sketch.uses:
+            elements, run = use.walk.measure(tile)
+            row = round_up(run * use.element_bytes, scratchpad.alignment)
+            size = elements / run * row * (1 if use.local else scratchpad.copies)
+            held[use.tensor] = max(held.get(use.tensor, 0), size)
+    needs[scratchpad.name] += int(sum(held.values())) + target.core.temporaries * WORD * busiest
+    return needs
+
+
+def local_bytes(sketches: Sequence[Sketch], sizes: Sequence[int]) -> float:
+    """The bytes of the tensors that stay in the scratchpad, even when stages stream."""
+    written = ((each.tile(sizes), each.uses[-1]) for each in sketches if each.uses[-1].local)
+    return sum(use.walk.measure(tile)[0] * max(WORD, use.element_bytes) for tile, use in written)
+
+
+def locals_fit(sketches: Sequence[Sketch], sizes: Sequence[int], target: Target) -> bool:
+    """A memory that cannot spill must keep room to stream everything else."""
+    share = 2 if target.scratchpad.spills else 1 / 4
+    return local_bytes(sketches, sizes) <= share * target.scratchpad.capacity

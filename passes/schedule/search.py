@@ -1,0 +1,97 @@
+"""Finds the tile of a kernel's shared axes that the cost model likes best.
+
+Fusion asks whether a group of stages is worth making, and `schedule` asks for the tile.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from npucc.dialects.caches import cached_for_a_compile
+from npucc.dialects.targets import Target
+from npucc.passes.schedule.blocks import cuts, round_up
+from npucc.passes.schedule.cycles import Tiling, estimate
+from npucc.passes.schedule.footprint import locals_fit
+from npucc.passes.schedule.sketch import Sketch, Sketches, Use
+
+_GRANULE = 32  # elements of a contiguous axis that a tile takes at the least
+
+
+@cached_for_a_compile
+def choose(sketches: Sketches, target: Target) -> Tiling:
+    products = [sketch for sketch in sketches if sketch.product is not None]
+    if not products:
+        return _grown(sketches, target)
+    largest = max(products, key=lambda sketch: math.prod(sketch.extents))
+    tilings = (estimate(sketches, sizes, target) for sizes in _product_tiles(largest, target))
+    return min(tilings, key=lambda t: (not (t.resident or target.scratchpad.spills), t.cycles))
+
+
+def _product_tiles(sketch: Sketch, target: Target) -> Iterator[tuple[int, ...]]:
+    """Whole blocks of the product's unit, which divide its sides about evenly."""
+    product = sketch.product
+    assert product is not None
+    rows, columns = (
+        cuts(sketch, [position for position in side if position in sketch.shared], granule, target)
+        for side, granule in ((product.rows, product.unit.rows), (product.columns, product.width))
+    )
+    for tall, wide in itertools.product(rows, columns):
+        sizes = dict.fromkeys(product.batch, 1) | tall | wide
+        yield tuple(sizes.get(position, 0) for position in sketch.shared)
+
+
+def _grown(sketches: Sketches, target: Target) -> Tiling:
+    """Grow the tile along whichever axis helps most, and keep the best seen on the way."""
+    extents = [sketches[0].extents[position] for position in sketches[0].shared]
+    ladders = list(map(_ladder, extents, _granules(sketches, target)))
+    rungs = [0] * len(ladders)
+
+    def at(rungs: Sequence[int]) -> Tiling:
+        sizes = tuple(ladder[rung] for ladder, rung in zip(ladders, rungs, strict=True))
+        return estimate(sketches, sizes, target)
+
+    def is_allowed(tiling: Tiling) -> bool:
+        fits = tiling.resident or target.scratchpad.spills
+        return fits and locals_fit(sketches, tiling.sizes, target)
+
+    best = current = at(rungs)
+    while current.cycles < 1.5 * best.cycles:
+        larger = [
+            [rung + (axis == grown) for axis, rung in enumerate(rungs)]
+            for grown in reversed(range(len(rungs)))
+            if rungs[grown] + 1 < len(ladders[grown])
+        ]
+        options = [(tiling, option) for option in larger if is_allowed(tiling := at(option))]
+        if not options:
+            break
+        current, rungs = min(options, key=lambda option: option[0].cycles)
+        best = min(best, current, key=lambda tiling: tiling.cycles)
+    return best
+
+
+def _granules(sketches: Sketches, target: Target) -> list[int]:
+    """For each shared axis, what its tile size should be a multiple of."""
+    heaviest = max(sketches, key=lambda sketch: math.prod(sketch.extents))
+    fastest = {use.walk.axes[0] for use in heaviest.uses if _is_heavy(use, heaviest)}
+    granule = max(target.scratchpad.alignment // 2, _GRANULE)
+    return [granule if position in fastest else 1 for position in heaviest.shared]
+
+
+def _ladder(extent: int, granule: int) -> list[int]:
+    """Tile sizes that about double, each dividing `extent` as evenly as it can."""
+    sizes = {extent}
+    size = granule
+    while size < extent:
+        unit = max(granule, min(size, 8))
+        near = range(round_up(size * 0.75, unit), int(size * 1.5), unit)
+        even = round_up(extent / math.ceil(extent / size), unit)
+        sizes.add(min(extent, next((n for n in near[:64] if extent % n == 0), even)))
+        size *= 2
+    return sorted(sizes)
+
+
+def _is_heavy(use: Use, sketch: Sketch) -> bool:
+    walked = math.prod(sketch.extents[position] for position in use.walk.axes)
+    return bool(use.walk.steps) and walked == math.prod(sketch.extents)

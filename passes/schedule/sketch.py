@@ -1,0 +1,132 @@
+"""A stage, reduced to the numbers that its footprint and its cost depend on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from npucc.dialects.hardware import MatrixUnit
+from npucc.dialects.index import Index
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Access, Tensor
+from npucc.passes.analysis.cost import point_cost
+from npucc.passes.analysis.locality import Walk, hints, points, walk_of
+from npucc.passes.analysis.roles import Roles, packed_width, product_of, slowest_first
+
+_DYNAMIC = 128  # a product's dynamic axis is scheduled for at least this: examples are often tiny
+
+Sketches = tuple["Sketch", ...]
+
+
+@dataclass(frozen=True)
+class Use:
+    """One way in which a stage walks a tensor."""
+
+    tensor: int
+    walk: Walk
+    element_bytes: int
+    total_bytes: int
+    local: bool
+
+
+@dataclass(frozen=True)
+class ProductSketch:
+    """The axes of `Roles`, on the unit that computes them."""
+
+    unit: MatrixUnit
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    depth: tuple[int, ...]
+    width: int
+    """The columns in one of the unit's blocks."""
+    right: Use
+    ready: bool
+    """Whether the unit can take the right operand as it lies."""
+    turned: bool
+    """Whether the two operands hold the axes of the depth in different orders."""
+
+
+@dataclass(frozen=True)
+class Sketch:
+    extents: tuple[int, ...]
+    dynamic: frozenset[int]
+    shared: tuple[int, ...]
+    instructions: float
+    """For each point."""
+    uses: tuple[Use, ...]
+    """The last is the result. A product has no other."""
+    scattered: tuple[int, ...] = ()
+    """A scatter's `along`, then its first reduced axis: no point walks both."""
+    loop: tuple[int, ...] = ()
+    where: tuple[Index, ...] = ()
+    """The conditions under which it takes part in a turn of its loop."""
+    product: ProductSketch | None = None
+
+    def tile(self, sizes: Sequence[int]) -> list[int]:
+        """Its extents on a tile of the shared axes, in one turn of its loop. Zero is whole."""
+        extents = list(self.extents)
+        for position, size in zip(self.shared, sizes, strict=True):
+            extents[position] = size or extents[position]
+        if self.loop:
+            extents[self.loop[0]] = self.loop[1]
+        return extents
+
+    def points(self, tile: Sequence[int]) -> int:
+        if not self.scattered:
+            return math.prod(tile)
+        *along, rank = self.scattered
+        return max(math.prod(tile[:rank]), math.prod(tile) // math.prod(tile[n] for n in along))
+
+
+def sketch(
+    members: Mapping[Stage, Sequence[int]], local: Collection[Tensor], target: Target
+) -> Sketches:
+    """`members` gives each stage's shared axes; `local` tensors never leave the core."""
+    numbers: dict[Tensor, int] = {}
+    products = {stage: found for stage in members if (found := product_of(stage, target))}
+
+    def use(access: Access) -> Use:
+        tensor = access.tensor
+        number, nbytes = numbers.setdefault(tensor, len(numbers)), tensor.dtype.bytes
+        walk = walk_of(access.address)
+        return Use(number, walk, nbytes, tensor.volume.hint * nbytes, tensor in local)
+
+    def product(roles: Roles, unit: MatrixUnit) -> ProductSketch:
+        return ProductSketch(
+            unit,
+            tuple(roles.batch),
+            tuple(roles.rows),
+            tuple(roles.columns),
+            tuple(roles.depth),
+            width=unit.width(roles.extents[roles.vector].constant),
+            right=use(roles.right),
+            ready=not unit.panels or packed_width(roles, unit) is not None,
+            turned=slowest_first(roles.depth, roles.left) != roles.depth,
+        )
+
+    def one(stage: Stage, shared: Sequence[int]) -> Sketch:
+        reads = () if stage in products else stage.reads
+        uses = (*dict.fromkeys(map(use, reads)), use(stage.write))
+        extents = list(map(_typical, stage.extents)) if products else hints(stage.extents)
+        scatters = stage.kind is Kind.SCATTER
+        busy = min(1, points(stage) / max(1, stage.result.volume.hint)) if scatters else 1
+        return Sketch(
+            tuple(extents),
+            frozenset(n for n, extent in enumerate(stage.extents) if extent.constant is None),
+            tuple(shared),
+            point_cost(stage) * busy,
+            uses,
+            (*stage.along, stage.result.rank) if scatters else (),
+            stage.loop,
+            stage.where if stage.loop and stage.loop[0] >= stage.result.rank else (),
+            product(*products[stage]) if stage in products else None,
+        )
+
+    return tuple(one(*member) for member in members.items())
+
+
+def _typical(extent: Index) -> int:
+    return max(1, extent.hint, min(_DYNAMIC, _DYNAMIC if extent.limit is None else extent.limit))

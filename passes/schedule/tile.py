@@ -1,0 +1,207 @@
+"""The `tile` pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+
+from npucc.dialects.graph import FusedGraph, Graph
+from npucc.dialects.index import ONE, ZERO, Index, at_best, axes_of, axis, conditions, is_bound
+from npucc.dialects.reader import Unit
+from npucc.dialects.stage import Computation, Kind, Stage
+from npucc.dialects.tensor import Access, Shape, Space, Tensor, dense_strides
+from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp, in_loops
+from npucc.passes.base import UnitPass
+from npucc.passes.schedule import pieces
+from npucc.passes.schedule.states import with_states
+
+
+@dataclass(frozen=True)
+class Tile(UnitPass):
+    """Applies each kernel's schedule: a grid of tiles, loops, and scratchpad buffers.
+
+        %m = reduce<20> max over 8 tiles (16, 0)        grid (2) {
+               { %x[d0, d1] }                      ->     %m = alloc<16>
+        ...                                               reduce %m[d1] <16> max over 8
+                                                            where 16 * d0 + d1 < 20
+                                                            { %x[16 * d0 + d1, d2] } ... }
+
+    Stages that share a loop keep only one turn's results. On a fused graph, it leaves only the
+    tiled kernels.
+    """
+
+    def apply(self, unit: Unit) -> list[Unit]:
+        if isinstance(unit, FusedGraph):
+            return [_Tiler(kernel).kernel() for kernel in unit.kernels]
+        return [
+            _Tiler(unit).kernel() if isinstance(unit, Graph) and unit.shared is not None else unit
+        ]
+
+
+@dataclass(frozen=True)
+class _Window:
+    """The buffer for a part of a tensor, and where that part starts on each dim that it keeps."""
+
+    buffer: Tensor
+    origins: dict[int, Index]
+
+
+class _Tiler:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        sizes, counts = _cut(graph.stages[0])
+        self.sizes, self.grid = sizes[: graph.shared], counts[: graph.shared]
+        self.windows: dict[Tensor, _Window] = {}
+        for tensor in (*graph.inputs, *graph.outputs):
+            whole = Tensor(tensor.shape, tensor.dtype, tensor.layout, space=Space.GLOBAL)
+            self.windows[tensor] = _Window(whole, dict.fromkeys(range(tensor.rank), ZERO))
+
+    def kernel(self) -> TileKernel:
+        graph, body = self.graph, list[Statement]()
+        for looped, stages in itertools.groupby(graph.stages, key=lambda stage: bool(stage.loop)):
+            if looped:
+                body += self._shared_loop(list(stages))
+            else:
+                body += (each for stage in stages for each in self._alone(stage, []))
+        arguments = tuple(self.windows[t].buffer for t in (*graph.inputs, *graph.outputs))
+        return TileKernel.of(graph.name, arguments, self.grid, body, graph.sizes)
+
+    def _alone(self, stage: Stage, outer: list[int], one_turn: bool = False) -> Sequence[Statement]:
+        """A stage with loops of its own, inside those over `outer`."""
+        starts, updates = self._parts(stage, _goes_in_turns(stage), one_turn)
+        rank, starts = stage.result.rank, [replace(each, loop=stage.loop) for each in starts]
+        if len(updates) > 1:
+            serial = list(range(rank, len(stage.extents)))
+            turn = self._each(updates, outer + serial)
+            return [*self._each(starts, outer), *in_loops(_counts(updates[0], serial), *turn)]
+        # Each piece of the result is finished before the next is begun.
+        ordered = stage.along if stage.kind is Kind.SCAN else ()
+        own = [n for n in self._loops(stage) if n < rank and n not in (*outer, *ordered)]
+        return in_loops(_counts(stage, own), *self._each([*starts, *updates], outer + own))
+
+    def _each(self, stages: Sequence[Stage], outer: Sequence[int]) -> list[Statement]:
+        return [statement for stage in stages for statement in self._statements(stage, outer)]
+
+    def _shared_loop(self, stages: Sequence[Stage]) -> Iterator[Statement]:
+        body: list[Statement] = []
+        skips: list[set[Index]] = []
+        for stage in stages:
+            position, rank = stage.loop[0], stage.result.rank
+            readers = self.graph.consumers[stage.result]
+            lasts = stage.result in self.graph.outputs or not {*readers} <= {*stages}
+            if position < rank:
+                body += self._alone(stage, [position], one_turn=not lasts)
+                skips += [set()] * lasts
+                continue
+            starts, updates = self._parts(stage, in_turns=True)
+            yield from self._each(starts, [])
+            body += self._each(updates, [position])
+            skips.append(self._idle_turns(stage))
+        where = sorted(set.intersection(*skips), key=str) if skips else ()
+        (turns,) = _counts(stages[0], stages[0].loop[:1])
+        yield Loop(turns, tuple(body), tuple(where))
+
+    def _idle_turns(self, stage: Stage) -> set[Index]:
+        """Bounds on the turns in which any point of a reduction's tile takes part."""
+        op, turn = self._op(stage, stage.loop[:1]), len(self.grid)
+        own = range(op.depth, op.depth + len(op.extents))
+        best = (at_best(condition, own) for condition in op.where)
+        return {*conditions(c for c in best if c is not None and is_bound(c, turn))}
+
+    def _parts(
+        self, stage: Stage, in_turns: bool, one_turn: bool = False
+    ) -> tuple[list[Stage], list[Stage]]:
+        """The maps that start a reduction which goes in turns, and what each turn then does."""
+        starts, updates = with_states(stage) if in_turns else ([], [stage])
+        for each in updates:
+            if each.result not in self.windows:
+                self.windows[each.result] = self._window(each, one_turn)
+        return starts, updates
+
+    def _window(self, stage: Stage, one_turn: bool) -> _Window:
+        tensor, tiles = stage.result, axes_of(self.grid)
+        shape = dict(enumerate((*self.sizes, *tensor.shape[len(self.sizes) :])))
+        origins = {dim: tiles[dim] * shape[dim] if dim < len(tiles) else ZERO for dim in shape}
+        if one_turn and (dim := stage.loop[0]) < tensor.rank:
+            shape[dim] = Index.of(stage.loop[1])
+            origins[dim] = axis(len(tiles), *_counts(stage, [dim])) * shape[dim]
+            if shape[dim] == 1:
+                del shape[dim], origins[dim]
+        order = [list(shape).index(dim) for dim in tensor.order if dim in shape]
+        # What a map has rounded stays in the compute type, so that readers need not widen it.
+        readers = self.graph.consumers[tensor]
+        widens = stage.kind is Kind.MAP and all(each.kind is not Kind.CONTRACT for each in readers)
+        dtype, extents = tensor.dtype.compute if widens else tensor.dtype, tuple(shape.values())
+        buffer = Tensor(extents, dtype, dense_strides(extents, order), space=Space.SCRATCH)
+        return _Window(buffer, origins)
+
+    def _buffered(self, access: Access) -> Access:
+        window = self.windows[access.tensor]
+        indices = tuple(access.indices[dim] - origin for dim, origin in window.origins.items())
+        lookups = tuple(map(list(window.origins).index, access.lookups))
+        return Access(window.buffer, indices, access.guards, lookups)
+
+    def _loops(self, stage: Stage) -> list[int]:
+        """The stage's own axes that are cut."""
+        return [n for n, count in enumerate(_cut(stage)[1]) if n >= len(self.grid) and count != 1]
+
+    def _statements(self, stage: Stage, outer: Sequence[int]) -> Sequence[Statement]:
+        """The stage inside loops over `outer`, with one for each other axis that is cut."""
+        inner = [position for position in self._loops(stage) if position not in outer]
+        op, counts = self._op(stage, [*outer, *inner]), _counts(stage, inner)
+        if stage.kind is Kind.SCAN and inner:
+            return pieces.carrying(op, *counts)
+        if stage.kind is Kind.SCATTER and inner:
+            start = replace(stage, kind=Kind.MAP, values=stage.values[:1], reduced=(), along=())
+            return pieces.accumulating(self._op(start, outer), op, counts)
+        return in_loops(counts, op)
+
+    def _op(self, stage: Stage, looped: Sequence[int]) -> TileOp:
+        sizes, counts = _cut(stage)
+        outer, rank = [*range(len(self.grid)), *looped], stage.result.rank
+        single = stage.loop[:1] if stage.loop[1:] == (1,) else ()
+        kept = [position for position in range(len(sizes)) if position not in single]
+        own = dict(zip(kept, axes_of([sizes[position] for position in kept], len(outer))))
+        points = [
+            own.get(n, ZERO) + size * (axis(outer.index(n), counts[n]) if n in outer else ZERO)
+            for n, size in enumerate(sizes)
+        ]
+        ragged = [stage.extents[position] - 1 - points[position] for position in outer]
+        moved = stage.substitute(dict(enumerate(points))).map_accesses(self._buffered)
+        write = self._buffered(Access(stage.result, tuple(points[:rank])))
+        if write.tensor.dtype is not stage.result.dtype:
+            moved = moved.map_values(lambda value: value.narrow(stage.result.dtype))
+        common = {field.name: getattr(moved, field.name) for field in fields(Computation)}
+        common |= {
+            "result": write.tensor,
+            "parallel": tuple(sizes[position] for position in kept if position < rank),
+            "reduced": tuple(sizes[position] for position in kept if position >= rank),
+            "where": conditions((*ragged, *moved.where)),
+            "resume": stage.kind in (Kind.REDUCE, Kind.CONTRACT) and max(outer, default=-1) >= rank,
+        }
+        if stage.kind is Kind.MAP:  # one that updates a state has its turns as reduced axes
+            common["reduced"] = ()
+        return TileOp(at=write.indices, depth=len(outer), **common)
+
+
+def _goes_in_turns(stage: Stage) -> bool:
+    """Whether a reduction takes its reduced axes in several turns."""
+    cut = any(count != 1 for count in _cut(stage)[1][stage.result.rank :])
+    return stage.kind in (Kind.REDUCE, Kind.CONTRACT) and (cut or stage.combiner.states > 1)
+
+
+def _counts(stage: Stage, positions: Sequence[int]) -> list[Index]:
+    return [_cut(stage)[1][position] for position in positions]
+
+
+def _cut(stage: Stage) -> tuple[Shape, Shape]:
+    """The size of a tile on each axis, and how many tiles there are."""
+    sizes, counts = [], []
+    for position, extent in enumerate(stage.extents):
+        size = stage.tiles[position] if stage.tiles else 0
+        size = stage.loop[1] if stage.loop[:1] == (position,) else size
+        whole = size == 0 or (extent.constant is not None and size >= extent.constant)
+        sizes.append(extent if whole else Index.of(size))
+        counts.append(ONE if whole else extent.ceil_div(size))
+    return tuple(sizes), tuple(counts)
