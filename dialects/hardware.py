@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from npucc.dialects.dtypes import DType
@@ -76,6 +77,24 @@ class MatrixUnit:
     """Whether the right operand must first be rearranged into panels as wide as a block."""
     flat: bool = False
     """Whether each side of a tile must be a run of one axis."""
+    mixed_signs: bool = False
+    """Whether one operand, and it may be either, must be unsigned and the other signed."""
+
+    def takes(self, dtypes: Collection[DType]) -> bool:
+        """Whether it multiplies operands of these dtypes, as they are or once they are widened."""
+        own = self.operands
+        if self.mixed_signs:
+            signs = {(dtype.bits, dtype.is_unsigned) for dtype in dtypes}
+            return signs == {(own.bits, False), (own.bits, True)}
+        if own.is_float:
+            return own is self.sums or {*dtypes} == {own}
+        return own is self.sums or all(
+            own.lowest <= dtype.lowest and dtype.highest <= own.highest for dtype in dtypes
+        )
+
+    @property
+    def cycles_per_product(self) -> float:
+        return self.cycles / (self.m * self.n * self.k)
 
     @property
     def rows(self) -> int:

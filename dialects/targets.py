@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
@@ -76,10 +77,10 @@ class Target:
         ends = source, destination
         return next((x.bytes_per_cycle for x in self.links if (x.source, x.destination) == ends), 0)
 
-    def unit(self, operands: DType, sums: DType) -> MatrixUnit | None:
-        """The unit that takes such operands as they are, or else once they are widened."""
-        fitting = [u for u in self.units if u.sums is sums and u.operands in (operands, sums)]
-        return min(fitting, key=lambda unit: unit.operands.bits, default=None)
+    def unit(self, operands: Collection[DType], sums: DType) -> MatrixUnit | None:
+        """The fastest unit that takes operands of these dtypes."""
+        fitting = [unit for unit in self.units if unit.sums is sums and unit.takes(operands)]
+        return min(fitting, key=lambda unit: unit.cycles_per_product, default=None)
 
     def set(self, **numbers: int) -> Target:
         """This target with some of `SETTINGS` changed."""

@@ -100,8 +100,7 @@ def with_operand(op: Op, old: Access, new: Access) -> Op:
 
 def unit_of(op: Stage | TileOp, target: Target) -> MatrixUnit | None:
     """The matrix unit for a contraction of plain operands, if the target has one."""
-    dtypes = {access.tensor.dtype for access in op.reads}
-    return target.unit(dtypes.pop() if len(dtypes) == 1 else op.result.dtype, op.result.dtype)
+    return target.unit([access.tensor.dtype for access in op.reads], op.result.dtype)
 
 
 def product_of(op: Stage | TileOp, target: Target) -> tuple[Roles, MatrixUnit] | None:

@@ -19,7 +19,7 @@ from npucc.passes.base import GraphPass
 from npucc.passes.graph.reshaping import Replacements
 
 _FEWEST_COLUMNS = 4  # fewer would leave most of every vector empty
-_LEFT_HANDICAP = 1.2  # the right operand is the weights, which are the ones to pack
+_SWAP_HANDICAP = 1.2  # the second operand is the weights, which are the ones to pack
 
 
 @dataclass(frozen=True)
@@ -65,22 +65,22 @@ class OrientContracts(GraphPass):
         operands, unit = plain_operands(stage), unit_of(stage, self.target)
         if operands is None or unit is None:
             return None
-        left, right = operands
+        first, second = operands
         dims = range(stage.result.rank)
         choices = [
-            (self._cost(stage, dim, unit) * handicap, dim, streamed, broadcast)
-            for streamed, broadcast, handicap in ((right, left, 1), (left, right, _LEFT_HANDICAP))
-            if any(dim in broadcast.axes - streamed.axes for dim in dims)
+            (self._cost(stage, dim, unit) * handicap, dim, right, left)
+            for right, left, handicap in ((second, first, 1), (first, second, _SWAP_HANDICAP))
+            if any(dim in left.axes - right.axes for dim in dims)
             for dim in reversed(dims)
-            if dim in streamed.axes - broadcast.axes
+            if dim in right.axes - left.axes
             and (stage.extents[dim].constant or _FEWEST_COLUMNS) >= _FEWEST_COLUMNS
         ]
         if not choices:
             return None
-        _, vector, streamed, broadcast = min(choices, key=lambda choice: choice[0])
-        columns = [dim for dim in dims if dim in streamed.axes - broadcast.axes and dim != vector]
-        others = slowest_first((dim for dim in dims if dim not in (*columns, vector)), broadcast)
-        others.sort(key=lambda dim: _is_group(stage, dim, streamed, broadcast))
+        _, vector, right, left = min(choices, key=lambda choice: choice[0])
+        columns = [dim for dim in dims if dim in right.axes - left.axes and dim != vector]
+        others = slowest_first((dim for dim in dims if dim not in (*columns, vector)), left)
+        others.sort(key=lambda dim: _is_group(stage, dim, right, left))
         return [*others, *columns, vector]
 
     def _cost(self, stage: Stage, vector: int, unit: MatrixUnit) -> float:
@@ -89,14 +89,14 @@ class OrientContracts(GraphPass):
         columns = stage.extents[vector].constant or lanes
         padded = math.ceil(columns / lanes) * lanes / columns
         turned = strides is not None and strides[vector] != 1
-        multiplying = product(stage.reduced).hint * unit.cycles / (unit.m * unit.n * unit.k)
+        multiplying = product(stage.reduced).hint * unit.cycles_per_product
         return multiplying * padded + turned * unit.sums.bytes / self.target.bytes_per_cycle
 
 
-def _is_group(stage: Stage, dim: int, streamed: Access, broadcast: Access) -> bool:
+def _is_group(stage: Stage, dim: int, right: Access, left: Access) -> bool:
     """Whether a dim belongs beside the columns, as groups of channels and attention heads do."""
-    rank, walked = stage.result.rank, walk_of(streamed.address).axes
+    rank, walked = stage.result.rank, walk_of(right.address).axes
     if dim not in walked:
         return False
-    slides = any(i.axes and min(i.axes) < rank <= max(i.axes) for i in broadcast.indices)
+    slides = any(i.axes and min(i.axes) < rank <= max(i.axes) for i in left.indices)
     return slides or any(position >= rank for position in walked[walked.index(dim) :])

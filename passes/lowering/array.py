@@ -270,11 +270,8 @@ def reduce(
 def contract(
     shape: Shape, reduced: Iterable[Int], left: Scalar, right: Scalar, where: Iterable[Index] = ()
 ) -> Array:
-    """The sum of `left * right`, which floats compute on the target's matrix unit."""
-    extents = as_shape(reduced)
-    if not left.dtype.is_float:
-        return reduce(Combiner.SUM, shape, extents, left * right, where)
-    fields = {"reduced": extents, "where": conditions(where)}
+    """The sum of `left * right` in their compute type. What they read chooses the matrix unit."""
+    fields = {"reduced": as_shape(reduced), "where": conditions(where)}
     return emit(Kind.CONTRACT, shape, left.dtype, left, right, **fields)
 
 

@@ -17,7 +17,7 @@ def matmul(left: Array, right: Array) -> Array:
     return contract(shape, depth, left[(*batch, row, k)], right[(*batch, k, column)])
 
 
-lowering("mm", "bmm")(lambda out, left, right: matmul(left, right))
+lowering("mm", "bmm", "_int_mm")(lambda out, left, right: matmul(left, right))
 
 
 @lowering("addmm", "baddbmm")
