@@ -8,11 +8,12 @@ is kept as `a - b * (a // b)`, so flattening a reshaped index cancels by itself.
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from npucc.dialects.caches import cached_for_a_compile
 
@@ -44,6 +45,7 @@ class Quotient:
 
 Atom = Size | Axis | Quotient
 Monomial = tuple[Atom, ...]
+T = TypeVar("T")
 
 
 def _order(atom: Atom) -> tuple[Any, ...]:
@@ -173,6 +175,15 @@ class Index:
             if isinstance(atom, Axis) and atom.position == position
         )
 
+    def split(self, positions: Collection[int]) -> tuple[Index, dict[Axis | Quotient, Index]]:
+        """What is the same all along these axes, and the coefficient of each atom that is not."""
+        varying = {
+            atom: scale
+            for atom, scale in self.parts.items()
+            if atom is not None and not Index.of(atom).axes.isdisjoint(positions)
+        }
+        return self - dot(map(Index.of, varying), varying.values()), varying
+
     def substitute(self, axes: Mapping[int, Index]) -> Index:
         """Replace the axes at the given positions, all at once."""
         if self.as_axis is not None:
@@ -182,16 +193,7 @@ class Index:
 
     def evaluate(self, sizes: Sequence[int] | None = None, axes: Sequence[Any] = ()) -> Any:
         """The value at the given sizes (the hints by default) and axes, which may be arrays."""
-
-        def value(atom: Atom) -> Any:
-            if isinstance(atom, Quotient):
-                divisor = atom.divisor.evaluate(sizes) or 1
-                return atom.dividend.evaluate(sizes, axes) // divisor
-            if isinstance(atom, Axis):
-                return axes[atom.position]
-            return atom.hint if sizes is None else sizes[atom.number]
-
-        return sum(math.prod(map(value, atoms), start=scale) for atoms, scale in self.terms)
+        return _Numbers(sizes, axes).index(self)
 
     @cached_property
     def hint(self) -> int:
@@ -270,20 +272,81 @@ class Index:
 
     @cached_property
     def _text(self) -> str:
-        def spell(atom: Atom) -> str:
-            if isinstance(atom, Quotient):
-                return f"(({atom.dividend}) // ({atom.divisor}))"
-            return f"d{atom.position}" if isinstance(atom, Axis) else f"s{atom.number}"
-
-        terms = [
-            "*".join([str(scale)] * (scale != 1 or not atoms) + [spell(atom) for atom in atoms])
-            for atoms, scale in self.terms
-        ]
-        return " + ".join(terms).replace("+ -", "- ") or "0"
+        return _Text().index(self)
 
     def __repr__(self) -> str:
         """A Python expression over the axes d0, d1... and the sizes s0, s1..."""
         return self._text
+
+
+class IndexWalk(ABC, Generic[T]):
+    """The one walk over an index. Each kind of output says what its atoms and operations are."""
+
+    def index(self, index: Index) -> T:
+        return self.sum(self.products(index), index.offset)
+
+    def products(self, index: Index) -> list[T]:
+        """The terms, less the constant one."""
+        return [self.product([*map(self.atom, atoms)], n) for atoms, n in index.terms if atoms]
+
+    def atom(self, atom: Atom) -> T:
+        if isinstance(atom, Axis):
+            return self.axis(atom)
+        return self.size(atom) if isinstance(atom, Size) else self.quotient(atom)
+
+    @abstractmethod
+    def axis(self, atom: Axis) -> T: ...
+
+    @abstractmethod
+    def size(self, atom: Size) -> T: ...
+
+    @abstractmethod
+    def quotient(self, atom: Quotient) -> T:
+        """An empty tensor's divisor is zero. The result is then unused, but must not trap."""
+
+    @abstractmethod
+    def product(self, factors: list[T], scale: int) -> T: ...
+
+    @abstractmethod
+    def sum(self, terms: list[T], offset: int) -> T: ...
+
+
+@dataclass
+class _Numbers(IndexWalk[Any]):
+    sizes: Sequence[int] | None
+    axes: Sequence[Any]
+
+    def axis(self, atom: Axis) -> Any:
+        return self.axes[atom.position]
+
+    def size(self, atom: Size) -> int:
+        return atom.hint if self.sizes is None else self.sizes[atom.number]
+
+    def quotient(self, atom: Quotient) -> Any:
+        return self.index(atom.dividend) // (self.index(atom.divisor) or 1)
+
+    def product(self, factors: list[Any], scale: int) -> Any:
+        return math.prod(factors, start=scale)
+
+    def sum(self, terms: list[Any], offset: int) -> Any:
+        return sum(terms, offset)
+
+
+class _Text(IndexWalk[str]):
+    def axis(self, atom: Axis) -> str:
+        return f"d{atom.position}"
+
+    def size(self, atom: Size) -> str:
+        return f"s{atom.number}"
+
+    def quotient(self, atom: Quotient) -> str:
+        return f"(({atom.dividend}) // ({atom.divisor}))"
+
+    def product(self, factors: list[str], scale: int) -> str:
+        return "*".join([str(scale)] * (scale != 1) + factors)
+
+    def sum(self, terms: list[str], offset: int) -> str:
+        return " + ".join(terms + [str(offset)] * (offset != 0)).replace("+ -", "- ") or "0"
 
 
 def axis(position: int, extent: Index | int) -> Index:

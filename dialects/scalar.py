@@ -30,6 +30,7 @@ import numpy as np
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Index, conditions
+from npucc.dialects.operators import Operators
 from npucc.dialects.tensor import Access, Tensor
 
 COMPARISONS = ("eq", "ne", "lt", "le")
@@ -51,13 +52,7 @@ class Check:
         return Check(self.message, conditions(map(change, self.guards)))
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[[Scalar, Operand], Scalar]:
-    if swapped:
-        return lambda self, other: apply(op, other, self)
-    return lambda self, other: apply(op, self, other)
-
-
-class Scalar:
+class Scalar(Operators):
     """`op` applied to `args`. `detail` is the op's number, Index, Access, Check or DType."""
 
     op: str
@@ -76,21 +71,9 @@ class Scalar:
             self.op, self.dtype, self.args, self.detail = op, dtype, args, detail
         return self
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-    eq, ne = _operator("eq"), _operator("ne")
-
-    def __neg__(self) -> Scalar:
-        return apply("neg", self)
-
-    def __abs__(self) -> Scalar:
-        return apply("abs", self)
+    @staticmethod
+    def applied(op: str, *operands: ScalarLike) -> Scalar:
+        return apply(op, *operands)
 
     def __invert__(self) -> Scalar:
         return self ^ (True if self.dtype is DType.BOOL else -1)
@@ -132,7 +115,7 @@ class Scalar:
         return (self.detail,) if self.op in ("index", "holds") else ()
 
 
-Operand = Scalar | float
+ScalarLike = Scalar | float
 
 
 def const(value: float, dtype: DType) -> Scalar:
@@ -193,7 +176,7 @@ def check(condition: Scalar, message: str) -> Scalar:
     return Scalar("check", DType.BOOL, (condition,), Check(message))
 
 
-def select(condition: Scalar, chosen: Operand, otherwise: Operand) -> Scalar:
+def select(condition: Scalar, chosen: ScalarLike, otherwise: ScalarLike) -> Scalar:
     chosen, otherwise = _typed(chosen, otherwise)
     if condition.op == "const" or chosen is otherwise:
         return chosen if chosen is otherwise or condition.detail else otherwise
@@ -212,12 +195,12 @@ def protected(value: Scalar, guards: Sequence[Index]) -> Scalar:
     return rewrite(value, protect) if guards else value
 
 
-def guarded(guards: Sequence[Index], value: Scalar, fill: Operand) -> Scalar:
+def guarded(guards: Sequence[Index], value: Scalar, fill: ScalarLike) -> Scalar:
     """`value` where all of `guards` are at least zero, and `fill` elsewhere."""
     return select(holds(*guards), protected(value, conditions(guards)), fill)
 
 
-def apply(op: str, *operands: Operand) -> Scalar:
+def apply(op: str, *operands: ScalarLike) -> Scalar:
     """The arithmetic op, comparison or float function called `op`."""
     args = _typed(*operands)
     if op in COMPARISONS:
@@ -320,7 +303,7 @@ def _rebuild(node: Scalar, args: tuple[Scalar, ...], detail: Any) -> Scalar:
     return apply(node.op, *args)
 
 
-def _typed(*operands: Operand) -> tuple[Scalar, ...]:
+def _typed(*operands: ScalarLike) -> tuple[Scalar, ...]:
     dtypes = {operand.dtype for operand in operands if isinstance(operand, Scalar)}
     if len(dtypes) != 1:
         raise TypeError(f"operands need one dtype, but are {operands}")

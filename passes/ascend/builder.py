@@ -17,7 +17,7 @@ from npucc.dialects import arithmetic
 from npucc.dialects.ascend.chip import Space
 from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Atom, Axis, Index, Size, product, unflatten
+from npucc.dialects.index import Axis, IndexWalk, Quotient, Size, product, unflatten
 from npucc.dialects.index import axis as new_axis
 from npucc.dialects.tensor import Shape, Tensor
 
@@ -77,7 +77,7 @@ def memref_type(
     return ir.MemRefType.get(list(shape), ir.Type.parse(element), layout, ir.StringAttr.get(space))
 
 
-class Builder:
+class Builder(IndexWalk[Number]):
     """Arguments are added as they are asked for, and sizes only if they are used."""
 
     def __init__(self, module: ir.Module, name: str) -> None:
@@ -160,10 +160,22 @@ class Builder:
     def fold(self, name: str, numbers: Sequence[Number]) -> Number:
         return functools.reduce(functools.partial(self.arith, name), numbers)
 
-    def index(self, index: Index) -> Number:
-        """The value of an index whose axes are all in `axes`."""
-        terms = [self.fold("muli", [*map(self._atom, atoms), n]) for atoms, n in index.terms]
-        return self.fold("addi", [0, *terms])
+    def axis(self, atom: Axis) -> Number:
+        return self.axes[atom.position]
+
+    def size(self, atom: Size) -> Number:
+        with self.outside_loops():
+            return self.remember(("size", atom.number), lambda: self._size_argument(atom.number))
+
+    def quotient(self, atom: Quotient) -> Number:
+        divisor = self.arith("maxsi", self.index(atom.divisor), 1)
+        return self.arith("floordivsi", self.index(atom.dividend), divisor)
+
+    def product(self, factors: list[Number], scale: int) -> Number:
+        return self.fold("muli", [*factors, scale])
+
+    def sum(self, terms: list[Number], offset: int) -> Number:
+        return self.fold("addi", [*terms, offset])
 
     def at_most(self, lhs: Number, rhs: Number) -> ir.Value:
         predicate, bit = int(CmpIPredicate.sle), ir.IntegerType.get_signless(1)
@@ -260,16 +272,7 @@ class Builder:
         point = unflatten(new_axis(0, product(extents)), extents)
         self.axes.update(enumerate([self.index(coordinate) for coordinate in point]))
 
-    def _atom(self, atom: Atom) -> Number:
-        if isinstance(atom, Axis):
-            return self.axes[atom.position]
-        if isinstance(atom, Size):
-            with self.outside_loops():
-                return self.remember(("size", atom.number), lambda: self._size(atom.number))
-        divisor = self.arith("maxsi", self.index(atom.divisor), 1)
-        return self.arith("floordivsi", self.index(atom.dividend), divisor)
-
-    def _size(self, number: int) -> ir.Value:
+    def _size_argument(self, number: int) -> ir.Value:
         self._sizes.append(number)
         type_ = ir.IntegerType.get_signless(64)
         return self.to_index(self._entry.add_argument(type_, ir.Location.current))

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import ZERO, Index, Quotient, dot
+from npucc.dialects.index import Axis, Index, Quotient
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.ascend.bounds import at_origin, static_steps, sweep
@@ -100,16 +100,16 @@ class Vectorizer:
     def _index(self, index: Index, element: str, plus: Number = 0) -> Lanes:
         """`index + plus`, as a sum of one ramp for each axis and of the quotients that vary."""
         frame, builder = self.frame, self._builder
-        quotients = [q for q in index.quotients if not q.dividend.axes.isdisjoint(frame.extents)]
-        linear = index - dot(map(Index.of, quotients), map(index.parts.__getitem__, quotients))
-        start = builder.arith("addi", builder.index(at_origin(linear, frame.extents)), plus)
+        fixed, varying = index.split(frame.extents)
+        start = builder.arith("addi", builder.index(fixed), plus)
+        steps = {atom.position: step for atom, step in varying.items() if isinstance(atom, Axis)}
         terms: list[Lanes] = []
-        for position in frame.ordered(linear.axes):
-            step = builder.index(linear.stride(position) or ZERO)
+        for position in frame.ordered(steps):
+            step = builder.index(steps[position])
             terms.append(frame.arange(element, [position], 0 if terms else start, step))
         terms = terms or [frame.arange(element, (), start, 0)]
-        for quotient in quotients:
-            scale = self._uniform(index.parts[quotient], element)
+        for quotient in (atom for atom in varying if isinstance(atom, Quotient)):
+            scale = self._uniform(varying[quotient], element)
             terms.append(frame.binary("mul", self._quotient(quotient, element), scale))
         return functools.reduce(functools.partial(frame.binary, "add"), terms)
 

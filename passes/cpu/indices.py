@@ -5,18 +5,20 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
+from operator import attrgetter
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Atom, Axis, Index, Quotient, axis
+from npucc.dialects.index import Axis, Index, IndexWalk, Quotient, Size, axis
 from npucc.passes.cpu.builder import Builder, Value
 
 LANE = 999
 _FAR = 2**30  # further than any lane moves an index
+_DEPTH = attrgetter("depth")  # in this order, what changes least is computed outside the loops
 
 
-class Indices:
+class Indices(IndexWalk[Value]):
     def __init__(self, builder: Builder, sizes: Value) -> None:
         self.builder, self._sizes = builder, sizes
         self.axes: dict[int, Value] = {}
@@ -31,30 +33,49 @@ class Indices:
     def value(self, index: Index, dtype: DType = DType.I64) -> Value:
         add = partial(self.builder.elementwise, "arith.addi")
         if LANE not in index.axes:
-            return self._resized(reduce(add, self.terms(index)), dtype)
+            return self._resized(self.index(index), dtype)
         # What differs between lanes only by constants is one constant vector.
         first = at_lane(index, 0)
         base = first - first.offset
         if (offsets := constant_lanes(index - base)) is not None:
             vector = self.builder.constant(tuple(offsets), dtype)
             return vector if base == 0 else add(self.value(base, dtype), vector)
-        parts = ((Index.of(atom), atom, scale) for atom, scale in index.parts.items() if atom)
-        varying = [part for part in parts if LANE in part[0].axes]
-        vectors = [self._scaled(self._atom(atom, dtype), scale) for _, atom, scale in varying]
-        rest = index - sum(term * scale for term, _, scale in varying)
+        rest, varying = index.split([LANE])
+        vectors = [self._scaled(self._lanes(atom, dtype), n) for atom, n in varying.items()]
         return reduce(add, [self.value(rest, dtype), *vectors] if rest != 0 else vectors)
 
     def terms(self, index: Index) -> list[Value]:
         """Values that add up to `index`: the least often changing first, and a constant last."""
-        multiply = partial(self.builder.elementwise, "arith.muli")
-        terms = []
-        for atoms, scale in index.terms:
-            if atoms:
-                factors = [self._atom(atom, DType.I64) for atom in atoms]
-                factors += [self.builder.constant(scale)] * (scale != 1)
-                terms.append(reduce(multiply, sorted(factors, key=lambda value: value.depth)))
-        terms.sort(key=lambda value: value.depth)
-        return terms + [self.builder.constant(index.offset)] * (index.offset != 0 or not terms)
+        return self._summands(self.products(index), index.offset)
+
+    def axis(self, atom: Axis) -> Value:
+        return self.axes[atom.position]
+
+    def size(self, atom: Size) -> Value:
+        # Sizes never change, so this load may go anywhere.
+        pointer = self.builder.offset(self._sizes, self.builder.constant(atom.number), DType.I64)
+        return self.builder.pure("llvm.load", DType.I64, 0, [pointer])
+
+    def quotient(self, atom: Quotient) -> Value:
+        """In 32 bits if it varies between lanes and is sure to fit."""
+        op = self.builder.elementwise
+        narrow = LANE in atom.dividend.axes and is_small(atom.dividend) and is_small(atom.divisor)
+        dtype = DType.I32 if narrow else DType.I64
+        dividend, divisor = self.value(atom.dividend, dtype), self.value(atom.divisor, dtype)
+        if atom.divisor.constant is None:
+            divisor = op("arith.maxsi", divisor, 1)
+        if atom.dividend.nonnegative:
+            return op("arith.divui", dividend, divisor)
+        sign = op("arith.shrsi", dividend, dtype.bits - 1)
+        return op("arith.xori", op("arith.divui", op("arith.xori", dividend, sign), divisor), sign)
+
+    def product(self, factors: list[Value], scale: int) -> Value:
+        factors += [self.builder.constant(scale)] * (scale != 1)
+        return reduce(partial(self.builder.elementwise, "arith.muli"), sorted(factors, key=_DEPTH))
+
+    def sum(self, terms: list[Value], offset: int) -> Value:
+        add = partial(self.builder.elementwise, "arith.addi")
+        return reduce(add, self._summands(terms, offset))
 
     def least(self, indices: Iterable[Index]) -> Value:
         return reduce(partial(self.builder.elementwise, "arith.minsi"), map(self.value, indices))
@@ -91,32 +112,14 @@ class Indices:
         steps = builder.constant(tuple(-offset - 1 for offset in offsets), DType.I32)
         return builder.compare(CmpIPredicate.sgt, self._resized(start, DType.I32), steps)
 
-    def _atom(self, atom: Atom, dtype: DType) -> Value:
-        builder = self.builder
-        if isinstance(atom, Quotient):
-            return self._resized(self._quotient(atom), dtype)
-        if isinstance(atom, Axis):
-            if atom.position == LANE:
-                return builder.constant(tuple(range(atom.extent.hint)), dtype)
-            return self.axes[atom.position]
-        # Sizes never change, so this load may go anywhere.
-        pointer = builder.offset(self._sizes, builder.constant(atom.number), DType.I64)
-        return builder.pure("llvm.load", DType.I64, 0, [pointer])
+    def _summands(self, terms: list[Value], offset: int) -> list[Value]:
+        constant = [self.builder.constant(offset)] * (offset != 0 or not terms)
+        return sorted(terms, key=_DEPTH) + constant
 
-    def _quotient(self, quotient: Quotient) -> Value:
-        op = self.builder.elementwise
-        narrow = LANE in quotient.dividend.axes and is_small(quotient.dividend)
-        dtype = DType.I32 if narrow and is_small(quotient.divisor) else DType.I64
-        dividend, divisor = (
-            self.value(quotient.dividend, dtype),
-            self.value(quotient.divisor, dtype),
-        )
-        if quotient.divisor.constant is None:
-            divisor = op("arith.maxsi", divisor, 1)  # it is computed even for an empty tensor
-        if quotient.dividend.nonnegative:
-            return op("arith.divui", dividend, divisor)
-        sign = op("arith.shrsi", dividend, dtype.bits - 1)
-        return op("arith.xori", op("arith.divui", op("arith.xori", dividend, sign), divisor), sign)
+    def _lanes(self, atom: Axis | Quotient, dtype: DType) -> Value:
+        if isinstance(atom, Quotient):
+            return self._resized(self.quotient(atom), dtype)
+        return self.builder.constant(tuple(range(atom.extent.hint)), dtype)
 
     def _scaled(self, value: Value, scale: Index) -> Value:
         if scale == 1:

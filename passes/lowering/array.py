@@ -16,6 +16,7 @@ from typing import Any
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ONE, ZERO, Index, axes_of, conditions, dot, product, unflatten
+from npucc.dialects.operators import Operators, binary, unary
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Shape, Tensor, dense_strides
@@ -43,18 +44,8 @@ def emit(kind: Kind, shape: Shape, dtype: DType, *values: Scalar, **fields: Any)
     return Array.reading(stage.result)
 
 
-def _operator(op: str, swapped: bool = False) -> Callable[[Array, Operand], Array]:
-    if swapped:
-        return lambda self, other: apply(op, other, self)
-    return lambda self, other: apply(op, self, other)
-
-
-def _function(op: str) -> Callable[[Array], Array]:
-    return lambda self: apply(op, self)
-
-
 @dataclass(frozen=True, eq=False)
-class Array:
+class Array(Operators):
     """`value` is the element at `axes`. Arithmetic gives compute types, and never rounds."""
 
     shape: Shape
@@ -177,18 +168,13 @@ class Array:
 
     # Arithmetic
 
-    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("shr")
-    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
-    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
-    eq, ne = _operator("eq"), _operator("ne")
-    maximum, minimum = _operator("max"), _operator("min")
-    __neg__, __abs__, sqrt = _function("neg"), _function("abs"), _function("sqrt")
-    exp, expm1, log, log1p = map(_function, ("exp", "expm1", "log", "log1p"))
+    @staticmethod
+    def applied(op: str, *operands: Operand) -> Array:
+        return apply(op, *operands)
+
+    maximum, minimum = binary("max"), binary("min")
+    sqrt, exp, expm1 = unary("sqrt"), unary("exp"), unary("expm1")
+    log, log1p = unary("log"), unary("log1p")
 
     def __invert__(self) -> Array:
         return Array.of(self.shape, ~self.value)
