@@ -44,7 +44,7 @@ class Combiner(Enum):
     """The later value; for scatter only."""
     SCALED_SUM = "scaled_sum"
     """Two states. Each point is `(e, x)`, which stands for `x * exp(e)`. They become the greatest
-    `e`, and the sum in units of its `exp`."""
+    `e`, and the sum in units of its `exp`. A point that is left out counts as `(-inf, x)`."""
 
     @property
     def states(self) -> int:

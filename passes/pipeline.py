@@ -16,6 +16,8 @@ from npucc.dialects.tile import TileKernel
 from npucc.passes.backend import Binary, Room, backend_of
 from npucc.passes.base import Pass
 from npucc.passes.graph.assign_layouts import AssignLayouts
+from npucc.passes.graph.defer_scales import DeferScales
+from npucc.passes.graph.fold_positions import FoldPositions
 from npucc.passes.graph.forward_copies import ForwardCopies
 from npucc.passes.graph.fuse import Fuse
 from npucc.passes.graph.inline_maps import InlineMaps
@@ -29,6 +31,7 @@ from npucc.passes.math.expand_math import ExpandMath
 from npucc.passes.runner import as_unit, run_passes
 from npucc.passes.schedule.footprint import Overflow
 from npucc.passes.schedule.merge_axes import MergeAxes
+from npucc.passes.schedule.online_softmax import OnlineSoftmax
 from npucc.passes.schedule.schedule import Schedule
 from npucc.passes.schedule.tile import Tile
 from npucc.runtime.errors import CompileError
@@ -47,7 +50,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     """
     tidy: list[Pass] = [Simplify(), UnrollWindows(), InlineMaps()]
     return [
-        *(*tidy, SplitAxes(), ForwardCopies()),
+        *(*tidy, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
         *(StoreOperands(), OrientContracts(target)),
         *(AssignLayouts(), SplitReductions(target), *tidy),
         *backend_of(target).before_fusion(target, weights),
@@ -60,7 +63,7 @@ def fusion_passes(target: Target) -> list[Pass]:
 
 def loop_passes(target: Target) -> list[Pass]:
     """From a kernel to one with the axes that it will be scheduled on."""
-    return [MergeAxes()]
+    return [MergeAxes(), OnlineSoftmax(target)]
 
 
 def tile_passes(target: Target) -> list[Pass]:

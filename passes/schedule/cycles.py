@@ -26,6 +26,10 @@ class Tiling:
     resident: bool
     """Whether all that a tile touches fits the scratchpad. If not, its stages must stream."""
 
+    def rank(self, target: Target) -> tuple[bool, float]:
+        """Lower is better. A scratchpad that cannot spill makes fitting it come first."""
+        return not (self.resident or target.scratchpad.spills), self.cycles
+
 
 def estimate(sketches: Sequence[Sketch], sizes: tuple[int, ...], target: Target) -> Tiling:
     """The cycles are infinite if a matrix unit cannot hold its share."""

@@ -14,7 +14,7 @@ from npucc.passes.base import GraphPass
 from npucc.passes.schedule.blocks import Sizes, block_sizes
 from npucc.passes.schedule.footprint import footprint, local_bytes
 from npucc.passes.schedule.search import choose
-from npucc.passes.schedule.sketch import Sketch, Sketches, sketch
+from npucc.passes.schedule.sketch import Sketch, Sketches, sketch_kernel
 
 _REGISTER_COLUMNS = 128  # results that two passes over the registers hold
 _LONG_RUN = 1024  # elements in a page
@@ -40,8 +40,7 @@ class Schedule(GraphPass):
     def transform(self, graph: Graph) -> Graph:
         if graph.shared is None or any(stage.tiles for stage in graph.stages):
             return graph
-        target, local = self.target, graph.producers.keys() - graph.outputs
-        sketches = sketch(dict.fromkeys(graph.stages, range(graph.shared)), local, target)
+        target, sketches = self.target, sketch_kernel(graph, self.target)
         best = choose(sketches, target)
         sizes = list(best.sizes)
         if not any(each.product for each in sketches):

@@ -10,23 +10,28 @@ import math
 from collections.abc import Iterator, Sequence
 
 from npucc.dialects.caches import cached_for_a_compile
+from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
 from npucc.passes.schedule.blocks import cuts, round_up
 from npucc.passes.schedule.cycles import Tiling, estimate
 from npucc.passes.schedule.footprint import locals_fit
-from npucc.passes.schedule.sketch import Sketch, Sketches, Use
+from npucc.passes.schedule.sketch import Sketch, Sketches, Use, sketch_kernel
 
 _GRANULE = 32  # elements of a contiguous axis that a tile takes at the least
 
 
+def best_tiling(kernel: Graph, target: Target) -> Tiling:
+    return choose(sketch_kernel(kernel, target), target)
+
+
 @cached_for_a_compile
 def choose(sketches: Sketches, target: Target) -> Tiling:
-    products = [sketch for sketch in sketches if sketch.product is not None]
+    products = [each for each in sketches if each.product is not None]
     if not products:
         return _grown(sketches, target)
     largest = max(products, key=lambda sketch: math.prod(sketch.extents))
     tilings = (estimate(sketches, sizes, target) for sizes in _product_tiles(largest, target))
-    return min(tilings, key=lambda t: (not (t.resident or target.scratchpad.spills), t.cycles))
+    return min(tilings, key=lambda tiling: tiling.rank(target))
 
 
 def _product_tiles(sketch: Sketch, target: Target) -> Iterator[tuple[int, ...]]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from npucc.dialects.graph import Graph
 from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import Index
 from npucc.dialects.stage import Kind, Stage
@@ -126,6 +127,11 @@ def sketch(
         )
 
     return tuple(one(*member) for member in members.items())
+
+
+def sketch_kernel(kernel: Graph, target: Target) -> Sketches:
+    members = dict.fromkeys(kernel.stages, range(kernel.shared or 0))
+    return sketch(members, kernel.producers.keys() - kernel.outputs, target)
 
 
 def _typical(extent: Index) -> int:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from npucc.dialects import scalar
 from npucc.dialects.index import ONE, ZERO
+from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor, dense_strides
 
@@ -26,20 +27,29 @@ def with_states(stage: Stage) -> tuple[list[Stage], list[Stage]]:
         return starts, [stage]
     places = ([ZERO if n == 1 else at for at, n in zip(stage.axes, s.shape)] for s in states)
     old = list(map(scalar.read, states, places))
-    new = combiner.merge(old, stage.values if combiner.states > 1 else [stage.term])
+    first, *others = stage.values if combiner.states > 1 else [stage.term]
+    first = scalar.select(scalar.holds(*stage.where), _safe(first, stage), starts[0].term)
+    new = combiner.merge(old, [first, *(_safe(value, stage) for value in others)])
     tiles = (*(stage.tiles[:rank] or [0] * rank), *[1] * len(stage.reduced))
     updates = [
         replace(
             stage,
             kind=Kind.MAP,
             result=state,
-            values=(scalar.guarded(stage.where, value, before),),
+            values=(value,),
             where=(),
             tiles=tiles,
         )
-        for state, before, value in zip(states, old, new)
+        for state, value in zip(states, new)
     ]
     return starts, updates[::-1]
+
+
+def _safe(value: Scalar, stage: Stage) -> Scalar:
+    """`value`, guarded if it might read outside a tensor at a point that is left out."""
+    reads = (node.detail for node in scalar.walk(value) if node.op == "read")
+    inside = all(at.below(n) for each in reads for at, n in zip(each.indices, each.tensor.shape))
+    return value if inside else scalar.protected(value, stage.where)
 
 
 def _state(stage: Stage, number: int) -> Tensor:

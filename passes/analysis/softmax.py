@@ -1,0 +1,95 @@
+"""Recognizes the weights of a softmax, however it was spelled, and the mask on its scores."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from npucc.dialects import scalar
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import Index
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Combiner, Kind, Stage
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A map of `exp(score - shift)`, where the shift is the greatest score along one axis."""
+
+    stage: Stage
+    axis: int
+    score: Scalar
+    shift: Scalar
+    top: Stage
+    """The reduction that finds that score."""
+
+
+def weights_of(stage: Stage | None, graph: Graph) -> Weights | None:
+    if stage is None or stage.kind is not Kind.MAP or stage.term.op != "exp":
+        return None
+    difference = _unrounded(stage.term.args[0])
+    if difference.op == "neg" and difference.args[0].op == "abs":
+        difference = difference.args[0].args[0]
+    if difference.op != "sub":
+        return None
+    score, shift = difference.args
+    found = _unrounded(seen_through(shift, graph))
+    if found.op == "select":  # a row of -inf may be shifted by a number instead
+        test, number, found = found.args
+        if number.op != "const" or test is not found.eq(-math.inf):
+            return None
+    top = graph.producers.get(found.detail.tensor) if found.op == "read" else None
+    if top is None or (top.kind, top.combiner, top.where) != (Kind.REDUCE, Combiner.MAX, ()):
+        return None
+    free = [n for n in range(stage.result.rank) if n not in found.detail.axes]
+    if len(free) != 1 or top.reduced != (stage.extents[free[0]],):
+        return None
+    same = scalar.substitute(
+        top.term, dict(enumerate((*found.detail.indices, stage.axes[free[0]])))
+    )
+    return Weights(stage, free[0], score, shift, top) if same is score else None
+
+
+def unmasked(score: Scalar, graph: Graph) -> list[Index]:
+    """Conditions on the axes outside which a mask makes the score -inf."""
+    score = _unrounded(seen_through(score, graph))
+    match score.op, score.args:
+        case "select", [test, chosen, other] if _is_minus_infinity(other):
+            return _implied(test, True) + unmasked(chosen, graph)
+        case "select", [test, chosen, other] if _is_minus_infinity(chosen):
+            return _implied(test, False) + unmasked(other, graph)
+        case "add", [left, right]:
+            return unmasked(left, graph) + unmasked(right, graph)
+        case (("mul" | "div"), [value, factor]) if factor.op == "const" and factor.detail > 0:
+            return unmasked(value, graph)
+    return []
+
+
+def seen_through(value: Scalar, graph: Graph) -> Scalar:
+    """What `value` is made from, if it is a plain read of a map's result."""
+    if value.op != "read" or value.args or value.detail.guards:
+        return value
+    source = graph.producers.get(value.detail.tensor)
+    if source is None or source.kind is not Kind.MAP:
+        return value
+    term = source.term.narrow(source.result.dtype)
+    return scalar.substitute(term, dict(enumerate(value.detail.indices)))
+
+
+def _implied(test: Scalar, truth: bool) -> list[Index]:
+    """The conditions that hold wherever `test` has this truth value."""
+    if test.op == "holds":
+        return [test.detail if truth else -1 - test.detail]
+    if test.op == ("and" if truth else "or"):
+        return [condition for side in test.args for condition in _implied(side, truth)]
+    if test.op == "xor" and test.args[1] is scalar.holds():
+        return _implied(test.args[0], not truth)
+    return []
+
+
+def _unrounded(value: Scalar) -> Scalar:
+    return value.args[0] if value.op == "narrow" else value
+
+
+def _is_minus_infinity(value: Scalar) -> bool:
+    return value.op == "const" and value.detail == -math.inf
