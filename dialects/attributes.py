@@ -20,6 +20,7 @@ from npucc.dialects.stage import Origin
 from npucc.dialects.tensor import Shape, Space, Tensor
 
 SIZES = "npu.sizes"
+WRITES = "npu.writes"
 BUFFER = "npu_tile.buffer"
 _BINARY = {
     ir.AffineAddExpr: operator.add,
@@ -53,6 +54,18 @@ def write_sizes(module: ir.Operation, sizes: Sequence[Size]) -> None:
     if sizes:
         rows = [[s.hint] if s.limit is None else [s.hint, s.limit] for s in sizes]
         module.attributes[SIZES] = ir.ArrayAttr.get([ir.DenseI64ArrayAttr.get(r) for r in rows])
+
+
+def read_writes(function: ir.Operation) -> tuple[tuple[int, int], ...]:
+    """`npu.writes` has for each result the number of the argument that it replaces, or -1."""
+    numbers = enumerate(function.attributes.get(WRITES, ()))
+    return tuple((output, written) for output, written in numbers if written >= 0)
+
+
+def write_writes(function: ir.Operation, writes: Iterable[tuple[int, int]]) -> None:
+    if written := dict(writes):
+        numbers = [written.get(output, -1) for output in range(max(written) + 1)]
+        function.attributes[WRITES] = ir.DenseI64ArrayAttr.get(numbers)
 
 
 def write_origins(origins: Iterable[Origin], name: str | None = None) -> ir.Location:
@@ -106,7 +119,8 @@ class Spelling:
         return self._memo[key]
 
     def write_type(self, tensor: Tensor) -> ir.Type:
-        if (key := (tensor.dtype, tensor.shape, tensor.strides, tensor.space)) not in self._memo:
+        key = tensor.dtype, tensor.shape, tensor.strides, tensor.space, tensor.tied
+        if key not in self._memo:
             dynamic = ir.ShapedType.get_dynamic_size()
             shape = [dynamic if size.constant is None else size.constant for size in tensor.shape]
             fields = {
@@ -114,6 +128,8 @@ class Spelling:
                 "strides": tensor.strides,
             }
             maps = {name: self.write_indices(x) for name, x in fields.items() if x is not None}
+            if tensor.tied:
+                maps["tied"] = ir.UnitAttr.get()
             encoding = ir.DictAttr.get(maps) if maps else None
             type_ = ir.RankedTensorType.get(shape, self.element(tensor.dtype), encoding)
             if tensor.space is not None:
@@ -134,13 +150,15 @@ class Spelling:
             return replace(self._read_type(tensor.value), space=Space(space.value))
         if not isinstance(type_, ir.RankedTensorType):
             raise ValueError(f"{type_} is not a ranked tensor")
-        fields = {field.name: self.read_indices(field.attr) for field in type_.encoding or ()}
+        encoding = {field.name: field.attr for field in type_.encoding or ()}
+        fields = {name: self.read_indices(x) for name, x in encoding.items() if name != "tied"}
         if not type_.has_static_shape and "shape" not in fields:
             raise ValueError("a dynamic tensor needs a shape in its encoding")
         if any(len(values) != type_.rank for values in fields.values()):
             raise ValueError("a tensor's shape and strides need one entry for each dim")
         shape = fields.get("shape") or tuple(map(Index.of, type_.shape))
-        return Tensor(shape, self.dtype(type_.element_type), fields.get("strides"))
+        dtype = self.dtype(type_.element_type)
+        return Tensor(shape, dtype, fields.get("strides"), tied="tied" in encoding)
 
     def _read_index(self, expression: ir.AffineExpr, extents: Shape) -> Index:
         if isinstance(expression, ir.AffineConstantExpr):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from npucc.dialects.index import Size
+from npucc.dialects.index import Index, Size
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Origin, Stage
 from npucc.dialects.tensor import Tensor
@@ -23,6 +23,9 @@ class Graph:
 
     A kernel is a graph whose stages all have the same first `shared` axes, and read each other's
     results only at their own position on those. So each tile of them can run by itself.
+
+    Each of `writes` is the number of an output, and that of the input whose new value it is. The
+    two are laid out alike. `tie-results` turns them into tied stages.
     """
 
     inputs: tuple[Tensor, ...]
@@ -31,6 +34,7 @@ class Graph:
     sizes: tuple[Size, ...] = ()
     name: str = "main"
     shared: int | None = None
+    writes: tuple[tuple[int, int], ...] = ()
 
     @cached_property
     def producers(self) -> dict[Tensor, Stage]:
@@ -43,6 +47,11 @@ class Graph:
             for tensor in stage.operands:
                 users[tensor].append(stage)
         return users
+
+    @cached_property
+    def ties(self) -> dict[Tensor, Tensor]:
+        """Each tied result, and the tensor whose memory it takes."""
+        return {stage.result: stage.tied for stage in self.stages if stage.tied is not None}
 
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
         """This graph with other stages, less those that no output needs."""
@@ -67,18 +76,31 @@ class Graph:
                 body.append((node.op, node.dtype, tuple(nodes[arg] for arg in node.args), detail))
                 nodes[node] = len(body)
             form = stage.kind, stage.reduced, stage.combiner, stage.where, stage.along, stage.tiles
-            body.append((form, stage.loop, tuple(nodes[value] for value in stage.values)))
+            values = tuple(nodes[value] for value in stage.values)
+            body.append((form, stage.loop, stage.tied and tensors[stage.tied], values))
         return self.shared, tuple(tensors[output] for output in self.outputs), tuple(body)
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """One run of a kernel, whose inputs and outputs are views of `operands` and `results`."""
+    """One run of a kernel, whose inputs and outputs are views of `operands` and `results`.
+
+    With an `offset`, the kernel's tied result is a part of the launch's, which starts that many
+    elements in. The rest keeps the operand's values.
+    """
 
     kernel: Graph
     operands: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     origins: tuple[Origin, ...] = ()
+    offset: Index | None = None
+
+    @cached_property
+    def ties(self) -> dict[Tensor, Tensor]:
+        """Each tied result, and the operand whose memory it takes."""
+        kernel = self.kernel
+        outside = dict(zip((*kernel.inputs, *kernel.outputs), (*self.operands, *self.results)))
+        return {outside[result]: outside[operand] for result, operand in kernel.ties.items()}
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@
 
 Python dialects cannot declare optional attributes, so an empty one is left out and undeclared:
 `reduced`, `where`, `along`, `tiles` and `loop` on stages, and `at`, `guards` and `lookups` on
-reads.
+reads. A stage's operand, if it has one, is the tensor that its result is tied to.
 """
 
 # The bindings make these base classes at run time.
@@ -43,11 +43,12 @@ class Npu(ext.Dialect, name="npu"):
 
 
 class StageOp(Npu.Operation):
+    tied: Sequence[Operand[Any]]
     tensor: Result[Any]
     body: ir.Region
 
     def verify_region_invariants(self) -> bool:
-        return verified(self, lambda reader, op: rules.stage_faults(reader.stage(op)))
+        return verified(self, _stage_faults)
 
 
 class Map(StageOp, name="map"):
@@ -78,6 +79,25 @@ class View(Npu.Operation, name="view"):
 
     def verify_invariants(self) -> bool:
         return verified(self, _view_faults)
+
+
+class Part(Npu.Operation, name="part"):
+    """Some of a tensor's memory, from `offset` elements in, for a kernel to tie its result to."""
+
+    source: Operand[Any]
+    offset: Any
+    tensor: Result[Any]
+
+    def verify_invariants(self) -> bool:
+        return verified(self, _part_faults)
+
+
+class Update(Npu.Operation, name="update"):
+    """What `whole` holds once a launch has written `part`, which is tied to a part of it."""
+
+    part: Operand[Any]
+    whole: Operand[Any]
+    tensor: Result[Any]
 
 
 class Read(Npu.Operation, name="read"):
@@ -116,6 +136,24 @@ class Position(Npu.Operation, name="position"):
 
 class Yield(Npu.Operation, name="yield", traits=[ir.IsTerminatorTrait]):
     values: Sequence[Operand[Any]]
+
+
+def _stage_faults(reader: Reader, op: ir.Operation) -> Iterable[str]:
+    if len(op.operands) > 1:
+        yield "can be tied to only one tensor"
+    yield from rules.stage_faults(reader.stage(op))
+    for use in (use for tied in op.operands for use in tied.uses):
+        user = use.owner.operation
+        if op.is_before_in_block(user.parent if user.name == Read.OPERATION_NAME else user):
+            yield "is tied to a tensor that is used after it"
+
+
+def _part_faults(reader: Reader, part: ir.Operation) -> Iterable[str]:
+    source, result = reader.tensor(part.operands[0]), reader.tensor(part.result)
+    (offset,) = reader.indices(part, "offset")
+    overhangs = (-1 - offset, offset + result.span - source.span - 1)
+    if source.dtype is not result.dtype or any(each.nonnegative for each in overhangs):
+        yield "must keep the element type and lie inside its source"
 
 
 def _view_faults(reader: Reader, view: ir.Operation) -> Iterable[str]:

@@ -8,7 +8,7 @@ from typing import Any
 from torch_mlir import ir
 
 from npucc.dialects import arithmetic, scalar
-from npucc.dialects.attributes import Spelling, read_origins, read_sizes
+from npucc.dialects.attributes import Spelling, read_origins, read_sizes, read_writes
 from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.index import Index, conditions
 from npucc.dialects.scalar import Scalar
@@ -46,7 +46,8 @@ class Reader:
         result = self.tensor(op.result, name)
         fields = self._computation(op, result.shape)
         fields |= {name: _integers(op, name) for name in ("tiles", "loop")}
-        return Stage(result=result, origins=origins, **fields)
+        tied = next(map(self.tensor, op.operands), None)
+        return Stage(result=result, origins=origins, tied=tied, **fields)
 
     def tile_op(self, op: ir.Operation, outer: Shape) -> TileOp:
         parallel = self.indices(op, "parallel")
@@ -83,11 +84,12 @@ class Reader:
         attributes = function.attributes
         shared = attributes["npu.shared"].value if "npu.shared" in attributes else None
         outputs = tuple(map(self.tensor, terminator.operands))
-        return Graph(inputs, stages, outputs, sizes, name, shared)
+        return Graph(inputs, stages, outputs, sizes, name, shared, read_writes(function))
 
     def _launches(self, ops: list[ir.Operation]) -> Iterator[Launch]:
         """The calls. What a result is to the caller is the view that it takes of it, if any."""
-        views = {op.result: op.operands[0] for op in ops if op.name == "npu.view"}
+        views = {op.result: op.operands[0] for op in ops if op.name != "func.call"}
+        offsets = {op.result: self.indices(op, "offset") for op in ops if op.name == "npu.part"}
         results = {result for op in ops if op.name == "func.call" for result in op.results}
         seen_as = {source: view for view, source in views.items() if source in results}
         symbols = ir.SymbolTable(self.module)
@@ -101,7 +103,10 @@ class Reader:
                 self.tensors[result] = self.tensor(seen_as.get(result, result), name)
             operands = tuple(self.tensor(views.get(value, value)) for value in call.operands)
             outputs = tuple(map(self.tensor, call.results))
-            yield Launch(kernel, operands, outputs, read_origins(call.location)[0])
+            offset = next(
+                (each for value in call.operands for each in offsets.get(value, ())), None
+            )
+            yield Launch(kernel, operands, outputs, read_origins(call.location)[0], offset)
 
     def _tile_kernel(self, kernel: ir.Operation, name: str) -> TileKernel:
         block = kernel.regions[0].blocks[0]

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from npucc.dialects import scalar
+from npucc.dialects.index import Index
+from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
+from npucc.dialects.tensor import Tensor
 from npucc.dialects.tile import TileOp
 
 
@@ -42,6 +45,10 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
             *stage.along
         }:
             yield "only the initial value may use the axes in 'along'"
+        if stage.tied is not None:
+            yield from _tie_faults(stage, stage.tied)
+    elif stage.resume and kind is Kind.SCATTER and not stage.result.tied:
+        yield "can resume only in a tied buffer"
     elif stage.combiner.states > 1:
         yield "must keep each of several states in a buffer of its own"
     for access in (*stage.reads, stage.write):
@@ -52,6 +59,29 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
                 last = None if index.quotients else index.upper
                 if last is not None and (last - extent).nonnegative and _runs(stage):
                     yield f"index {index} passes the end of a dim of {extent} without a guard"
+
+
+def _tie_faults(stage: Stage, tied: Tensor) -> Iterator[str]:
+    if (tied.dtype, tied.volume) != (stage.result.dtype, stage.result.volume):
+        yield "must have the element type and the number of elements of what it is tied to"
+    if stage.may_fail:
+        yield "cannot hold a check when it is tied, since that would fail after writing"
+    if stage.is_update and not is_element(stage.values[0], tied, stage.write.address):
+        yield "must start from what it is tied to"
+    if foreign_reads(stage, tied):
+        yield "may read what it is tied to only where each point writes"
+
+
+def is_element(node: Scalar, tensor: Tensor, address: Index | None) -> bool:
+    is_read = node.op == "read" and not node.args
+    return is_read and node.detail.tensor is tensor and node.detail.address == address
+
+
+def foreign_reads(stage: Stage, tensor: Tensor) -> list[Scalar]:
+    """The reads of `tensor` that might see what `stage` writes, were the two in one memory."""
+    nodes = scalar.walk(*stage.values[stage.kind is Kind.SCATTER :])
+    reads = (node for node in nodes if node.op == "read" and node.detail.tensor is tensor)
+    return [node for node in reads if not is_element(node, tensor, stage.own_address)]
 
 
 def _runs(stage: Stage | TileOp) -> bool:

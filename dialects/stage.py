@@ -10,7 +10,7 @@ from typing import Self
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Index, axes_of, conditions, product
+from npucc.dialects.index import ONE, ZERO, Index, axes_of, conditions, product
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Shape, Tensor
 
@@ -113,6 +113,10 @@ class Computation:
         return tuple(dict.fromkeys(access.tensor for access in self.reads))
 
     @property
+    def may_fail(self) -> bool:
+        return any(node.op == "check" for node in self.nodes)
+
+    @property
     def term(self) -> Scalar:
         """What one point contributes to a map, reduce, contract or scan."""
         return self.values[0] * self.values[1] if self.kind is Kind.CONTRACT else self.values[0]
@@ -136,14 +140,31 @@ class Stage(Computation):
 
     Neighbours in a kernel that have a `loop` share one. It names the axis that each of them steps
     along and by how much, and in a turn each reads only what the others made in that turn.
+
+    The result takes the memory of the `tied` tensor, which no later stage reads. A tied scatter
+    starts from what is there, so it touches only its updates, and no point walks its `along`.
     """
 
     tiles: tuple[int, ...] = ()
     loop: tuple[int, ...] = ()
+    tied: Tensor | None = None
+
+    @cached_property
+    def operands(self) -> tuple[Tensor, ...]:
+        tied = () if self.tied is None else (self.tied,)
+        return tuple(dict.fromkeys((*(access.tensor for access in self.reads), *tied)))
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it writes only a part of the memory that it is tied to."""
+        return self.kind is Kind.SCATTER and self.tied is not None
 
     @cached_property
     def extents(self) -> Shape:
-        return (*self.result.shape, *self.reduced)
+        extents = (*self.result.shape, *self.reduced)
+        if self.is_update:
+            return tuple(ONE if n in self.along else extent for n, extent in enumerate(extents))
+        return extents
 
     @cached_property
     def axes(self) -> tuple[Index, ...]:
@@ -158,3 +179,29 @@ class Stage(Computation):
     @cached_property
     def write(self) -> Access:
         return Access(self.result, self.axes[: self.result.rank])
+
+    @cached_property
+    def slices(self) -> dict[int, Index]:
+        """A scatter's positions that are no data: each is fixed, or follows an axis of its own."""
+        found: dict[int, Index] = {}
+        for dim, position in zip(self.along, self.values[2:]):
+            if position.op in ("index", "const"):
+                index = Index.of(position.detail)
+                steps = [(index.stride(axis) or ZERO).hint for axis in index.axes]
+                taken = {*range(self.result.rank), *(n for at in found.values() for n in at.axes)}
+                if len(steps) < 2 and min(steps, default=1) > 0 and taken.isdisjoint(index.axes):
+                    found[dim] = index
+        return found
+
+    @cached_property
+    def own_address(self) -> Index | None:
+        """The element that each point writes, if it is no data and no other point writes it."""
+        if self.kind is Kind.MAP:
+            return self.write.address
+        walked = {axis for index in self.slices.values() for axis in index.axes}
+        repeats = any(
+            x != 1 and n not in walked for n, x in enumerate(self.reduced, self.result.rank)
+        )
+        if self.kind is not Kind.SCATTER or repeats or len(self.slices) < len(self.along):
+            return None
+        return self.result.address(self.slices.get(*pair) for pair in enumerate(self.write.indices))

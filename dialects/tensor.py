@@ -28,7 +28,8 @@ class Tensor:
     """An SSA value: two tensors are equal only if they are the same object.
 
     `strides` count elements, and are None until a layout is chosen. `name` is the captured value
-    whose elements this holds in row-major order. `space` is set only once a kernel is tiled.
+    whose elements this holds in row-major order. `space` is set only once a kernel is tiled,
+    and so is `tied`: the buffer is both an input and an output, and may start at any address.
     """
 
     shape: Shape
@@ -36,6 +37,7 @@ class Tensor:
     strides: Shape | None = None
     name: str | None = None
     space: Space | None = None
+    tied: bool = False
 
     @property
     def rank(self) -> int:

@@ -26,6 +26,7 @@ class TileOp(Computation):
     condition on parallel axes alone excludes are not written. `along` counts dims of `result`.
 
     With `resume`, a reduce or contract starts from what `result` holds and not from the identity.
+    So does a scatter, whose tile is then one element thick on `along`, with positions beyond it.
     """
 
     parallel: Shape = ()
@@ -71,8 +72,8 @@ Path = tuple[Loop, ...]
 class TileKernel:
     """Runs `body` for each point of `grid`, in any order and on any core.
 
-    `arguments` are global buffers: the kernel's inputs, then its outputs. Each point has its own
-    `scratch` buffers, which start undefined.
+    `arguments` are global buffers: the kernel's inputs, then its outputs that are not tied to
+    one. Each point has its own `scratch` buffers, which start undefined.
     """
 
     name: str

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from torch_mlir import ir
 
 from npucc.dialects import arithmetic
-from npucc.dialects.attributes import Spelling, integer, write_origins, write_sizes
+from npucc.dialects.attributes import Spelling, integer, write_origins, write_sizes, write_writes
 from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
@@ -59,6 +59,7 @@ class _Writer:
         if isinstance(graph, Graph) and graph.shared is not None:
             attributes["npu.shared"] = integer(graph.shared)
         function = ir.Operation.create("func.func", attributes=attributes, regions=1)
+        write_writes(function, graph.writes if isinstance(graph, Graph) else ())
         with self._inside(function, graph.inputs):
             for step in graph.stages if isinstance(graph, Graph) else graph.launches:
                 self._stage(step) if isinstance(step, Stage) else self._launch(step)
@@ -92,23 +93,35 @@ class _Writer:
     def _stage(self, stage: Stage) -> None:
         schedule = {"tiles": stage.tiles, "loop": stage.loop}
         attributes = {n: ir.DenseI64ArrayAttr.get(list(x)) for n, x in schedule.items() if x}
-        op = self._computation("npu", stage, attributes, self._types([stage.result]), [])
+        tied = self._operands([stage.tied] if stage.tied else [])
+        op = self._computation("npu", stage, attributes, self._types([stage.result]), tied)
         self.values[stage.result] = op.result
 
     def _launch(self, launch: Launch) -> None:
         kernel = launch.kernel
         names = ir.ArrayAttr.get([ir.StringAttr.get(t.name or "") for t in launch.results])
+        operands = [
+            self._viewed(value, tensor, launch.offset if tensor in kernel.ties.values() else None)
+            for value, tensor in zip(self._operands(launch.operands), kernel.inputs)
+        ]
         call = ir.Operation.create(
             "func.call",
             self._types(kernel.outputs),
-            list(map(self._viewed, self._operands(launch.operands), kernel.inputs)),
+            operands,
             {"callee": ir.FlatSymbolRefAttr.get(kernel.name), "npu.names": names},
             loc=write_origins(launch.origins),
         )
-        self.values.update(zip(launch.results, map(self._viewed, call.results, launch.results)))
+        for value, tensor in zip(call.results, launch.results):
+            if launch.offset is not None and tensor in launch.ties:
+                both = [value, self.values[launch.ties[tensor]]]
+                value = ir.Operation.create("npu.update", self._types([tensor]), both).result
+            self.values[tensor] = self._viewed(value, tensor)
 
-    def _viewed(self, value: ir.Value, tensor: Tensor) -> ir.Value:
+    def _viewed(self, value: ir.Value, tensor: Tensor, offset: Index | None = None) -> ir.Value:
         types = self._types([tensor])
+        if offset is not None:
+            start = self._indices(offset=(offset,))
+            return ir.Operation.create("npu.part", types, [value], start).result
         return (
             value
             if [value.type] == types
