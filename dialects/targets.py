@@ -6,11 +6,12 @@ import os
 import platform
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 
 import llvmlite.binding as llvm
 
 from npucc.dialects.ascend import chip as ascend
+from npucc.dialects.dot_products import DOT_PRODUCTS
 from npucc.dialects.dtypes import DType
 from npucc.dialects.hardware import GLOBAL, KIB, Core, Link, MatrixUnit, Memory
 
@@ -18,8 +19,9 @@ EXACT_MATH = frozenset({"sqrt", "floor", "ceil", "round", "trunc"})
 SETTINGS = (
     *("cores", "vector_bytes", "registers", "scratchpad_bytes", "nearest_bytes", "alignment"),
     *("burst_bytes", "launch_cycles", "step_cycles", "megahertz"),
+    *(*DOT_PRODUCTS, "plain_units"),
 )
-"""The numbers that can be changed in a target's name."""
+"""The numbers that can be changed in a target's name. A dot product's name adds that unit."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ class Target:
     architecture: str = ""
     """That of the host whose own cores run the code; empty for an accelerator."""
     features: tuple[str, ...] = ()
-    """What the code may use beyond that architecture's baseline, as LLVM names it."""
+    """What any code may use beyond that architecture's baseline, as LLVM names it."""
+    plain_units: int = 0
+    """If set, plain code stands in for its units' own instructions, so that any host runs them."""
     settings: tuple[tuple[str, int], ...] = ()
     """How it differs from its entry in `TARGETS`."""
 
@@ -117,6 +121,8 @@ class Target:
 
 def _with_setting(target: Target, name: str, value: int) -> Target:
     core = target.core
+    if name in DOT_PRODUCTS:
+        return _with_dot_product(target, name)
     if name == "cores":
         scaled = (replace(k, count=max(1, k.count * value // core.count)) for k in target.kinds)
         return replace(target, kinds=tuple(scaled))
@@ -139,6 +145,18 @@ def _with_setting(target: Target, name: str, value: int) -> Target:
     return replace(target, kinds=kinds, units=units)
 
 
+def _with_dot_product(target: Target, name: str) -> Target:
+    """Its sums fill the registers as those of a multiply-add do."""
+    row, like = DOT_PRODUCTS[name], target.unit([DType.F32], DType.F32)
+    if like is None or like.core != target.core.name:
+        raise ValueError(f"{name} is an instruction of a CPU, which {target.backend} is not")
+    sums = row.operands.compute
+    k = sums.bytes // row.operands.bytes
+    unit = replace(like, name=name, operands=row.operands, sums=sums, k=k, cycles=row.cycles)
+    unit = replace(unit, mixed_signs=row.mixed_signs, deepest=like.deepest * k)
+    return replace(target, units=(*(each for each in target.units if each.name != name), unit))
+
+
 _V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
@@ -152,7 +170,7 @@ def _cpu(
         words = dtype.bytes // 4
         return MatrixUnit(
             *("fma", "cpu", dtype, dtype, 1, vector_bytes // 4, 1),
-            cycles=words / 2,
+            cycles=words / 2 if dtype.is_float else words**2,
             operands_in="l2",
             sums_in="l2",
             feed_bytes_per_cycle=32,
@@ -161,13 +179,13 @@ def _cpu(
             panels=True,
         )
 
-    return Target(
+    target = Target(
         backend="cpu",
         chip=chip,
         kinds=(Core("cpu", 4, vector_bytes, registers, scratchpad="l2", nearest="l1"),),
         memories=(Memory("l1", 32 * KIB, spills=True), Memory("l2", 512 * KIB, spills=True)),
         links=(Link(GLOBAL, "l2", 12), Link("l2", GLOBAL, 12)),
-        units=(multiply_add(DType.F32), multiply_add(DType.F64)),
+        units=tuple(map(multiply_add, (DType.F32, DType.F64, DType.I32, DType.I64))),
         megahertz=3000,
         burst_bytes=256,
         run_bytes=2048,
@@ -178,6 +196,11 @@ def _cpu(
         architecture="x86_64" if features else "aarch64",
         features=features,
     )
+    return reduce(_with_dot_product, _dot_products(chip, features), target)
+
+
+def _dot_products(chip: str, features: Collection[str]) -> list[str]:
+    return [name for name, row in DOT_PRODUCTS.items() if row.features.get(chip) in features]
 
 
 def _ascend(name: str) -> Target:
@@ -220,4 +243,7 @@ def host() -> Target:
         level = "x86-64-v4"
     else:
         level = "x86-64-v3" if features["avx2"] else "x86-64-v2"
-    return TARGETS[level].set(cores=os.cpu_count() or 1)
+    base = TARGETS[level]
+    extensions = {name for name, present in features.items() if present} - {*base.features}
+    units = dict.fromkeys(_dot_products(base.chip, extensions), 1)
+    return base.set(cores=os.cpu_count() or 1, **units)

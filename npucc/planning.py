@@ -6,6 +6,7 @@ from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.index import Index, product, total
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
+from npucc.passes.backend import Binary
 from npucc.passes.memory.arena import plan_arena
 from npucc.passes.pipeline import compile_kernel
 from npucc.runtime.expressions import Expression
@@ -29,6 +30,8 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         )
         operands, results = positions(launch.operands), positions(launch.results)
         launches.append(Launch(kernel_at[launch.kernel], operands, results, origins))
+    binaries = [compile_kernel(each, target) for each in progress(graph.kernels, "compiling")]
+    features = (*target.features, *sorted({name for each in binaries for name in each.features}))
     return Plan(
         target=target.backend,
         sizes=tuple(sizes),
@@ -37,9 +40,9 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         outputs=positions(graph.outputs),
         constants=(),
         arena=tuple(Slot(buffer_at[tensor], positions(below)) for tensor, below in arena.items()),
-        kernels=tuple(_kernel(each, target) for each in progress(graph.kernels, "compiling")),
+        kernels=tuple(map(_kernel, graph.kernels, binaries)),
         launches=tuple(launches),
-        machine=Machine(target.architecture, target.features) if target.architecture else None,
+        machine=Machine(target.architecture, features) if target.architecture else None,
     )
 
 
@@ -57,8 +60,7 @@ def _expression(index: Index) -> Expression:
     return str(index) if index.constant is None else index.constant
 
 
-def _kernel(kernel: Graph, target: Target) -> Kernel:
-    binary = compile_kernel(kernel, target)
+def _kernel(kernel: Graph, binary: Binary) -> Kernel:
     properties = {
         name: _expression(value) if isinstance(value, Index) else value
         for name, value in binary.properties.items()

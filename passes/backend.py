@@ -35,6 +35,8 @@ class Binary:
 
     files: Mapping[str, bytes]
     properties: Mapping[str, Any]
+    features: tuple[str, ...] = ()
+    """What it needs of its host beyond the target's own."""
 
 
 class Backend(ABC):

@@ -12,7 +12,7 @@ from npucc.dialects.index import ZERO, Index, axis
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Access
+from npucc.dialects.tensor import Access, dense_strides
 from npucc.dialects.tile import TileOp
 from npucc.passes.analysis.locality import walk_of
 
@@ -39,6 +39,11 @@ class Roles:
     def vector(self) -> int:
         """The column axis along which the result is contiguous."""
         return self.columns[-1]
+
+    @property
+    def inner(self) -> int:
+        """The axis of the depth along which a unit takes `k` elements at a time."""
+        return slowest_first(sorted(self.depth), self.left)[-1]
 
     def axis(self, position: int) -> Index:
         return axis(position, self.extents[position])
@@ -107,16 +112,29 @@ def product_of(op: Stage | TileOp, target: Target) -> tuple[Roles, MatrixUnit] |
     """The roles and the unit of a contraction that one of the target's units computes."""
     if (roles := roles_of(op)) is None or not roles.is_rectangular(op.where):
         return None
-    return None if (unit := unit_of(op, target)) is None else (roles, unit)
+    unit = unit_of(op, target)
+    return (
+        None if unit is None or (unit.panels and unit.k > 1 and not roles.depth) else (roles, unit)
+    )
+
+
+def panel_axes(roles: Roles, unit: MatrixUnit, width: int) -> dict[int, int]:
+    """The axes that a panel's last dims hold runs of, with their lengths."""
+    return {roles.vector: width} | ({roles.inner: unit.k} if unit.k > 1 else {})
 
 
 def packed_width(roles: Roles, unit: MatrixUnit) -> int | None:
     """The width of the panels that the right operand lies in, if it does."""
-    tensor, column = roles.right.tensor, roles.axis(roles.vector)
-    *outer, inner = roles.right.indices
-    width = tensor.shape[-1].constant
+    tensor, indices, split = roles.right.tensor, roles.right.indices, -1 - (unit.k > 1)
+    width = tensor.shape[split].constant if tensor.rank >= -split else None
     if not width or width != unit.width(width):
         return None
-    first_of_panel = {roles.vector: column // width * width}
-    whole = all(index.substitute(first_of_panel) == index for index in outer)
-    return width if whole and inner == column % width and tensor.layout[-1] == 1 else None
+    runs = panel_axes(roles, unit, width)
+    firsts = {position: roles.axis(position) // run * run for position, run in runs.items()}
+    shape = tuple(map(Index.of, runs.values()))
+    is_packed = (
+        all(index.substitute(firsts) == index for index in indices[:split])
+        and indices[split:] == tuple(roles.axis(position) % run for position, run in runs.items())
+        and (tensor.shape[split:], tensor.layout[split:]) == (shape, dense_strides(shape))
+    )
+    return width if is_packed else None

@@ -17,6 +17,8 @@ from npucc.passes.analysis.cost import work
 from npucc.passes.backend import Backend, Binary, Room
 from npucc.passes.base import Pass
 from npucc.passes.cpu.products.copy_operands import CopyOperands
+from npucc.passes.cpu.products.flip_signs import FlipSigns
+from npucc.passes.cpu.products.instructions import features_used
 from npucc.passes.cpu.products.pack_panels import PackPanels
 from npucc.passes.cpu.products.pack_weights import PackWeights
 from npucc.passes.cpu.products.sink_epilogues import SinkEpilogues
@@ -33,7 +35,12 @@ class CpuBackend(Backend):
     name = "cpu"
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
-        return [CopyOperands(), TransposeFilters(), PackWeights(target, weights)]
+        return [
+            FlipSigns(target),
+            CopyOperands(target),
+            TransposeFilters(),
+            PackWeights(target, weights),
+        ]
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [PackPanels(target), SinkEpilogues()]
@@ -54,7 +61,7 @@ class CpuBackend(Backend):
             "work": work(kernel),
             "messages": list(tiled.messages),
         }
-        return Binary({"kernel.o": _object_code(module)}, properties)
+        return Binary({"kernel.o": _object_code(module)}, properties, features_used(tiled, target))
 
 
 BACKEND = CpuBackend()

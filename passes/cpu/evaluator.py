@@ -30,7 +30,7 @@ class Evaluator:
     ) -> None:
         """A failed check stores its message's number, counting from one, at `status`."""
         self.memory, self.indices, self.builder = memory, memory.indices, memory.builder
-        self.status, self.messages = status, messages
+        self.status, self.messages, self.target = status, messages, target
         self.lanes, self.native = target.core.vector_bytes // 4, target.native_math
         self.registers = target.core.registers
         self._crowded: dict[Scalar, Value | None] = {}

@@ -36,6 +36,11 @@ class Memory:
 
     def load(self, access: Access, lookups: Sequence[Value], lanes: int) -> Value:
         """A vector of `lanes`, or a scalar if they would all be the same."""
+        raw = self.load_bits(access, lookups, lanes)
+        return elements.widen(self.builder, raw, access.tensor.dtype)
+
+    def load_bits(self, access: Access, lookups: Sequence[Value], lanes: int) -> Value:
+        """What `load` gives, as memory holds it."""
         tensor, address, guards = access.tensor, access.address, access.guards
         moved = self._looked_up(access, lookups)
         if moved is None and is_mapped(tensor, address):
@@ -55,7 +60,7 @@ class Memory:
                 for n in range(lanes)
             ]
             raw = self.builder.pure("vector.from_elements", each[0].dtype, lanes, each)
-        return elements.widen(self.builder, raw, tensor.dtype)
+        return raw
 
     def store(
         self, access: Access, value: Value, lanes: int, lookups: Sequence[Value] = ()

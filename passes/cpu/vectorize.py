@@ -24,6 +24,7 @@ from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, Memory
 from npucc.passes.cpu.nests import gather
+from npucc.passes.cpu.products.instructions import features_used
 from npucc.passes.cpu.products.matching import Product, with_products
 from npucc.passes.cpu.products.microkernel import Microkernel
 
@@ -60,7 +61,7 @@ def scratch_offsets(kernel: TileKernel) -> list[Index]:
 
 
 def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None:
-    block, (buffers, sizes, begin, end, scratch) = _declare(module, kernel.name, target)
+    block, (buffers, sizes, begin, end, scratch) = _declare(module, kernel, target)
     builder = Builder(block)
     indices = Indices(builder, sizes)
     bases = {}
@@ -87,18 +88,19 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
     builder.effect("llvm.return", [builder.load("llvm.load", DType.I32, 0, scratch)])
 
 
-def _declare(module: ir.Module, name: str, target: Target) -> tuple[ir.Block, list[Value]]:
+def _declare(module: ir.Module, kernel: TileKernel, target: Target) -> tuple[ir.Block, list[Value]]:
     """An empty kernel function's body and arguments."""
     for dialect in ("llvm", "scf", "vector"):
         ir.Context.current.get_dialect_descriptor(dialect)  # which loads it
     signature = FunctionType(ir.Type.parse("!llvm.func<i32 (ptr, ptr, i64, i64, ptr)>"))
     # With no list at all, LLVM would take this machine's features and not the named CPU's.
-    baseline = '["+sse2"]' if target.chip.startswith("x86") else '["+neon"]'
+    baseline = "sse2" if target.chip.startswith("x86") else "neon"
+    features = ", ".join(f'"+{name}"' for name in (baseline, *features_used(kernel, target)))
     attributes = {
-        "sym_name": ir.StringAttr.get(name),
+        "sym_name": ir.StringAttr.get(kernel.name),
         "function_type": ir.TypeAttr.get(signature),
         "target_cpu": ir.StringAttr.get(target.chip),
-        "target_features": ir.Attribute.parse(f"#llvm.target_features<{baseline}>"),
+        "target_features": ir.Attribute.parse(f"#llvm.target_features<[{features}]>"),
     }
     with ir.InsertionPoint(module.body):
         function = ir.Operation.create("llvm.func", attributes=attributes, regions=1)

@@ -8,12 +8,15 @@ from dataclasses import dataclass, replace
 from fuzz import reference
 from fuzz.cases import DTYPES, Case, Input, names_in
 from fuzz.expressions import KINDS
+from npucc.dialects.dot_products import DOT_PRODUCTS
 
 # Lanes and register blocks of each CPU, as settings that any host can run.
 CPUS = ["cpu"] + [
     f"cpu,vector_bytes={width},registers={registers}"
     for width, registers in [(16, 16), (16, 32), (32, 16), (64, 32)]
 ]
+# Plain code can stand in for a dot product that the host lacks.
+UNITS = [f",{name}=1,plain_units=1" for name in DOT_PRODUCTS]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130, 257, 1100]
 _MOST_TRIES = 60
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -65,7 +68,8 @@ class _Draw:
         if self.simulator:
             settings = self.pick("", "", ",scratchpad_bytes=16384", ",scratchpad_bytes=49152")
             return self.pick("ascend910b", "ascend910b", "ascend910b4") + settings
-        return f"{self.pick(*CPUS)},cores={threads}" + self.pick("", "", ",scratchpad_bytes=16384")
+        cpu = self.pick(*CPUS) + self.pick("", self.pick(*UNITS))
+        return f"{cpu},cores={threads}" + self.pick("", "", ",scratchpad_bytes=16384")
 
     def _extended(self, case):
         """`case` with one more statement, if eager takes the one that is drawn."""

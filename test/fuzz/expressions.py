@@ -140,6 +140,15 @@ def product(draw, x):
 
 
 @kind(1)
+def integer_product(draw, x):
+    rows, depth = [1, 1, *x.sizes][-2:]
+    if x.dtype not in ("i8", "u8") or x.rank != 2:
+        x = draw.input([rows, depth], draw.pick("i8", "i8", "u8"))
+    product = f"torch._int_mm({x}, {draw.input([depth, draw.size()], 'i8')})"
+    return product + draw.pick("", "", ".float() * 0.25", ".clamp(-128, 127).to(i8)")
+
+
+@kind(1)
 def attention(draw, x):
     *batch, queries, depth = [1, 1, *x.sizes][-max(2, x.rank) :]
     keys = draw.pick(queries, queries, draw.size(), 257, 700)

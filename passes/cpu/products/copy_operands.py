@@ -6,11 +6,14 @@ from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
+from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import ZERO, Index, axes_of, product, total
 from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
-from npucc.passes.analysis.roles import Roles, roles_of, slowest_first, with_operand
+from npucc.passes.analysis.roles import Roles, roles_of, slowest_first, unit_of, with_operand
 from npucc.passes.base import GraphPass
 
 _MANY_COLUMNS = 32  # from here on, an element is used often enough to repay transposing it
@@ -25,46 +28,51 @@ class CopyOperands(GraphPass):
       %x[d2, d0 + d3 - 1], %w[d1, d2, d3] }         %p[d0 + d3, d2], %w[d1, d2, d3] }
     """
 
+    target: Target
+
     def transform(self, graph: Graph) -> Graph:
         stages: list[Stage] = []
         copies: dict[Hashable, Stage] = {}
         for stage in graph.stages:
-            for access, edges in _wanted(stage):
-                if (found := _copy(stage, access, edges)) is not None:
-                    copy, indices = found
-                    known = copies.setdefault((copy.values, copy.extents), copy)
+            for access, edges, dtype in self._wanted(stage):
+                if (found := dense_copy(stage, access, edges, dtype)) is not None:
+                    copy, read = found
+                    known = copies.setdefault((copy.values, copy.extents, dtype), copy)
                     stages += [copy] * (known is copy)
-                    stage = with_operand(stage, access, Access(known.result, indices))
+                    stage = with_operand(stage, access, replace(read, tensor=known.result))
                     stage = replace(stage, where=tuple(c for c in stage.where if c not in edges))
             stages.append(stage)
         return graph.with_stages(stages)
 
+    def _wanted(self, stage: Stage) -> list[tuple[Access, list[Index], DType]]:
+        """The operands to copy, with the conditions that padding replaces and the copy's dtype."""
+        if (roles := roles_of(stage)) is None or (unit := unit_of(stage, self.target)) is None:
+            return []
+        left, right = roles.left, roles.right
+        rows, columns = edges_of(stage, roles.rows), edges_of(stage, roles.columns)
+        dtype = left.tensor.dtype if unit.mixed_signs else unit.operands
+        is_slow = left.tensor.dtype is not dtype or _is_worth_transposing(roles, unit)
+        wanted = [(left, rows, dtype)] if rows or is_slow else []
+        return wanted + [(right, columns, right.tensor.dtype)] * bool(columns)
 
-def _wanted(stage: Stage) -> list[tuple[Access, list[Index]]]:
-    """The operands to copy, each with the conditions that its padding replaces."""
-    if (roles := roles_of(stage)) is None:
-        return []
-    rows, columns = (
-        [condition for condition in stage.where if not condition.axes.isdisjoint(side)]
-        for side in (roles.rows, roles.columns)
-    )
-    wanted = [(roles.left, rows)] if rows or _is_slow_to_broadcast(roles) else []
-    return wanted + [(roles.right, columns)] * bool(columns)
+
+def edges_of(stage: Stage, side: Sequence[int]) -> list[Index]:
+    """The conditions that bear on these axes."""
+    return [condition for condition in stage.where if not condition.axes.isdisjoint(side)]
 
 
-def _is_slow_to_broadcast(roles: Roles) -> bool:
-    access = roles.left
-    if access.tensor.dtype is not access.tensor.dtype.compute:
-        return True
-    contiguous = any(access.address.stride(position) in (1, -1) for position in roles.depth)
+def _is_worth_transposing(roles: Roles, unit: MatrixUnit) -> bool:
+    steps = [roles.left.address.stride(position) for position in roles.depth]
+    if unit.k > 1:
+        return 1 not in steps
     columns = product(roles.extents[position] for position in roles.columns)
-    return not contiguous and columns.hint >= _MANY_COLUMNS
+    return 1 not in steps and -1 not in steps and columns.hint >= _MANY_COLUMNS
 
 
-def _copy(
-    stage: Stage, access: Access, edges: Sequence[Index]
-) -> tuple[Stage, tuple[Index, ...]] | None:
-    """A dense copy of what `access` reads, zero beyond `edges`, and where the stage reads that."""
+def dense_copy(
+    stage: Stage, access: Access, edges: Sequence[Index], dtype: DType
+) -> tuple[Stage, Access] | None:
+    """A copy of what `access` reads, zero beyond `edges`, and where the stage reads that."""
     windows = _windows(stage, access, edges)
     plain = slowest_first(access.axes.difference(*(window.axes for window in windows)), access)
     outer = [stage.axes[position] for position in plain if position < stage.result.rank]
@@ -85,9 +93,9 @@ def _copy(
         return None
     rank = access.tensor.rank
     value = scalar.guarded(found[rank:], scalar.read(access.tensor, found[:rank]), 0)
-    result = Tensor(shape, value.dtype, dense_strides(shape))
+    result = Tensor(shape, dtype, dense_strides(shape))
     indices = tuple(dim - low for dim, (low, _) in zip(dims, bounds))
-    return Stage(Kind.MAP, result, (value,), origins=stage.origins), indices
+    return Stage(Kind.MAP, result, (value,), origins=stage.origins), Access(result, indices)
 
 
 def _windows(stage: Stage, access: Access, edges: Sequence[Index]) -> list[Index]:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from npucc.dialects.hardware import MatrixUnit
-from npucc.dialects.index import Index
+from npucc.dialects.index import Index, axes_of
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Space
+from npucc.dialects.tensor import Space, dense_strides
 from npucc.dialects.tile import Loop, TileKernel, TileOp
-from npucc.passes.analysis.roles import Roles, packed_width, product_of, roles_of
+from npucc.passes.analysis.roles import Roles, is_plain, packed_width, product_of, roles_of
 
 _MOST_NODES = 80  # an epilogue is repeated for every accumulator
 
@@ -23,7 +23,9 @@ class Product:
     unit: MatrixUnit
     width: int
     packing: TileOp | None
-    """The op that has just filled the streamed operand."""
+    """The op that has just filled the right operand."""
+    packs: bool
+    """Whether the microkernel does that op itself."""
     epilogue: TileOp | None
     """The map that takes the sums straight from the registers."""
     keeps_sums: bool
@@ -35,12 +37,13 @@ def with_products(
 ) -> Iterator[TileOp | Loop | Product]:
     """`steps`, with a `Product` in place of the ops that it computes."""
     epilogue = None
-    for step, following in zip(steps, [*steps[1:], None]):
+    for previous, step, following in zip([None, *steps], steps, [*steps[1:], None]):
         if step is epilogue:
             continue
         found = product_of(step, target) if isinstance(step, TileOp) else None
         if isinstance(step, Loop) or found is None or not (width := packed_width(*found)):
-            yield step
+            if not _packs_groups(step, following, target):
+                yield step
             continue
         roles, unit = found
         epilogue = (
@@ -50,7 +53,21 @@ def with_products(
         packing = next((op for op in earlier if op.result is roles.right.tensor), None)
         others = any(step.result in op.operands for op in kernel.ops if op is not epilogue)
         keeps = others or step.result.space is Space.GLOBAL
-        yield Product(step, roles, unit, width, packing, epilogue, keeps)
+        packs = _packs_groups(previous, step, target)
+        yield Product(step, roles, unit, width, packing, packs, epilogue, keeps)
+
+
+def _packs_groups(op: TileOp | Loop | None, then: TileOp | Loop | None, target: Target) -> bool:
+    """Whether `op` only copies the next op's right operand into whole panels of groups."""
+    if not isinstance(op, TileOp) or not isinstance(then, TileOp) or op.kind is not Kind.MAP:
+        return False
+    if (found := product_of(then, target)) is None or found[1].k == 1 or not packed_width(*found):
+        return False
+    panels, value = found[0].right.tensor, op.values[0]
+    is_copy = is_plain(value) and value.detail.tensor.dtype is panels.dtype
+    is_whole = op.result is panels and op.at == axes_of(panels.shape, op.depth)
+    is_dense = panels.space is Space.SCRATCH and panels.layout == dense_strides(panels.shape)
+    return is_copy and is_whole and is_dense
 
 
 def is_epilogue(op: TileOp, product: TileOp) -> bool:

@@ -8,18 +8,22 @@ from functools import partial
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
-from npucc.dialects.index import Index, axis, conditions, dot, product, unflatten
+from npucc.dialects.index import ZERO, Index, axis, conditions, dot, product, unflatten
 from npucc.dialects.tensor import dense_strides
-from npucc.passes.analysis.roles import slowest_first
+from npucc.passes.analysis.roles import panel_axes, slowest_first
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import Evaluator
 from npucc.passes.cpu.indices import LANE
+from npucc.passes.cpu.loops import NestEmitter
+from npucc.passes.cpu.nests import gather
 from npucc.passes.cpu.products.matching import Product, outer_conditions
 from npucc.passes.cpu.products.prefetch import Prefetcher
 from npucc.passes.cpu.products.register_block import Axes, RegisterBlock
+from npucc.passes.cpu.products.words import in_words
 from npucc.passes.cpu.stepping import Slot, Stepper, bound_from
 
 State = list[Value]
+Step = Callable[[Axes, Sequence[Index], State], State]
 
 _UNROLL = 4
 
@@ -37,12 +41,18 @@ class Microkernel:
         roles, bounded = found.roles, {n for condition in found.op.where for n in condition.axes}
         first = max((n for n, row in enumerate(roles.rows) if row in bounded), default=0)
         self.outer, self.rows = [*roles.batch, *roles.rows[:first]], roles.rows[first:]
-        self.depth = slowest_first(roles.depth, roles.left)
+        self.depth, self.k = slowest_first(sorted(roles.depth), roles.left), found.unit.k
+        self.steps = [roles.extents[position] for position in self.depth]
+        self.steps[-1:] = [extent.ceil_div(self.k) for extent in self.steps[-1:]]
         self.order = [*self.outer, *self.rows, *roles.columns, *self.depth]
         self.unroll = self._unrolling()
         self.prefetcher = self._prefetcher()
 
     def emit(self) -> None:
+        evaluator, packing = self.evaluator, self.product.packing
+        if packing is not None and self.product.packs:
+            for nest in gather([in_words(packing, evaluator.memory)], evaluator.target):
+                NestEmitter(nest, evaluator, evaluator.target).emit()
         self.indices.when(
             outer_conditions(self.op),
             lambda: self._loops(self.outer, {}, [self.builder.constant(0)], self._all_rows),
@@ -54,8 +64,9 @@ class Microkernel:
             return 1
         inner, address = self.depth[-1], self.roles.left.address
         step, *rows = (address.stride(n) for n in (inner, *self.rows[-1:]))
-        apart = (abs(row.hint) // abs(step.hint) for row in rows if row and step and step.hint)
-        extent = self.roles.extents[inner].constant
+        stride = abs(step.hint) * self.k if step else 0
+        apart = (abs(row.hint) // stride for row in rows if row and stride)
+        extent = self.steps[-1].constant
         most = extent if extent and extent < 2 * _UNROLL else _UNROLL
         return min([most, *(distance for distance in apart if distance)])
 
@@ -66,44 +77,83 @@ class Microkernel:
             address = source.address
         else:
             source, panels = roles.right, roles.extents[roles.vector].ceil_div(width)
-            extents = roles.extents | {roles.vector: panels, LANE: Index.of(width)}
-            column = axis(roles.vector, panels) * width + axis(LANE, width)
-            address = source.address.substitute({roles.vector: column})
+            extents = roles.extents | dict(zip(self.depth, self.steps))
+            extents |= {roles.vector: panels, LANE: Index.of(width * self.k)}
+            runs = panel_axes(roles, self.product.unit, width).items()
+            firsts = {position: axis(position, extents[position]) * run for position, run in runs}
+            address = source.address.substitute(firsts) + axis(LANE, extents[LANE])
         hints = {n: max(1, extent.hint) for n, extent in roles.extents.items()}
         blocks = math.ceil(math.prod(hints[n] for n in self.rows) / self.product.unit.rows)
         blocks *= math.ceil(hints[roles.vector] / width)
         blocks *= math.prod(hints[n] for n in (*self.outer, *roles.columns[:-1]))
-        steps = math.prod(hints[n] for n in roles.depth)
+        steps = max(1, product(self.steps).hint)
         return Prefetcher.plan(
             self.evaluator.memory, source.tensor, address, extents, blocks, steps, self.unroll
         )
 
-    def _bounds(self, position: int, at: Axes) -> tuple[list[Index], list[Index]]:
-        """The starts and stops from the conditions whose innermost axis this is."""
+    def _limits(self, position: int, at: Axes) -> list[Index]:
+        """The conditions whose innermost axis this is."""
         inside = self.order[self.order.index(position) + 1 :]
         own = (c for c in self.op.where if position in c.axes and c.axes.isdisjoint(inside))
-        bounds = [bound_from(condition.substitute(at), position) or ([], []) for condition in own]
+        return [condition.substitute(at) for condition in own]
+
+    def _bounds(self, position: int, at: Axes) -> tuple[list[Index], list[Index]]:
+        """The starts and stops that those set."""
+        bounds = [bound_from(c, position) or ([], []) for c in self._limits(position, at)]
         return [x for b in bounds for x in b[0]], [x for b in bounds for x in b[1]]
 
     def _loops(
-        self,
-        axes: Sequence[int],
-        at: Axes,
-        state: State,
-        body: Callable[[Axes, State], State],
-        unroll: int = 1,
+        self, axes: Sequence[int], at: Axes, state: State, body: Callable[[Axes, State], State]
     ) -> State:
         if not axes:
             return body(at, state)
-        position, copies = axes[0], 1 if axes[1:] else unroll
 
         def step(slots: list[Slot], state: State) -> State:
+            return self._loops(axes[1:], at | {axes[0]: slots[0].at}, state, body)
+
+        stepper = Stepper(self.indices, self.roles.extents[axes[0]], 1, 1, repeatable=False)
+        return stepper.run(*self._bounds(axes[0], at), state, step)
+
+    def _groups(self, unroll: int, body: Step, at: Axes, state: State) -> State:
+        """The innermost loop: whole groups of the depth, and then the ragged ones at its ends."""
+        if not self.depth:
+            return body(at, (), state)
+        inner, k, builder, indices = self.depth[-1], self.k, self.builder, self.indices
+        extent, (starts, stops) = self.roles.extents[inner], self._bounds(inner, at)
+
+        def place(group: Index) -> Axes:
+            return at | {inner: group * k + axis(LANE, k)}
+
+        def whole(slots: list[Slot], state: State) -> State:
             for slot in slots:
-                state = self._loops(axes[1:], at | {position: slot.at}, state, body, unroll)
+                state = body(place(slot.at), (), state)
             return state
 
-        stepper = Stepper(self.indices, self.roles.extents[position], 1, copies, repeatable=False)
-        return stepper.run(*self._bounds(position, at), state, step)
+        def ragged(group: Index, state: State) -> State:
+            limits = (*self._limits(inner, at), extent - 1 - self.roles.axis(inner))
+            present = conditions(limit.substitute(place(group)) for limit in limits)
+            return body(place(group), present, state)
+
+        def ragged_if(condition: Value, end: Value, state: State) -> State:
+            def arm() -> State:
+                group = builder.elementwise("arith.divui", end, k)
+                return ragged(indices.bind(group, self.steps[-1]), state)
+
+            return builder.branch(condition, state, arm)
+
+        stepper = Stepper(indices, extent // k, 1, unroll, repeatable=False)
+        state = stepper.run([x.ceil_div(k) for x in starts], [x // k for x in stops], state, whole)
+        if all(bound % k == 0 for bound in (*starts, *stops, extent)):
+            return state
+        if not starts and not stops and extent.constant is not None:
+            return ragged(extent // k, state)
+        # One group may hold both ends, and then counts as the last.
+        op, less = builder.elementwise, partial(builder.compare, CmpIPredicate.slt)
+        start, stop = indices.greatest([ZERO, *starts]), indices.least([extent, *stops])
+        first, last = op("arith.andi", start, -k), op("arith.andi", stop, -k)
+        if starts:
+            state = ragged_if(op("arith.andi", less(first, start), less(first, last)), start, state)
+        return ragged_if(op("arith.andi", less(last, stop), less(start, stop)), stop, state)
 
     def _cover(
         self,
@@ -170,17 +220,18 @@ class Microkernel:
         is_common = count == self.width and (len(rows) == self.product.unit.rows or few_rows)
         prefetcher = self.prefetcher if is_common else None
         pointers = prefetcher.pointers(number) if prefetcher else []
-        strides = dense_strides([Index.of(max(1, extents[n].hint)) for n in self.depth])
+        strides = dense_strides([Index.of(max(1, count.hint)) for count in self.steps])
 
-        def step(at: Axes, sums: State) -> State:
-            done = dot((at[position] for position in self.depth), strides)
+        def step(at: Axes, present: Sequence[Index], sums: State) -> State:
+            counters = [at[position] for position in self.depth]
+            done = dot((*counters[:-1], *(each // self.k for each in counters[-1:])), strides)
             if prefetcher and done.offset % self.unroll == 0:
                 prefetcher.fetch(pointers, done)
-            return block.step(at, sums)
+            return block.step(at, present, sums)
 
         with self.builder.loads_stay_inside():
-            unroll = self.unroll if is_common else 1
-            block.finish(self._loops(self.depth, at, block.start(), step, unroll))
+            groups = partial(self._groups, self.unroll if is_common else 1, step)
+            block.finish(self._loops(self.depth[:-1], at, block.start(), groups))
         return [self.builder.elementwise("arith.addi", number, 1)] if prefetcher else state
 
 

@@ -15,7 +15,7 @@ from npucc.passes.cpu.products.panels import panels_of
 
 @dataclass(frozen=True)
 class PackPanels(TilePass):
-    """Copies the block that a contraction streams into the scratchpad, just before it is used.
+    """Copies a block of a product's right operand into the scratchpad, just before its use.
 
         contract %y[d0, d1] <9x32> over 8 {        map %p[d0, d1, d2] <2x8x16> {
           %x[d0, d2], %w[d1, d2] }            ->     %w[16 * d0 + d2, d1] }
@@ -34,10 +34,9 @@ class PackPanels(TilePass):
         if (found := product_of(op, self.target)) is None or packed_width(*found):
             return [op]
         roles, unit = found
-        width = unit.width(roles.extents[roles.vector].constant)
-        panels = panels_of(roles, op.where, roles.depth, width, op.depth)
-        shape = panels.shape
-        packed = Tensor(shape, op.result.dtype, dense_strides(shape), space=Space.SCRATCH)
+        panels = panels_of(roles, unit, op.where, roles.depth, op.depth)
+        dtype = roles.right.tensor.dtype if unit.k > 1 else op.result.dtype
+        packed = Tensor(panels.shape, dtype, dense_strides(panels.shape), space=Space.SCRATCH)
         return [
             replace(filling(packed, panels.value, op.depth, panels.where), origins=op.origins),
             with_operand(op, roles.right, Access(packed, panels.indices)),

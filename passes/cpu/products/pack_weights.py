@@ -42,8 +42,7 @@ class PackWeights(GraphPass):
         if found is None or found[0].right.tensor not in constant:
             return [stage]
         roles, unit = found
-        width = unit.width(roles.extents[roles.vector].constant)
-        panels = panels_of(roles, stage.where, slowest_first(roles.depth, roles.left), width)
+        panels = panels_of(roles, unit, stage.where, slowest_first(roles.depth, roles.left))
         if any(extent.constant is None for extent in panels.shape):
             return [stage]
         packed = Tensor(panels.shape, roles.right.tensor.dtype, dense_strides(panels.shape))

@@ -1,4 +1,4 @@
-"""Fetches the next block of a streamed operand a little at a time, while this one is multiplied."""
+"""Fetches the next block of the right operand bit by bit, while this one is multiplied."""
 
 from __future__ import annotations
 

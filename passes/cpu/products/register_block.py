@@ -15,6 +15,7 @@ from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import Evaluator, given
 from npucc.passes.cpu.indices import at_lane
 from npucc.passes.cpu.points import Point
+from npucc.passes.cpu.products.instructions import GroupedMultiplyAdd, MultiplyAdd, feature_for
 from npucc.passes.cpu.products.matching import Product, outer_conditions
 from npucc.passes.cpu.stepping import Slot
 
@@ -49,19 +50,35 @@ class RegisterBlock:
             evaluator.indices.when(outer_conditions(last), lambda: self._prefetch(last))
         elif op.result.space is Space.GLOBAL:
             self._prefetch(op)
-        zero = evaluator.builder.constant((0.0,) * evaluator.lanes, op.result.dtype)
+        zero = evaluator.builder.constant((0,) * evaluator.lanes, op.result.dtype)
         return [zero] * len(self.points)
 
-    def step(self, at: Axes, sums: Sequence[Value]) -> list[Value]:
-        """Add one product to each sum. Only one broadcast element is live at a time."""
-        roles, earlier = self.product.roles, iter(sums)
-        streamed, broadcast = _placed(roles.right, at), _placed(roles.left, at)
-        vectors = [self._load(_placed(streamed, {roles.vector: v.at})) for v in self.vectors]
+    def step(self, at: Axes, present: Sequence[Index], sums: Sequence[Value]) -> list[Value]:
+        """Add one instruction's products to each sum. Only one row's factor is live at a time.
+
+        `at` runs through a group of the depth with `LANE`, and `present` bounds a ragged one.
+        """
+        roles, earlier, instruction = self.product.roles, iter(sums), self._instruction
+        left = _placed(roles.left, at)
+        right = _placed(roles.right, {position: at_lane(x, 0) for position, x in at.items()})
+        vectors = [
+            instruction.right(_placed(right, {roles.vector: slot.at}), present)
+            for slot in self.vectors
+        ]
         return [
-            self.evaluator.value(scalar.apply("fma", factor, vector, given(next(earlier))))
-            for factor in (self._load(_placed(broadcast, row)) for row in self.rows)
+            instruction.add(next(earlier), factor, vector)
+            for factor in (instruction.left(_placed(left, row), present) for row in self.rows)
             for vector in vectors
         ]
+
+    @cached_property
+    def _instruction(self) -> MultiplyAdd | GroupedMultiplyAdd:
+        unit, evaluator = self.product.unit, self.evaluator
+        if unit.k == 1:
+            return MultiplyAdd(evaluator)
+        is_native = feature_for(unit, evaluator.target) is not None
+        is_unsigned = self.product.roles.right.tensor.dtype.is_unsigned
+        return GroupedMultiplyAdd(evaluator, unit, is_native, is_unsigned)
 
     def finish(self, sums: Sequence[Value]) -> None:
         evaluator, op, last = self.evaluator, self.product.op, self.product.epilogue

@@ -1,4 +1,4 @@
-// RUN: npucc-opt %s --split-input-file --copy-operands | FileCheck %s
+// RUN: npucc-opt %s --split-input-file --copy-operands=target=x86-64-v3 | FileCheck %s
 
 !x = tensor<4x8xf32, {strides = affine_map<() -> (8, 1)>}>
 !w = tensor<16x4x3xf32, {strides = affine_map<() -> (12, 3, 1)>}>

@@ -1,0 +1,137 @@
+"""Emits one instruction of a matrix unit: the real one if the chip has it, or what it means."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch_mlir import ir
+
+from npucc.dialects import scalar
+from npucc.dialects.dot_products import DOT_PRODUCTS
+from npucc.dialects.dtypes import DType
+from npucc.dialects.hardware import MatrixUnit
+from npucc.dialects.index import Index, axis
+from npucc.dialects.targets import TARGETS, Target
+from npucc.dialects.tensor import Access
+from npucc.dialects.tile import TileKernel
+from npucc.passes.analysis.roles import product_of
+from npucc.passes.cpu import elements
+from npucc.passes.cpu.builder import Value
+from npucc.passes.cpu.evaluator import Evaluator, given
+from npucc.passes.cpu.indices import LANE
+from npucc.passes.cpu.memory import flat_access
+
+
+def feature_for(unit: MatrixUnit, target: Target) -> str | None:
+    """The feature that a dot product's instruction needs; None if plain code stands in for it."""
+    row, size = DOT_PRODUCTS.get(unit.name), target.core.vector_bytes
+    if row is None or target.plain_units or size not in row.intrinsics:
+        return None
+    widest = next(each for each in TARGETS.values() if each.chip == target.chip).core.vector_bytes
+    return row.features.get(target.chip) if size <= widest else None
+
+
+def features_used(kernel: TileKernel, target: Target) -> tuple[str, ...]:
+    """What the kernel's products need beyond the target's own features."""
+    units = (found[1] for op in kernel.ops if (found := product_of(op, target)))
+    needed = (feature_for(unit, target) for unit in units)
+    return tuple(sorted({feature for feature in needed if feature} - {*target.features}))
+
+
+@dataclass(frozen=True)
+class MultiplyAdd:
+    """A unit that takes one element of the depth at a time, in the type of its sums."""
+
+    evaluator: Evaluator
+
+    def left(self, access: Access, present: Sequence[Index]) -> Value:
+        """What all the lanes of a row share."""
+        return self.evaluator.memory.load(access, (), self.evaluator.lanes)
+
+    def right(self, access: Access, present: Sequence[Index]) -> Value:
+        """A vector of columns, which `access` runs through with `LANE`."""
+        return self.evaluator.memory.load(access, (), self.evaluator.lanes)
+
+    def add(self, sums: Value, left: Value, right: Value) -> Value:
+        return self.evaluator.value(scalar.apply("fma", given(left), given(right), given(sums)))
+
+
+@dataclass(frozen=True)
+class GroupedMultiplyAdd:
+    """A unit that takes a group of `k` elements of the depth in each lane.
+
+    `LANE` runs through the group in the left operand, and in `present`, which is negative for the
+    elements that a ragged group lacks. Both operands are zero there, since either may hold a NaN.
+    """
+
+    evaluator: Evaluator
+    unit: MatrixUnit
+    is_native: bool
+    is_right_unsigned: bool
+
+    def left(self, access: Access, present: Sequence[Index]) -> Value:
+        builder, k = self.evaluator.builder, self.unit.k
+        guarded = Access(access.tensor, access.indices, tuple(present))
+        group = self._as_words(builder.broadcast(self._load(guarded, k), k))
+        word = self._masked(builder.extract(group, 0), present)
+        return builder.broadcast(word, self.evaluator.lanes)
+
+    def right(self, access: Access, present: Sequence[Index]) -> Value:
+        count = self.evaluator.lanes * self.unit.k
+        first = access.address.substitute({LANE: Index.of(0)})
+        groups = self._load(flat_access(access.tensor, first + axis(LANE, count)), count)
+        return self._masked(self._as_words(groups), present)
+
+    def add(self, sums: Value, left: Value, right: Value) -> Value:
+        first, second = (right, left) if self.is_right_unsigned else (left, right)
+        return (self._native if self.is_native else self._plain)(sums, first, second)
+
+    def _load(self, access: Access, count: int) -> Value:
+        """The bits of `count` elements, each as wide as the unit's."""
+        raw = self.evaluator.memory.load_bits(access, (), count)
+        wanted = elements.stored_as(self.unit.operands)
+        if raw.dtype is wanted:
+            return raw
+        name = "arith.extui" if access.tensor.dtype.is_unsigned else "arith.extsi"
+        return self.evaluator.builder.elementwise(name, raw, dtype=wanted)
+
+    def _as_words(self, groups: Value) -> Value:
+        lanes = groups.lanes // self.unit.k
+        return self.evaluator.builder.pure("vector.bitcast", DType.I32, lanes, [groups])
+
+    def _masked(self, words: Value, present: Sequence[Index]) -> Value:
+        if not present:
+            return words
+        builder, dtype = self.evaluator.builder, elements.stored_as(self.unit.operands)
+        kept = builder.broadcast(self.evaluator.indices.holds(present), self.unit.k)
+        mask = self._as_words(builder.elementwise("arith.extsi", kept, dtype=dtype))
+        return builder.elementwise("arith.andi", words, builder.extract(mask, 0))
+
+    def _native(self, sums: Value, *words: Value) -> Value:
+        builder, unit, row = self.evaluator.builder, self.unit, DOT_PRODUCTS[self.unit.name]
+        operands = [sums] * row.accumulates + [
+            builder.pure("vector.bitcast", unit.operands, sums.lanes * unit.k, [each])
+            for each in words
+        ]
+        attributes = {
+            "intrin": ir.StringAttr.get(f"llvm.{row.intrinsics[sums.lanes * unit.sums.bytes]}"),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
+            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+        }
+        result = builder.pure("llvm.call_intrinsic", unit.sums, sums.lanes, operands, attributes)
+        return result if row.accumulates else builder.elementwise("arith.addi", sums, result)
+
+    def _plain(self, sums: Value, first: Value, second: Value) -> Value:
+        dtype, total = self.unit.operands, given(sums)
+
+        def member(words: Value, number: int, is_unsigned: bool) -> scalar.Scalar:
+            on_top, rest = given(words) << (32 - dtype.bits * (number + 1)), 32 - dtype.bits
+            if dtype.is_float:
+                return (on_top & -(2**rest)).bitcast(self.unit.sums)
+            return (on_top >> rest) & (2**dtype.bits - 1 if is_unsigned else -1)
+
+        for number in range(self.unit.k):
+            factors = member(first, number, self.unit.mixed_signs), member(second, number, False)
+            total = scalar.apply("fma", *factors, total)
+        return self.evaluator.value(total)

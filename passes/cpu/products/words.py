@@ -1,0 +1,51 @@
+"""Packs panels of narrow elements a whole group at a time, as one word."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from functools import reduce
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import ZERO, Index, at_best, conditions
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.dialects.tile import TileOp, filling
+from npucc.passes.cpu.memory import Memory
+
+_BITS = {1: DType.U8, 2: DType.U16, 4: DType.I32}
+
+
+def in_words(op: TileOp, memory: Memory) -> TileOp:
+    """The copy into panels with a word for each group, between new views of the same memory.
+
+    Its lanes are then columns, and an operand that lies the other way is transposed as words.
+    """
+    source, panels, where = op.term.detail, op.result, op.where
+    member, k, size = op.depth + panels.rank - 1, panels.shape[-1].hint, panels.dtype.bytes
+
+    def view(tensor: Tensor, shape: tuple[Index, ...], nbytes: int) -> Tensor:
+        new = Tensor(shape, _BITS[nbytes], dense_strides(shape), space=tensor.space)
+        memory.bases[new] = memory.bases[tensor]
+        return new
+
+    def at(index: Index, number: int) -> Index:
+        return index.substitute({member: Index.of(number)})
+
+    ragged = [condition for condition in where if member in condition.axes]
+    word = at(source.address, 0).exact_div(Index.of(k))
+    if not ragged and word is not None and source.address.stride(member) == 1:
+        value = scalar.read(view(source.tensor, (source.tensor.span // k,), size * k), [word])
+    else:
+        bits = view(source.tensor, (source.tensor.span,), size)
+
+        def shifted(number: int) -> Scalar:
+            guards = conditions(at(condition, number) for condition in ragged)
+            element = scalar.load(Access(bits, (at(source.address, number),), guards))
+            return element << 8 * size * number
+
+        value = reduce(operator.or_, map(shifted, range(k)))
+    anywhere = conditions(at_best(condition, [member]) or ZERO for condition in where)
+    words = view(panels, panels.shape[:-1], size * k)
+    return replace(filling(words, value, op.depth, anywhere), origins=op.origins)
