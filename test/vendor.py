@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from npucc.runtime.ascend.device_build import Toolchain, vendor_program
+from npucc.runtime.ascend.device_build import Toolchain, pipeline, vendor_program
 
 # With a version line in any other form, it is taken for an old one and is given no library.
 _HIVMC = f"""#!/bin/sh
@@ -21,9 +21,10 @@ exec {shutil.which("cp")} "$module" "$2"
 """
 
 # What is left for the last step, `hivmc`, once every instruction has become a library call.
-_LOWERED = {"pointer_cast", "get_block_idx", "set_mask_norm", "bitcast"}
+_LOWERED = {"pointer_cast", "get_block_idx", "get_sub_block_idx", "set_mask_norm", "bitcast"}
 _SYNCHRONIZING = {"set_flag", "wait_flag", "pipe_barrier"}
-_LIBRARIES = {"vector": "aiv", "cube": "aic"}
+_SYNCHRONIZING |= {"set_ffts_base_addr", "sync_block_set", "sync_block_wait"}
+_LIBRARIES = {"vector": ["aiv"], "cube": ["aic"], "mix": ["aic", "aiv"]}
 
 
 @functools.cache
@@ -69,10 +70,11 @@ def built(kernel) -> Verdict:
         text = Toolchain(fake_hivmc()).build(kernel).decode()
         unlowered = set(re.findall(r"hivm\.hir\.(\w+)", text)) - _LOWERED - _SYNCHRONIZING
         assert not unlowered, f"{kernel.name} is left with {unlowered}"
-        kind = _LIBRARIES[kernel.properties["core_type"]]
-        library = Path(re.search(rf'#hivm\.{kind}_bitcode<"(.*?)">', text)[1])
-        missing = {name for name in re.findall(r"call @(\w+)", text) if not _defines(library, name)}
-        assert not missing, f"{kernel.name} calls {missing}, which {library.name} lacks"
+        missing = set(re.findall(r"call @(\w+)", text))
+        for kind in _LIBRARIES[kernel.properties["core_type"]]:
+            library = Path(re.search(rf'#hivm\.{kind}_bitcode<"(.*?)">', text)[1])
+            missing = {name for name in missing if not _defines(library, name)}
+        assert not missing, f"{kernel.name} calls {missing}, which Huawei's library lacks"
         _verdicts[key] = Verdict("memref.store" in text)
     return _verdicts[key]
 
@@ -85,5 +87,5 @@ def accepted(kernel) -> Verdict:
     bits = 8 * min(max(kernel.properties["scratch_bytes"], 32), 192 * 1024)
     text, found = re.subn(r'("UB_SIZE", )\d+', rf"\g<1>{bits}", text)
     assert found == 1
-    optimize(text, "--optimize-hivm-pipeline")
+    optimize(text, pipeline(kernel))
     return built(kernel)

@@ -34,7 +34,14 @@ SCAN = {"sum": NUMBERS, "prod": NUMBERS}
 
 GATHER = frozenset({"f32", "i32"})
 
-MATMUL = frozenset({"f32", "f16", "bf16"})
+MATMUL = {"f32": "f32", "f16": "f32", "bf16": "f32", "i8": "i32"}
+"""What the cube multiplies, and the type of the sums."""
+
+BIAS = {"f32": {"f32", "f16"}, "i32": {"i32"}}
+"""What sums may start from."""
+
+FIXPIPE = {"f32": {"f32", "f16", "bf16"}, "i32": {"i32"}}
+"""What sums may be stored as. Narrower integers need a scale that Huawei's library never sets."""
 
 _TO_INTEGRAL = frozenset({"rint", "floor", "ceil", "trunc"})
 _NEAREST = frozenset({"rint"})

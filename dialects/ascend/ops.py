@@ -3,20 +3,23 @@
 A kernel is a function that every core runs. Its buffers are flat memrefs in a `Space`, and its
 operands are strided views of them. Loops and scalar arithmetic are `scf`, `arith` and `memref` ops.
 An op's last operand is the one that it writes.
+
+In a function whose `ascend.core_type` is "mix", a block of one cube core and two vector cores runs
+the kernel, and what the vector cores do is inside `each_half`.
 """
 
 # mypy: disable-error-code="call-arg, name-defined"
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Result
 
 from npucc.dialects.ascend import cube, instructions
-from npucc.dialects.ascend.chip import FRACTAL, Space
+from npucc.dialects.ascend.chip import BLOCK, FRACTAL, Space
 from npucc.dialects.context import context
 
 Problems = Iterator[str]
@@ -43,6 +46,15 @@ def element_bytes(value: ir.Value) -> int:
     return instructions.ELEMENT_BITS[element_of(value)] // 8
 
 
+def fractal_width(tile: ir.Value) -> int:
+    return instructions.per_block(element_of(tile)) if space_of(tile) == Space.L1 else FRACTAL
+
+
+def is_bias(tile: ir.Value) -> bool:
+    """Whether this is a whole buffer of one row, which L1 holds as it is and not in fractals."""
+    return shape_of(tile)[0] == 1 and not isinstance(tile.type.layout, ir.StridedLayoutAttr)
+
+
 def may_overrun_l0b(transposed_tile: ir.Value, n: int | ir.Value) -> bool:
     """Whether multiplying by `n` columns of this tile can go wrong. All of them never does."""
     if isinstance(n, ir.OpResult) and n.owner.name == "arith.constant":
@@ -55,6 +67,25 @@ def may_overrun_l0b(transposed_tile: ir.Value, n: int | ir.Value) -> bool:
 def broadcast_dims(source: ir.Value, destination: ir.Value) -> list[int]:
     pairs = zip(shape_of(source), shape_of(destination))
     return [dim for dim, (have, want) in enumerate(pairs) if have != want]
+
+
+def runs_on_cube(op: ir.OpView) -> bool:
+    return isinstance(op, LoadMatrix | Matmul | Fixpipe)
+
+
+def misplaced(op: ir.OpView, on_cube: bool) -> Problems:
+    """Huawei's compiler takes any op anywhere, and decides for itself which core runs it."""
+    parent, in_half = op.operation.parent, False
+    while parent is not None and parent.name != "func.func":
+        parent, in_half = parent.parent, in_half or parent.name == EachHalf.OPERATION_NAME
+    if parent is None or "ascend.core_type" not in parent.attributes:
+        return
+    core_type = parent.attributes["ascend.core_type"].value
+    if isinstance(op, EachHalf):
+        if in_half or core_type != "mix":
+            yield 'belongs on the cube\'s side of a "mix" kernel'
+    elif on_cube != (core_type != "vector" and not in_half):
+        yield f"runs only on a {'cube' if on_cube else 'vector'} core"
 
 
 def _in_space(space: Space, *values: ir.Value) -> Problems:
@@ -97,11 +128,24 @@ def _matrices(*values: ir.Value) -> Problems:
 
 def _in_fractals(*tiles: ir.Value) -> Problems:
     for tile in tiles:
-        rows, columns = shape_of(tile)
-        width = instructions.per_block(element_of(tile)) if space_of(tile) == Space.L1 else FRACTAL
+        (rows, columns), width = shape_of(tile), fractal_width(tile)
         is_view = isinstance(tile.type.layout, ir.StridedLayoutAttr)
         if is_view or not tile.type.has_static_shape or rows % FRACTAL or columns % width:
             yield f"needs a whole buffer of {FRACTAL}x{width} fractals, not {tile.type}"
+
+
+def _part_of_tile(part: ir.Value) -> Problems:
+    """A whole tile, or a subview of one that starts at a fractal's first column."""
+    if getattr(part.owner, "name", None) != "memref.subview":
+        yield from _in_fractals(part)
+        return
+    tile, attributes = part.owner.operands[0], part.owner.attributes
+    yield from _in_fractals(tile)
+    if set(attributes["static_strides"]) != {1}:
+        yield "needs adjacent rows and columns of its tile"
+    _, column = attributes["static_offsets"]
+    if not ir.ShapedType.is_dynamic_size(column) and column % fractal_width(tile):
+        yield f"needs a part of its tile that starts with a fractal, not at column {column}"
 
 
 def _contiguous_rows(matrix: ir.Value) -> Problems:
@@ -145,6 +189,8 @@ class Instruction(Ascend.Operation):
 
     def verify_invariants(self) -> bool:
         problem = next(self.problems(), None)
+        if problem is None and not isinstance(self, CoreId | DoubleBuffer | Bitcast):
+            problem = next(misplaced(self, runs_on_cube(self)), None)
         if problem is not None:
             self.location.emit_error(f"'{self.operation.name}' op {problem}")
         return problem is None
@@ -163,9 +209,24 @@ class VectorInstruction(Instruction):
 
 
 class CoreId(Instruction, name="core_id"):
-    """The number of the core that runs this."""
+    """The number of the core that runs this, or of its block in a "mix" kernel."""
 
     number: Result[Any]
+
+
+class EachHalf(Instruction, name="each_half", traits=[ir.NoTerminatorTrait]):
+    """Both vector cores of a block run the region, whose argument is 0 for one and 1 for the other.
+
+    Each has its own copy of every "ub" buffer, wherever that is allocated. Huawei's compiler puts
+    flags between the cube's and the vector cores' uses of one argument, unless both only read it,
+    so these happen in the order of the text. Nothing orders one vector core against the other.
+    """
+
+    body: ir.Region
+
+    def problems(self) -> Problems:
+        if [[str(each.type) for each in block.arguments] for block in self.body] != [["index"]]:
+            yield "needs one block, whose argument is an index"
 
 
 class DoubleBuffer(Instruction, name="double_buffer"):
@@ -198,7 +259,8 @@ class Transfer(Instruction):
             yield f'has no route from "{space_of(source)}" to "{space_of(destination)}"'
         if end is not Space.L1:
             yield from _same_shape(source, destination)
-        yield from _same_element(source, destination)
+        if start is not Space.ACCUMULATOR:
+            yield from _same_element(source, destination)
         if element_of(source) == "i1":
             yield "has no i1 form"
 
@@ -235,7 +297,11 @@ class Copy(Transfer, name="copy"):
 
 
 class LoadMatrix(Transfer, name="load_matrix"):
-    """DMA from global memory to the top left corner of a matrix in L1."""
+    """DMA from global memory to the top left corner of a tile in L1, or of a subview of one.
+
+    The rows may be any distance apart. Each one's last block is filled up with zeros, unless the
+    destination is a bias.
+    """
 
     source: Operand[ir.MemRefType]
     destination: Operand[ir.MemRefType]
@@ -243,13 +309,19 @@ class LoadMatrix(Transfer, name="load_matrix"):
     def problems(self) -> Problems:
         yield from self.route_problems(Space.GLOBAL, Space.L1)
         yield from _matrices(self.source, self.destination)
-        yield from _of_element(instructions.MATMUL, self.source)
-        yield from _in_fractals(self.destination)
         yield from _contiguous_rows(self.source)
+        if not is_bias(self.destination):
+            yield from _of_element(instructions.MATMUL, self.source)
+            yield from _part_of_tile(self.destination)
+        elif shape_of(self.destination)[1] % FRACTAL or shape_of(self.source)[0] != 1:
+            yield f"loads a bias as one row, into a multiple of {FRACTAL} columns"
 
 
 class Fixpipe(Transfer, name="fixpipe"):
-    """DMA from the cube's accumulator to global memory."""
+    """DMA from a part of the cube's accumulator to global memory, which may round to 16 bits.
+
+    With the unit attribute `relu`, it stores zero for what is negative.
+    """
 
     source: Operand[ir.MemRefType]
     destination: Operand[ir.MemRefType]
@@ -258,6 +330,11 @@ class Fixpipe(Transfer, name="fixpipe"):
         yield from self.route_problems(Space.ACCUMULATOR, Space.GLOBAL)
         yield from _matrices(self.source, self.destination)
         yield from _contiguous_rows(self.destination)
+        yield from _part_of_tile(self.source)
+        yield from _of_element(instructions.FIXPIPE, self.source)
+        sums, stored = element_of(self.source), element_of(self.destination)
+        if stored not in instructions.FIXPIPE[sums]:
+            yield f"has no conversion from {sums} to {stored}"
 
 
 class Unary(VectorInstruction, name="unary"):
@@ -402,9 +479,18 @@ class Scan(VectorInstruction, name="scan"):
         yield from _along(self.dim, self.source)
 
 
-class Matmul(Instruction, name="matmul"):
-    """Adds lhs[:m, :k] @ rhs[:k, :n] to the accumulator, which it first clears if `first`.
+class Product(NamedTuple):
+    lhs: ir.Value
+    rhs: ir.Value
+    n: ir.Value
+    bias: ir.Value | None
+    destination: ir.Value
 
+
+class Matmul(Instruction, name="matmul"):
+    """Adds lhs[:m, :k] @ rhs[:k, :n] to the accumulator.
+
+    If `first`, every row of the accumulator starts from the bias, or from zero if there is none.
     `transposed` says for each operand whether L1 holds its transpose. `m` and `n` may reach past
     what was loaded, so long as those rows and columns of the result are never stored.
     """
@@ -415,22 +501,49 @@ class Matmul(Instruction, name="matmul"):
     m: Operand[ir.IndexType]
     k: Operand[ir.IndexType]
     n: Operand[ir.IndexType]
+    bias: Operand[ir.MemRefType] | None
     destination: Operand[ir.MemRefType]
     transposed: ir.ArrayAttr
 
+    @property
+    def product(self) -> Product:
+        """Use this: the accessors by name need an `operandSegmentSizes`, which the op lacks."""
+        lhs, rhs, _, _, _, n, *bias, destination = self.operation.operands
+        return Product(lhs, rhs, n, bias[0] if bias else None, destination)
+
     def problems(self) -> Problems:
-        yield from _in_space(Space.L1, self.lhs, self.rhs)
-        yield from _in_space(Space.ACCUMULATOR, self.destination)
-        yield from _of_element(instructions.MATMUL, self.lhs)
-        yield from _of_element({"f32"}, self.destination)
-        yield from _same_element(self.lhs, self.rhs)
-        yield from _matrices(self.lhs, self.rhs, self.destination)
-        yield from _in_fractals(self.lhs, self.rhs, self.destination)
+        lhs, rhs, n, bias, sums = self.product
+        yield from _in_space(Space.L1, lhs, rhs)
+        yield from _in_space(Space.ACCUMULATOR, sums)
+        yield from _of_element(instructions.MATMUL, lhs)
+        yield from _of_element({instructions.MATMUL[element_of(lhs)]}, sums)
+        yield from _same_element(lhs, rhs)
+        yield from _matrices(lhs, rhs, sums)
+        yield from _in_fractals(lhs, rhs, sums)
         flip_lhs, flip_rhs = (flag.value for flag in self.transposed)
-        rows, columns = shape_of(self.lhs)[flip_lhs], shape_of(self.rhs)[not flip_rhs]
-        if shape_of(self.destination)[0] > rows:  # the library takes their number for m
+        rows, columns = shape_of(lhs)[flip_lhs], shape_of(rhs)[not flip_rhs]
+        if shape_of(sums)[0] > rows:  # the library takes their number for m
             yield "needs no more rows in its accumulator than in its left tile"
-        if not cube.fits_l0(max(rows, columns), element_bytes(self.lhs)):
+        if not cube.fits_l0(max(rows, columns), element_bytes(lhs)):
             yield f"overflows L0 with {max(rows, columns)} rows or columns in a tile"
-        if flip_rhs and may_overrun_l0b(self.rhs, self.n):
+        if flip_rhs and may_overrun_l0b(rhs, n):
             yield f"may overrun L0B unless n is all {columns} columns of its transposed tile"
+        if element_of(lhs) == "i8":  # the library turns these over in squares, and rounds n up
+            sides = [shape_of(lhs)[0], shape_of(sums)[0]] if flip_lhs else []
+            sides += [] if flip_rhs else [shape_of(rhs)[0], shape_of(sums)[1]]
+            if any(side % BLOCK for side in sides):
+                yield f"needs {BLOCK}x{BLOCK} squares of i8 where the depth runs down a tile"
+        if bias is not None:
+            if flip_lhs or flip_rhs:
+                yield "cannot transpose with a bias: Huawei's compiler would drop the transpose"
+            yield from _bias_problems(bias, columns, element_of(sums))
+
+
+def _bias_problems(bias: ir.Value, columns: int, sums: str) -> Problems:
+    yield from _in_space(Space.L1, bias)
+    if element_of(bias) not in instructions.BIAS[sums]:
+        yield f"takes no {element_of(bias)} bias for {sums} sums"
+    if shape_of(bias) != (1, columns) or not is_bias(bias):
+        yield f"needs a whole buffer of 1x{columns} for its bias"
+    if columns > cube.BIAS_COLUMNS:
+        yield f"overflows the bias table with more than {cube.BIAS_COLUMNS} columns"

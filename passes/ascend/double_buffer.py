@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes, nested_ops
+from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes, footprint, nested_ops
 from npucc.dialects.targets import Target
 from npucc.passes.base import Pass
+
+_OUTWARD = ops.Store | ops.Fixpipe
 
 
 @dataclass(frozen=True)
@@ -25,19 +28,34 @@ class DoubleBuffer(Pass):
           "ascend.double_buffer"(%tile)
           "ascend.load"(%x, %c0, %tile)
 
-    A buffer of more than a quarter of its memory, such as a whole long row, keeps one copy.
+    A buffer of more than a quarter of its memory, such as a whole long row, keeps one copy. The
+    cube's sums have a second copy if there is room, so that it need not wait for them to leave.
     """
 
     target: Target
 
     def run(self, module: ir.Module) -> None:
-        moved = [
-            allocation_of(op.source if isinstance(op, ops.Store) else op.destination)
-            for op in nested_ops(module.body)
-            if isinstance(op, ops.Load | ops.LoadMatrix | ops.Store)
-        ]
-        for buffer in dict.fromkeys(moved):
-            capacity = self.target.memory(ops.space_of(buffer) or "").capacity
-            if buffer.owner.parent.name == "scf.for" and 4 * buffer_bytes(buffer) <= capacity:
-                with ir.InsertionPoint.after(buffer.owner):
-                    ops.DoubleBuffer(buffer)
+        for function in module.body:
+            body = function.regions[0].blocks[0]
+            moved = [
+                allocation_of(op.source if isinstance(op, _OUTWARD) else op.destination)
+                for op in nested_ops(body)
+                if isinstance(op, ops.Load | ops.LoadMatrix | _OUTWARD)
+            ]
+            for buffer in dict.fromkeys(moved):
+                if _is_in_loop(buffer.owner) and self._has_room(buffer, body):
+                    with ir.InsertionPoint.after(buffer.owner):
+                        ops.DoubleBuffer(buffer)
+
+    def _has_room(self, buffer: ir.Value, body: ir.Block) -> bool:
+        space = Space(ops.space_of(buffer) or "")
+        capacity = self.target.memory(space).capacity
+        if space is Space.ACCUMULATOR:
+            return footprint(body)[space] + buffer_bytes(buffer) <= capacity
+        return 4 * buffer_bytes(buffer) <= capacity
+
+
+def _is_in_loop(op: ir.Operation) -> bool:
+    if op.parent.name == ops.EachHalf.OPERATION_NAME:
+        return _is_in_loop(op.parent)
+    return op.parent.name == "scf.for"

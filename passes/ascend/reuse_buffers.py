@@ -70,6 +70,8 @@ def _lives(body: ir.Block) -> list[_Life]:
                 lives[op.result] = _Life(op.result, blocks)
             elif isinstance(op, ops.DoubleBuffer):
                 lives.pop(op.buffer, None)
+            elif isinstance(op, ops.EachHalf):
+                touched |= visit([*blocks, op.body.blocks[0]])
             elif len(op.regions):
                 # What comes from outside a loop must survive all of its turns.
                 for buffer in visit([*blocks, op.regions[0].blocks[0]]):

@@ -48,6 +48,9 @@ class Device(Executor):
         statuses = [status for status in map(new_status, plan.kernels) if status is not None]
         self._status_address = card.allocate(max((each.nbytes for each in statuses), default=0))
         self._workspace = range(0)
+        self._scratch = self._allocate_scratch()
+        mixes = any(each.properties["core_type"] == "mix" for each in plan.kernels)
+        self._sync_address = card.sync_address() if mixes else 0
 
     def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
         plan, inputs = self.plan, len(self.plan.inputs)
@@ -77,6 +80,16 @@ class Device(Executor):
     ) -> Measurement:
         raise DeviceError("npucc profiles only on its simulator; on a card, use Huawei's msprof")
 
+    def _allocate_scratch(self) -> list[list[int]]:
+        """The addresses of each kernel's own workspaces. Kernels run in turn, so they share."""
+        offsets = [
+            _offsets(self.plan, kernel.properties.get("workspaces", ()))
+            for kernel in self.plan.kernels
+        ]
+        nbytes = max((each[-1] for each in offsets), default=0)
+        start = self._card.allocate(nbytes) if nbytes else 0
+        return [[start + offset for offset in each[:-1]] for each in offsets]
+
     def _reserve(self, buffers: Sequence[np.ndarray], arena_bytes: int) -> list[int]:
         """An address for each buffer, and then the arena's."""
         offsets = _offsets(self.plan, (data.nbytes for data in buffers))
@@ -99,8 +112,10 @@ class Device(Executor):
     def _start(self, index: int, addresses: list[int], sizes: Sequence[int]) -> None:
         """A kernel with checks is also waited for, since later ones may trust what it checked."""
         kernel, card = self.plan.kernels[index], self._card
-        cores = kernel.properties["cores"]
+        cores, addresses = kernel.properties["cores"], addresses + self._scratch[index]
         numbers = [sizes[position] for position in kernel.properties["size_arguments"]]
+        if kernel.properties["core_type"] == "mix":
+            numbers.append(self._sync_address)
         if (status := new_status(kernel)) is None:
             card.launch(self._functions[index], cores, addresses + numbers)
             return

@@ -18,7 +18,7 @@ _ALREADY_INITIALIZED = 100002
 _HUGE_PAGES_FIRST = 0
 _TO_DEVICE, _TO_HOST = 1, 2
 _MAGIC_OPTION = 2
-_MAGIC = {"vector": 0x41415246, "cube": 0x41494343}
+_MAGIC = {"vector": 0x41415246, "cube": 0x41494343, "mix": 0x43554245}
 
 
 class _LoadOption(ctypes.Structure):
@@ -38,6 +38,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "aclrtDestroyStream": [c_void_p],
     "aclrtFree": [c_void_p],
     "aclrtGetDeviceCount": [POINTER(c_uint32)],
+    "aclrtGetHardwareSyncAddr": [POINTER(c_void_p)],
     "aclrtGetSocName": [],
     "aclrtLaunchKernelWithHostArgs": [
         *(c_void_p, c_uint32, c_void_p, c_void_p),  # function, blocks, stream, configuration
@@ -99,6 +100,12 @@ class Card:
         self._call("aclrtBinaryGetFunction", binary, symbol.encode(), byref(function))
         return function
 
+    def sync_address(self) -> int:
+        """Where a cube core and its vector cores set their flags for each other."""
+        address = c_void_p()
+        self._call("aclrtGetHardwareSyncAddr", byref(address))
+        return address.value or 0
+
     def allocate(self, nbytes: int) -> int:
         address = c_void_p()
         self._call("aclrtMalloc", byref(address), max(nbytes, 1), _HUGE_PAGES_FIRST)
@@ -121,6 +128,7 @@ class Card:
         """Queue a kernel whose arguments are 8 bytes each. The runtime copies them at once.
 
         Blocks start as cores come free, so there may be more of them than the card has cores.
+        A block of a "mix" kernel is a cube core with its two vector cores.
         """
         packed = (c_uint64 * len(arguments))(*arguments)
         self._call(

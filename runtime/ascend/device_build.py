@@ -16,6 +16,16 @@ from npucc.runtime.plan import Kernel, Plan
 BINARY_FILE = "device.o"
 
 
+def pipeline(kernel: Kernel) -> str:
+    """The flag that has `bishengir-opt` lower this kernel.
+
+    A "mix" kernel has its workspaces and halves already. Left to its defaults, the pipeline would
+    halve each store again.
+    """
+    options = "=enable-auto-bind-sub-block=false disable-auto-cv-work-space-manage=true"
+    return "--optimize-hivm-pipeline" + (options if kernel.properties["core_type"] == "mix" else "")
+
+
 @dataclass(frozen=True)
 class Toolchain:
     """Huawei's compiler, around the CANN toolkit's `hivmc`, which does its last step."""
@@ -33,7 +43,7 @@ class Toolchain:
         with tempfile.TemporaryDirectory(prefix="npucc-") as folder:
             source, lowered, binary = (Path(folder, name) for name in ("k.mlir", "l.mlir", "k.o"))
             source.write_bytes(kernel.files["hivm.mlir"])
-            lowering = f"--hacc-append-device-spec=target={chip}", "--optimize-hivm-pipeline"
+            lowering = f"--hacc-append-device-spec=target={chip}", pipeline(kernel)
             self._run(kernel, "bishengir-opt", source, lowered, *lowering)
             linking = f"--target={chip}", "--enable-hivm-compile=false"
             self._run(kernel, "bishengir-compile", lowered, binary, *linking)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from npucc.dialects.ascend.chip import STATUS_WORDS
+from npucc.dialects.ascend.chip import STATUS_WORDS, VECTOR_CORES_PER_CUBE
 from npucc.runtime.errors import KernelError
 from npucc.runtime.plan import Kernel
 
@@ -11,7 +11,8 @@ def new_status(kernel: Kernel) -> np.ndarray | None:
     """The extra buffer that a kernel with checks takes."""
     if not kernel.properties["messages"]:
         return None
-    return np.zeros(kernel.properties["cores"] * STATUS_WORDS, np.int32)
+    per_block = VECTOR_CORES_PER_CUBE if kernel.properties["core_type"] == "mix" else 1
+    return np.zeros(kernel.properties["cores"] * per_block * STATUS_WORDS, np.int32)
 
 
 def raise_on_failure(kernel: Kernel, status: np.ndarray | None) -> None:

@@ -15,10 +15,10 @@ from npucc.runtime.executors import Executor
 from npucc.runtime.measurements import Measurement
 from npucc.runtime.plan import Kernel, Plan
 from npucc.runtime.simulator.interpreter import Interpreter
+from npucc.runtime.simulator.races import Core
 from npucc.runtime.simulator.repair import with_whole_columns
-from npucc.runtime.simulator.storage import Fault
+from npucc.runtime.simulator.storage import JUNK, Fault
 from npucc.runtime.simulator.timing import Clock
-from npucc.runtime.simulator.units import Core
 
 SOURCE = "ascend.mlir"
 """The kernel's file that the simulator runs, and whose lines its errors name."""
@@ -35,13 +35,16 @@ class SimulatedKernel:
         self, buffers: Sequence[np.ndarray], sizes: Sequence[int], clock: Clock | None = None
     ) -> Core:
         properties, status = self._kernel.properties, new_status(self._kernel)
+        workspaces = [np.full(n, JUNK, np.uint8) for n in properties.get("workspaces", ())]
+        undefined = range(len(buffers), len(buffers) + len(workspaces))
         arguments = [
             *buffers,
+            *workspaces,
             *([] if status is None else [status]),
             *(int(sizes[position]) for position in properties["size_arguments"]),
         ]
         with self._reporting():
-            traffic = self._interpreter.run(arguments, properties["cores"], clock)
+            traffic = self._interpreter.run(arguments, properties["cores"], clock, undefined)
         raise_on_failure(self._kernel, status)
         return traffic
 

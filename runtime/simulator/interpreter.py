@@ -11,11 +11,12 @@ import numpy as np
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import Chip, Space
-from npucc.dialects.ascend.footprint import claims
+from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Chip, Space
+from npucc.dialects.ascend.footprint import claims, nested_ops
+from npucc.runtime.simulator.races import Core
 from npucc.runtime.simulator.storage import ELEMENTS, Fault, Storage, View
 from npucc.runtime.simulator.timing import Clock
-from npucc.runtime.simulator.units import INSTRUCTIONS, Core
+from npucc.runtime.simulator.units import INSTRUCTIONS
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "arith.addi": operator.add,
@@ -56,16 +57,23 @@ def _place_of(op: ir.OpView) -> str:
 
 
 def _plain(attribute: ir.Attribute) -> Any:
+    if isinstance(attribute, ir.UnitAttr):
+        return True
     return list(map(_plain, attribute)) if isinstance(attribute, ir.ArrayAttr) else attribute.value
 
 
 class Interpreter:
-    """Keeps no handle on the IR, so any number of threads may run it."""
+    """Keeps no handle on the IR, so any number of threads may run it.
+
+    In a "mix" kernel, whatever names a "ub" buffer has a closure and a slot for each half.
+    """
 
     def __init__(self, function: ir.OpView) -> None:
         body = function.regions[0].blocks[0]
         _check_capacity(body)
-        self._slots: dict[ir.Value, int] = {}
+        self._is_mix = any(isinstance(op, ops.EachHalf) for op in nested_ops(body))
+        self._half: int | None = None
+        self._slots: dict[tuple[ir.Value, int | None], int] = {}
         self._initial: list[Any] = []
         self._allocations: dict[int, tuple[Space, tuple[int, ...], np.dtype]] = {}
         self._arguments = [
@@ -75,12 +83,23 @@ class Interpreter:
         self._actions = self._block(body)
         self._slots.clear()
 
-    def run(self, arguments: Sequence[Any], cores: int, clock: Clock | None = None) -> Core:
-        """Run each core in turn on flat arrays and sizes, and return the traffic."""
+    def run(
+        self,
+        arguments: Sequence[Any],
+        cores: int,
+        clock: Clock | None = None,
+        workspaces: range = range(0),
+    ) -> Core:
+        """Run each core or block in turn on flat arrays and sizes, and return the traffic.
+
+        `workspaces` are the positions of the arguments that start undefined.
+        """
         machine = _Machine(list(self._initial), Core(), clock)
         for slot, (dtype, argument) in enumerate(zip(self._arguments, arguments, strict=True)):
             machine.values[slot] = (
-                argument if dtype is None else Storage.over(argument, dtype).whole()
+                argument
+                if dtype is None
+                else Storage.over(argument, dtype, slot in workspaces).whole()
             )
         for slot, (space, shape, dtype) in self._allocations.items():
             strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
@@ -95,9 +114,10 @@ class Interpreter:
         return machine.core
 
     def _slot(self, value: ir.Value) -> int:
-        if value not in self._slots:
-            self._slots[value] = self._constant(None)
-        return self._slots[value]
+        key = value, self._half if self._is_mix and _is_unified(value) else None
+        if key not in self._slots:
+            self._slots[key] = self._constant(None)
+        return self._slots[key]
 
     def _constant(self, value: Any) -> int:
         self._initial.append(value)
@@ -106,7 +126,21 @@ class Interpreter:
     def _block(self, block: ir.Block) -> list[Action]:
         for argument in block.arguments:
             self._slot(argument)
-        return [action for op in block.operations if (action := self._action(op))]
+        return [action for op in block.operations for action in self._actions_of(op) if action]
+
+    def _actions_of(self, op: ir.OpView) -> list[Action | None]:
+        if not self._is_mix or self._half is not None:
+            return [self._action(op)]
+        if op.name in ("memref.load", "memref.store"):
+            raise Fault(f"{_place_of(op)}: only a vector core reads and writes single elements")
+        if not (isinstance(op, ops.EachHalf) or any(map(_is_unified, [*op.operands, *op.results]))):
+            return [self._action(op)]
+        actions: list[Action | None] = []
+        for half in range(VECTOR_CORES_PER_CUBE):
+            self._half = half
+            actions.append((action := self._action(op)) and _as_half(half, action))
+        self._half = None
+        return actions
 
     def _action(self, op: ir.OpView) -> Action | None:
         inputs = [self._slot(operand) for operand in op.operands]
@@ -124,6 +158,11 @@ class Interpreter:
             case "scf.for":
                 body = op.regions[0].blocks[0]
                 return _loop(inputs, self._slot(body.arguments[0]), self._block(body))
+            case "ascend.each_half":
+                body = op.regions[0].blocks[0]
+                half = self._half or 0
+                bounds = [self._constant(half), self._constant(half + 1)]
+                return _loop(bounds, self._slot(body.arguments[0]), self._block(body))
             case "scf.if":
                 return _branch(inputs[0], self._block(op.regions[0].blocks[0]))
             case "memref.alloc":
@@ -173,7 +212,7 @@ class Interpreter:
         name, place, execute = op.name, _place_of(op), INSTRUCTIONS[op.name]
         options = {
             key: _plain(op.attributes[key])
-            for key in ("function", "rounding", "dim", "transposed")
+            for key in ("function", "rounding", "dim", "transposed", "relu")
             if key in op.attributes
         }
         inputs += map(self._constant, options.values())
@@ -185,7 +224,7 @@ class Interpreter:
             try:
                 value = execute(machine.core, *operands)
             except Fault as fault:
-                raise Fault(f"{place}, core {machine.core.number}: {fault}") from None
+                raise Fault(f"{place}, {machine.core}: {fault}") from None
             if result >= 0:
                 values[result] = value
             if machine.clock:
@@ -207,6 +246,19 @@ def _check_capacity(body: ir.Block) -> None:
 
 def _dtype(value: ir.Value) -> np.dtype:
     return ELEMENTS[ops.element_of(value)]
+
+
+def _is_unified(value: ir.Value) -> bool:
+    return ops.space_of(value) == Space.UNIFIED
+
+
+def _as_half(half: int, action: Action) -> Action:
+    def act(machine: _Machine) -> None:
+        machine.core.half = half
+        action(machine)
+        machine.core.half = None
+
+    return act
 
 
 def _bitcast(dtype: np.dtype) -> Callable[[View], View]:

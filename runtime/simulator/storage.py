@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from npucc.dialects.ascend.chip import BLOCK, Space
+from npucc.dialects.ascend.chip import BLOCK, FRACTAL, Space
 
 ELEMENTS: dict[str, np.dtype] = {
     "i1": np.dtype(np.bool_),
@@ -33,13 +33,14 @@ class Fault(Exception):
 class Storage:
     """One buffer.
 
-    `marks` has a byte for each element. On chip it says whether the element is defined; in global
-    memory it is one more than the number of the core that wrote it.
+    `marks` has an entry for each element. On chip it says whether the element is defined; in global
+    memory it says who has used it, as races.py lays down.
     """
 
     space: Space
     data: np.ndarray
     marks: np.ndarray
+    is_workspace: bool = False
     _views: dict[Any, "View"] = field(default_factory=dict)
 
     @staticmethod
@@ -48,9 +49,9 @@ class Storage:
         return Storage(space, junk.view(dtype), np.zeros(length, np.bool_))
 
     @staticmethod
-    def over(memory: np.ndarray, dtype: np.dtype) -> "Storage":
+    def over(memory: np.ndarray, dtype: np.dtype, is_workspace: bool = False) -> "Storage":
         data = memory.view(dtype)
-        return Storage(Space.GLOBAL, data, np.zeros(data.size, np.uint8))
+        return Storage(Space.GLOBAL, data, np.zeros(data.size, np.uint16), is_workspace)
 
     def view(
         self, dtype: np.dtype, offset: int, sizes: Sequence[int], strides: Sequence[int]
@@ -107,6 +108,17 @@ class View:
                 self._check_alignment(self.offset - padding, self.sizes, self.strides)
                 self._aligned = not padding
         return self.access()
+
+    def corner(self, rows: int, columns: int) -> "View":
+        """The first rows and columns of a part of a tile in L1 or L0C, which starts a fractal."""
+        width = BLOCK // self.dtype.itemsize if self.storage.space is Space.L1 else FRACTAL
+        pitch = self.strides[0]
+        if self.offset % width:
+            raise Fault(f"misaligned: {self} starts inside a fractal")
+        room = self.sizes[0], min(-(-self.sizes[1] // width) * width, pitch - self.offset % pitch)
+        if rows > room[0] or columns > room[1]:
+            raise Fault(f"out of bounds: {self} holds no {rows}x{columns} matrix")
+        return self.storage.view(self.dtype, self.offset, (rows, columns), self.strides)
 
     def _window(self, flat: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if 0 in self.sizes:

@@ -6,24 +6,15 @@ read by the scalar unit. So it is with the rows and columns of a product on the 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.chip import BLOCK, Space
+from npucc.runtime.simulator.races import Core, note_read, note_write
 from npucc.runtime.simulator.storage import Fault, View
 
 Operand = View | np.generic
-
-
-@dataclass
-class Core:
-    """The core that is running, and the traffic of all that have run so far."""
-
-    number: int = 0
-    bytes_read: int = 0
-    bytes_written: int = 0
 
 
 def _divide(lhs: np.ndarray, rhs: Any, out: np.ndarray) -> None:
@@ -72,31 +63,35 @@ def _require_defined(defined: np.ndarray, view: View) -> None:
         raise Fault(f"read of uninitialized scratchpad: element {where} of {view} is undefined")
 
 
-def _require_exclusive(core: Core, writers: np.ndarray, deed: str) -> None:
-    if writers.any() and (others := writers[(writers != 0) & (writers != core.number + 1)]).size:
-        raise Fault(f"race: it {deed} a byte that core {others[0] - 1} wrote")
+def _fetch(core: Core, source: View) -> np.ndarray:
+    values, marks = source.rows()
+    note_read(core, source, marks)
+    core.bytes_read += values.nbytes
+    return values
 
 
 def load(core: Core, source: View, padding: int, destination: View) -> None:
-    (values, writers), (out, defined) = source.rows(), destination.rows(padding=padding)
-    _require_exclusive(core, writers, "reads")
+    values, (out, defined) = _fetch(core, source), destination.rows(padding=padding)
     out[...], defined[...] = values, True
-    core.bytes_read += values.nbytes
 
 
 def load_matrix(core: Core, source: View, destination: View) -> None:
-    if any(size > room for size, room in zip(source.sizes, destination.sizes)):
-        raise Fault(f"out of bounds: {source} is larger than {destination}")
-    corner = destination.storage.view(source.dtype, 0, source.sizes, destination.strides)
-    load(core, source, 0, corner)
+    (rows, columns), is_bias = source.sizes, destination.storage.data.size == destination.strides[0]
+    width = 1 if is_bias else BLOCK // source.dtype.itemsize
+    out, defined = destination.corner(rows, -(-columns // width) * width).access()
+    out[:, :columns], out[:, columns:], defined[...] = _fetch(core, source), 0, True
 
 
-def store(core: Core, source: View, destination: View) -> None:
-    (values, defined), (out, writers) = source.rows(), destination.rows()
+def store(core: Core, source: View, destination: View, relu: bool = False) -> None:
+    (values, defined), (out, marks) = source.rows(), destination.rows()
     _require_defined(defined, source)
-    _require_exclusive(core, writers, "writes")
-    out[...], writers[...] = values, core.number + 1
+    note_write(core, marks)
+    out[...] = np.maximum(values, 0) if relu else values
     core.bytes_written += out.nbytes
+
+
+def fixpipe(core: Core, source: View, destination: View, relu: bool = False) -> None:
+    store(core, source.corner(*destination.sizes), destination, relu)
 
 
 def copy(_: Core, source: Operand, destination: View) -> None:
@@ -189,17 +184,9 @@ def scan(_: Core, source: View, destination: View, function: str, dim: int) -> N
     defined[...] = np.logical_and.accumulate(known, dim)
 
 
-def matmul(
-    _: Core,
-    lhs: View,
-    rhs: View,
-    first: bool,
-    m: int,
-    k: int,
-    n: int,
-    destination: View,
-    transposed: list[bool],
-) -> None:
+def matmul(_: Core, lhs: View, rhs: View, first: bool, m: int, k: int, n: int, *rest: Any) -> None:
+    *bias, destination, transposed = rest
+
     def corner(view: View, rows: int, columns: int, flip: bool) -> tuple[np.ndarray, np.ndarray]:
         values, known = (array.T if flip else array for array in view.rows())
         if not (0 < rows <= values.shape[0] and 0 < columns <= values.shape[1]):
@@ -209,20 +196,26 @@ def matmul(
     left, left_known = corner(lhs, m, k, transposed[0])
     right, right_known = corner(rhs, k, n, transposed[1])
     out, defined = corner(destination, m, n, False)
-    known = np.outer(left_known.all(1), right_known.all(0))
-    product = left.astype(np.float32, copy=False) @ right.astype(np.float32, copy=False)
     if first:
-        out[...], defined[...] = product, known
-    else:
-        out += product
-        defined &= known
+        destination.storage.marks.fill(False)  # the library works on all the accumulator's rows
+        out[...], defined[...] = corner(bias[0], 1, n, False) if bias else (0, True)
+    out += (_widened(left) @ _widened(right)).astype(out.dtype, copy=False)
+    if not (left_known.all() and right_known.all()):
+        defined &= np.outer(left_known.all(1), right_known.all(0))
+
+
+def _widened(matrix: np.ndarray) -> np.ndarray:
+    """As a type that BLAS multiplies. In float64, sums of products of bytes are exact."""
+    return matrix.astype(np.float64 if matrix.dtype == np.int8 else np.float32, copy=False)
 
 
 def read_element(core: Core, view: View, position: int) -> Any:
     values, marks = view.access()
     _require_inside(view, position)
     if view.storage.space is Space.GLOBAL:
-        _require_exclusive(core, marks[position : position + 1], "reads")
+        note_read(core, view, marks[position : position + 1])
+        if marks[position]:
+            raise Fault("race: the scalar unit's cache misses what DMA has written in this kernel")
         core.bytes_read += values.itemsize
     elif not marks[position]:
         raise Fault(f"read of uninitialized scratchpad: element {position} of {view} is undefined")
@@ -246,7 +239,7 @@ INSTRUCTIONS: dict[str, Callable[..., Any]] = {
     "ascend.load": load,
     "ascend.load_matrix": load_matrix,
     "ascend.store": store,
-    "ascend.fixpipe": store,
+    "ascend.fixpipe": fixpipe,
     "ascend.copy": copy,
     "ascend.broadcast": copy,
     "ascend.unary": unary,

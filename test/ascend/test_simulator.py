@@ -147,7 +147,7 @@ def product(k=4, n=4, stored=4):
         f"%a = memref.alloc() : {tile}  %c = memref.alloc() : {total}  %t = arith.constant true",
         *(f"%{name} = arith.constant {size} : index" for name, size in zip("mkn", (4, k, n))),
         "%from = " + cast.format("%x", 4, GLOBAL, source),
-        "%part = " + cast.format("%c", stored, total, corner),
+        f"%part = memref.subview %c[0, 0] [4, {stored}] [1, 1] : {total} to {corner}",
         "%to = " + cast.format("%y", stored, GLOBAL, result),
         f'"ascend.load_matrix"(%from, %a) : ({source}, {tile}) -> ()',
         '"ascend.matmul"(%a, %a, %t, %m, %k, %n, %c) {transposed = [false, true]}',
@@ -163,7 +163,7 @@ def test_the_cube_may_compute_undefined_columns_that_are_never_stored():
     np.testing.assert_allclose(y, x @ x.T, rtol=1e-6)
 
 
-@pytest.mark.parametrize("sizes", [{"n": 16, "stored": 5}, {"k": 5}], ids=str)
+@pytest.mark.parametrize("sizes", [{"n": 16, "stored": 5}, {"k": 9}], ids=str)
 def test_storing_a_product_of_undefined_elements_stops(sizes):
     assert "'ascend.fixpipe' on line 13, core 0: read of uninit" in fault_of(*product(**sizes))
 

@@ -14,11 +14,13 @@ import numpy as np
 
 INVALID = 100000
 STREAM = 0x7000_0000_0040
+SYNC_ADDRESS = 0x6000_0000_0080
 P = c_void_p
 
 PROTOTYPES = {
     "aclInit": [P],
     "aclrtGetDeviceCount": [P],
+    "aclrtGetHardwareSyncAddr": [P],
     "aclrtSetDevice": [c_int],
     "aclrtResetDevice": [c_int],
     "aclrtCreateStream": [P],
@@ -72,6 +74,9 @@ class FakeAcl:
 
     def _aclrtGetDeviceCount(self, count):
         c_uint32.from_address(count).value = self.cards
+
+    def _aclrtGetHardwareSyncAddr(self, address):
+        P.from_address(address).value = SYNC_ADDRESS
 
     def _aclrtSetDevice(self, device):
         assert 0 <= device < self.cards

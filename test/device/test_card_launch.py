@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import vendor
-from fake_acl import FakeAcl
+from fake_acl import SYNC_ADDRESS, FakeAcl
 
 import npucc
 from npucc.dialects.ascend.chip import CHIPS
@@ -105,6 +105,23 @@ def test_call_sequence(fake):
         *("aclrtSynchronizeStream", "aclrtMemcpy", "aclrtResetDevice"),
     ]
     assert fake.selections == 1
+
+
+def test_a_mix_kernel_gets_workspaces_a_status_for_each_half_and_the_sync_address(fake):
+    def mixed(fake, code, blocks, words):
+        x, y, first, second, status, length, sync_address = words
+        assert (blocks, length, sync_address) == (24, 2, SYNC_ADDRESS)
+        assert second >= first + 100 + 32 and second % 32 == 0
+        fake.memory(first, 100)[:], fake.memory(second, 4096)[:] = 1, 2
+        fake.memory(status, 48 * 32).view(np.int32)[47 * 8] = 1
+
+    mix = kernel("mixed", "mix", 24, ["the last half failed"])
+    mix = replace(mix, properties=mix.properties | {"workspaces": [100, 4096]})
+    fake.run_kernel = mixed
+    device = load(replace(PLAN, kernels=(mix,), launches=(Launch(0, (0,), (3,)),)))
+    assert fake.magics == [b"CUBE"]
+    with pytest.raises(KernelError, match="the last half failed"):
+        call(device, [1, 2])
 
 
 def test_sizes_may_change_between_calls(fake):
