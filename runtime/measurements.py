@@ -1,7 +1,10 @@
 """What an executor reports of one launch, for the profiler."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from npucc.runtime.plan import Layout
 
 
 @dataclass(frozen=True)
@@ -24,4 +27,15 @@ class Measurement:
     bytes_written: int
     limit: str
     estimated: bool
-    events: Sequence[Event] = ()
+    events: Iterable[Event] = ()
+    roofline: float | None = None
+    """The microseconds that its least traffic, or else its multiply-adds, take at the peak rate."""
+    multiply_adds: int = 0
+
+
+@runtime_checkable
+class Estimator(Protocol):
+    """An executor that can say what a call costs without making it."""
+
+    def estimate(self, layout: Layout) -> Iterable[Measurement]:
+        """One for each launch of the plan, in order."""

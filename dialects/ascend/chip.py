@@ -1,5 +1,7 @@
-"""The chips with the 910B's cores, `dav-c220`. docs/ascend.md gives the source of each figure."""
+"""The chips with the 910B's cores, `dav-c220`. docs/ascend-timing.md gives each figure's source."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -20,6 +22,35 @@ VECTOR_CORES_PER_CUBE = 2
 STATUS_WORDS = BLOCK // 4
 """The int32 words of a kernel's status that each core stores: a block, so that none is shared."""
 
+L2 = "l2"
+"""The cache that all cores share, through which every access to global memory goes."""
+
+SECTOR = 128
+"""Bytes that a DMA moves of each separate run, however short that is."""
+
+DMA_LATENCY = 497
+"""Cycles from the end of a DMA's turn on its pipe until whatever waits for it may start."""
+
+FLAG_LATENCY = DMA_LATENCY
+"""Cycles for a flag to pass between the cube core and the vector cores of a block."""
+
+STEP_CYCLES = 300
+"""What the scheduler allows for starting one op on one tile."""
+
+FEEDS = 256, 128
+"""Bytes a cycle from L1 to L0A and to L0B. One pipe does both in turn."""
+
+
+def cube_cycles(element_bytes: int) -> int:
+    """For one step, which multiplies two fractals that are a block deep."""
+    return 2 if element_bytes == 4 else 1
+
+
+def start_cycles(cores: int, loaded: float = math.inf) -> float:
+    """From a launch until the first load is under way, if each core loads so many bytes in all."""
+    small, large = 882 + 15.9 * cores, 1575 + 32.7 * cores
+    return 300 + small + (large - small) * min(1, loaded / 25_000) - DMA_LATENCY
+
 
 class Space(StrEnum):
     """A memory. Each is the memory space of a memref."""
@@ -31,15 +62,53 @@ class Space(StrEnum):
 
 
 @dataclass(frozen=True)
+class Bandwidths:
+    """In GB/s, as measured on a chip at this clock."""
+
+    megahertz: int
+    hbm: float
+    """For all cores together."""
+    links: Mapping[tuple[str, str], float]
+    """For one core, while the others leave it room."""
+
+
+_910B1 = Bandwidths(
+    megahertz=1850,
+    hbm=1617,
+    links={
+        (GLOBAL, Space.UNIFIED): 100.9,
+        (L2, Space.UNIFIED): 137,
+        (Space.UNIFIED, L2): 93,
+        (GLOBAL, Space.L1): 135,
+        (L2, Space.L1): 110 * 1.85,
+        (Space.ACCUMULATOR, L2): 70,
+    },
+)
+_910B4 = Bandwidths(
+    megahertz=1500,
+    hbm=1060,
+    links={
+        (GLOBAL, Space.UNIFIED): 64.4,
+        (L2, Space.UNIFIED): 87.4,
+        (Space.UNIFIED, L2): 64.8,
+        (GLOBAL, Space.L1): 82.5,
+        (L2, Space.L1): 110 * 1.5,
+        (Space.ACCUMULATOR, L2): 46.7,
+    },
+)
+
+
+@dataclass(frozen=True)
 class Chip:
     """All that sets one chip apart. Each runs the kernels of any other."""
 
     cube_cores: int
     megahertz: int
+    l2_mebibytes: int = 192
     built_as: str = ""
     """Its twin, if Huawei's compiler does not know it."""
 
-    memories = (
+    in_each_core = (
         Memory(Space.UNIFIED, 192 * KIB, BLOCK, copies=2),
         Memory(Space.L1, 512 * KIB, BLOCK, copies=2),
         Memory("l0ab", 64 * KIB, BLOCK, copies=2),  # each of L0A and L0B
@@ -48,7 +117,7 @@ class Chip:
 
     @classmethod
     def capacity(cls, memory: str) -> int:
-        return next(each.capacity for each in cls.memories if each.name == memory)
+        return next(each.capacity for each in cls.in_each_core if each.name == memory)
 
     @property
     def kinds(self) -> tuple[Core, ...]:
@@ -57,12 +126,36 @@ class Chip:
         return vector, Core("cube", self.cube_cores)
 
     @property
+    def l2(self) -> Memory:
+        """Given whole, since what one core has read is there for all."""
+        return Memory(L2, self.l2_mebibytes * KIB * KIB, spills=True)
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        return *self.in_each_core, self.l2
+
+    @property
+    def _measured(self) -> Bandwidths:
+        return _910B4 if self.megahertz == _910B4.megahertz else _910B1
+
+    @property
+    def hbm_bytes_per_cycle(self) -> float:
+        return self._measured.hbm * 1e3 / self.megahertz
+
+    def rate(self, source: str, destination: str) -> float:
+        """Bytes a cycle for one core alone. All stores go to L2, which writes them back."""
+        ends = source, L2 if destination == GLOBAL else destination
+        return self._measured.links[ends] * 1e3 / self._measured.megahertz
+
+    @property
     def links(self) -> tuple[Link, ...]:
-        cube = 1.6e12 / (self.megahertz * 1e6) / self.cube_cores
-        vector = cube / VECTOR_CORES_PER_CUBE
-        return (
-            *(Link(GLOBAL, Space.UNIFIED, vector), Link(Space.UNIFIED, GLOBAL, vector)),
-            *(Link(GLOBAL, Space.L1, cube), Link(Space.ACCUMULATOR, GLOBAL, cube)),
+        vector, cube = self.kinds
+        sides = (vector, Space.UNIFIED, Space.UNIFIED), (cube, Space.L1, Space.ACCUMULATOR)
+        return tuple(
+            Link(start, end, min(self.rate(start, end), share))
+            for kind, loaded, stored in sides
+            for far, share in ((GLOBAL, self.hbm_bytes_per_cycle / kind.count), (L2, math.inf))
+            for start, end in ((far, loaded), (stored, far))
         )
 
     @property
@@ -70,15 +163,19 @@ class Chip:
         return tuple(
             MatrixUnit(
                 *("mmad", "cube", dtype, DType.F32, FRACTAL, FRACTAL, BLOCK // dtype.bytes),
-                cycles=dtype.bytes // 2,
+                cycles=cube_cycles(dtype.bytes),
                 operands_in=Space.L1,
                 sums_in=Space.ACCUMULATOR,
-                feed_bytes_per_cycle=256,
+                feed_bytes_per_cycle=2 / sum(1 / feed for feed in FEEDS),
                 deepest=512,
                 flat=True,
             )
             for dtype in (DType.F16, DType.BF16, DType.F32)
         )
+
+    def launch_cycles(self, cores: int) -> int:
+        """What a kernel takes beyond its work: the start, and a wait for a load and a store."""
+        return round(start_cycles(cores) + 2 * DMA_LATENCY)
 
 
 CHIPS = {
@@ -86,10 +183,10 @@ CHIPS = {
     "Ascend910B2": Chip(24, 1800),
     "Ascend910B2C": Chip(24, 1800),
     "Ascend910B3": Chip(20, 1800),
-    "Ascend910B4": Chip(20, 1500),
-    "Ascend910B4-1": Chip(20, 1500),
-    "Ascend910_9362": Chip(20, 1500),
-    "Ascend910_9363": Chip(20, 1500, built_as="Ascend910_9362"),
+    "Ascend910B4": Chip(20, 1500, 96),
+    "Ascend910B4-1": Chip(20, 1500, 168),
+    "Ascend910_9362": Chip(20, 1500, 168),
+    "Ascend910_9363": Chip(20, 1500, 168, built_as="Ascend910_9362"),
     "Ascend910_9372": Chip(20, 1800),
     "Ascend910_9381": Chip(24, 1800),
     "Ascend910_9382": Chip(24, 1800),

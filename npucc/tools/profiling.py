@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npucc.program import Program
-from npucc.runtime.measurements import Measurement
+from npucc.runtime.measurements import Estimator, Measurement
 from npucc.runtime.plan import Launch
 from npucc.runtime.progress import Progress, silently
 from npucc.tools.call_memory import CallMemory
@@ -43,12 +43,22 @@ class Profile:
     def estimated(self) -> bool:
         return any(each.measurement.estimated for each in self.launches)
 
+    @property
+    def roofline(self) -> float | None:
+        """The sum of the launches' own, if the target has a model of its limits."""
+        known = [x for each in self.launches if (x := each.measurement.roofline) is not None]
+        return sum(known) if known else None
+
     def __str__(self) -> str:
-        header = ["kernel", "us", "share", "moved", "of least", "limit", "ops"]
+        def roofline(of: Profile | Measurement, form: str) -> list[str]:
+            return [] if of.roofline is None else [form.format(of.roofline)]
+
+        numeric = ["us", *roofline(self, "roofline"), "share", "moved", "of least"]
         rows = [
             [
                 each.name,
                 f"{each.measurement.microseconds:.1f}",
+                *roofline(each.measurement, "{:.1f}"),
                 f"{each.measurement.microseconds / (self.microseconds or 1):.1%}",
                 byte_count(each.moved_bytes),
                 f"{each.moved_bytes / each.least_bytes:.2f}x" if each.least_bytes else "",
@@ -59,7 +69,8 @@ class Profile:
         ]
         source = "estimated by the simulator" if self.estimated else "measured"
         total = f"{self.microseconds:.1f} us in {len(rows)} launches on {self.target}, {source}"
-        return f"{table(header, rows, numeric=header[1:5])}\n{total}"
+        lines = table(["kernel", *numeric, "limit", "ops"], rows, numeric=numeric), total
+        return "\n".join([*lines, *roofline(self, "{:.1f} us if each ran at its roofline")])
 
     def as_json(self) -> dict[str, Any]:
         kernels = [
@@ -70,11 +81,17 @@ class Profile:
                 "bytes_read": int(each.measurement.bytes_read),
                 "bytes_written": int(each.measurement.bytes_written),
                 "least_bytes": each.least_bytes,
+                "roofline_microseconds": each.measurement.roofline,
+                "multiply_adds": each.measurement.multiply_adds,
                 "limit": each.measurement.limit,
             }
             for each in self.launches
         ]
-        totals = {"microseconds": float(self.microseconds), "estimated": self.estimated}
+        totals = {
+            "microseconds": float(self.microseconds),
+            "roofline_microseconds": self.roofline,
+            "estimated": self.estimated,
+        }
         return {"target": self.target, **totals, "kernels": kernels}
 
     def as_trace(self) -> dict[str, Any]:
@@ -118,24 +135,32 @@ def profile(
     kwargs: Mapping[str, Any] | None = None,
     progress: Progress = silently,
 ) -> Profile:
-    """Measure each launch in its place in the graph: the median over runs, or one simulation."""
+    """Measure each launch in its place in the graph: the median over runs, or an estimate."""
     plan, memory = program.plan, CallMemory(program, args, kwargs or {})
+    layout, launches = memory.layout, []
+    if isinstance(program.executor, Estimator):
+        measurements = program.executor.estimate(layout)
+        measured = list(zip(progress(plan.launches, "profiling"), measurements, strict=True))
+    else:
+        measured = list(zip(plan.launches, _medians(program, memory, progress), strict=True))
+    for launch, measurement in measured:
+        kernel = plan.kernels[launch.kernel]
+        least = kernel.least_traffic(
+            [layout.nbytes[each] for each in launch.buffers], layout.values
+        )
+        launches.append(ProfiledLaunch(kernel.name, launch, measurement, sum(least)))
+    return Profile(plan.target, launches)
 
+
+def _medians(program: Program, memory: CallMemory, progress: Progress) -> list[Measurement]:
     def run(launches: Any) -> list[Measurement]:
         sizes, measure = memory.layout.sizes, program.executor.measure
         return [measure(launch.kernel, memory.buffers(launch), sizes) for launch in launches]
 
-    runs = [run(progress(plan.launches, "profiling"))]
+    runs = [run(progress(program.plan.launches, "profiling"))]
     if not any(measurement.estimated for measurement in runs[0]):
         deadline = time.monotonic() + _SECONDS
         while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.monotonic() < deadline):
-            runs.append(run(plan.launches))
-    launches = []
-    for launch, samples in zip(plan.launches, zip(*runs)):
-        median = sorted(samples, key=lambda sample: sample.microseconds)[len(samples) // 2]
-        kernel, layout = plan.kernels[launch.kernel], memory.layout
-        least = kernel.least_traffic(
-            [layout.nbytes[each] for each in launch.buffers], layout.values
-        )
-        launches.append(ProfiledLaunch(kernel.name, launch, median, sum(least)))
-    return Profile(plan.target, launches)
+            runs.append(run(program.plan.launches))
+    by_time = (sorted(samples, key=lambda each: each.microseconds) for samples in zip(*runs))
+    return [samples[len(samples) // 2] for samples in by_time]

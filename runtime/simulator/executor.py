@@ -3,22 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache, cached_property
 
 import numpy as np
 from torch_mlir import ir
 
+from npucc.dialects.ascend.chip import CHIPS
 from npucc.dialects.ascend.ops import ascend_context
 from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import SimulatorError
 from npucc.runtime.executors import Executor
 from npucc.runtime.measurements import Measurement
-from npucc.runtime.plan import Kernel, Plan
+from npucc.runtime.plan import Kernel, Layout, Plan
+from npucc.runtime.simulator.cache import Argument, Cache
 from npucc.runtime.simulator.interpreter import Interpreter
 from npucc.runtime.simulator.races import Core
 from npucc.runtime.simulator.repair import with_whole_columns
 from npucc.runtime.simulator.storage import JUNK, Fault
-from npucc.runtime.simulator.timing import Clock
+from npucc.runtime.simulator.timing import estimate
+from npucc.runtime.simulator.tracing import Tracer
 
 SOURCE = "ascend.mlir"
 """The kernel's file that the simulator runs, and whose lines its errors name."""
@@ -27,13 +31,18 @@ SOURCE = "ascend.mlir"
 class SimulatedKernel:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        with self._reporting(), ascend_context():
-            module = ir.Module.parse(kernel.files[SOURCE].decode())
-            self._interpreter = Interpreter(module.body.operations[0])
 
-    def run(
-        self, buffers: Sequence[np.ndarray], sizes: Sequence[int], clock: Clock | None = None
-    ) -> Core:
+    @cached_property
+    def _interpreter(self) -> Interpreter:
+        with self._function() as function:
+            return Interpreter(function)
+
+    @cached_property
+    def _tracer(self) -> Tracer:
+        with self._function() as function:
+            return Tracer(function)
+
+    def run(self, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> Core:
         properties, status = self._kernel.properties, new_status(self._kernel)
         workspaces = [np.full(n, JUNK, np.uint8) for n in properties.get("workspaces", ())]
         undefined = range(len(buffers), len(buffers) + len(workspaces))
@@ -41,16 +50,29 @@ class SimulatedKernel:
             *buffers,
             *workspaces,
             *([] if status is None else [status]),
-            *(int(sizes[position]) for position in properties["size_arguments"]),
+            *self._sizes(sizes),
         ]
         with self._reporting():
-            traffic = self._interpreter.run(arguments, properties["cores"], clock, undefined)
+            traffic = self._interpreter.run(arguments, properties["cores"], undefined)
         raise_on_failure(self._kernel, status)
         return traffic
 
     def measure(self, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> Measurement:
-        clock = Clock(self._kernel.properties["megahertz"], self._kernel.properties["core_type"])
-        return clock.measurement(self.run(buffers, sizes, clock))
+        self.run(buffers, sizes)
+        nbytes = [*(x.nbytes for x in buffers), *self._kernel.properties.get("workspaces", ())]
+        return self.estimate(tuple(map(Argument, nbytes)), sizes)
+
+    def estimate(self, arguments: Sequence[Argument], sizes: Sequence[int]) -> Measurement:
+        return estimate(self._tracer, self._kernel.properties, arguments, self._sizes(sizes))
+
+    def _sizes(self, sizes: Sequence[int]) -> list[int]:
+        return [int(sizes[position]) for position in self._kernel.properties["size_arguments"]]
+
+    @contextmanager
+    def _function(self) -> Iterator[ir.OpView]:
+        with self._reporting(), ascend_context():
+            module = ir.Module.parse(self._kernel.files[SOURCE].decode())
+            yield module.body.operations[0]
 
     @contextmanager
     def _reporting(self) -> Iterator[None]:
@@ -72,6 +94,18 @@ class Simulator(Executor):
         self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]
     ) -> Measurement:
         return self._kernels[kernel].measure(buffers, sizes)
+
+    def estimate(self, layout: Layout) -> Iterator[Measurement]:
+        """Launches of one kernel that find L2 alike are worked out once."""
+
+        @cache
+        def timed(kernel: int, arguments: tuple[Argument, ...]) -> Measurement:
+            return self._kernels[kernel].estimate(arguments, layout.sizes)
+
+        chips = (CHIPS[each.properties["chip"]] for each in self.plan.kernels)
+        l2 = Cache(min((chip.l2.capacity for chip in chips), default=0))
+        for launch in self.plan.launches:
+            yield timed(launch.kernel, l2.launch(self.plan, layout, launch))
 
 
 def _sound(plan: Plan, index: int) -> Kernel:

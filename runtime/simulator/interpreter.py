@@ -14,36 +14,17 @@ from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Chip, Space
 from npucc.dialects.ascend.footprint import claims, nested_ops
 from npucc.runtime.simulator.races import Core
+from npucc.runtime.simulator.scalars import arithmetic_of, options_of
 from npucc.runtime.simulator.storage import ELEMENTS, Fault, Storage, View
-from npucc.runtime.simulator.timing import Clock
 from npucc.runtime.simulator.units import INSTRUCTIONS
-
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "arith.addi": operator.add,
-    "arith.addf": operator.add,
-    "arith.subi": operator.sub,
-    "arith.muli": operator.mul,
-    "arith.mulf": operator.mul,
-    "arith.floordivsi": operator.floordiv,
-    "arith.minsi": min,
-    "arith.maxsi": max,
-    "arith.minimumf": np.minimum,
-    "arith.maximumf": np.maximum,
-    "arith.andi": operator.and_,
-    "arith.index_cast": int,
-    "arith.sitofp": np.float32,
-}
-
-_PREDICATES = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 
 
 @dataclass
 class _Machine:
-    """One launch: a place for each SSA value, the running core, and the clock if it is timed."""
+    """One launch: a place for each SSA value, and the running core."""
 
     values: list[Any]
     core: Core
-    clock: Clock | None
 
 
 Action = Callable[[_Machine], None]
@@ -54,12 +35,6 @@ def _place_of(op: ir.OpView) -> str:
         f" on line {op.location.start_line}" if isinstance(op.location, ir.FileLineColLoc) else ""
     )
     return f"'{op.name}'{line}"
-
-
-def _plain(attribute: ir.Attribute) -> Any:
-    if isinstance(attribute, ir.UnitAttr):
-        return True
-    return list(map(_plain, attribute)) if isinstance(attribute, ir.ArrayAttr) else attribute.value
 
 
 class Interpreter:
@@ -83,18 +58,12 @@ class Interpreter:
         self._actions = self._block(body)
         self._slots.clear()
 
-    def run(
-        self,
-        arguments: Sequence[Any],
-        cores: int,
-        clock: Clock | None = None,
-        workspaces: range = range(0),
-    ) -> Core:
+    def run(self, arguments: Sequence[Any], cores: int, workspaces: range = range(0)) -> Core:
         """Run each core or block in turn on flat arrays and sizes, and return the traffic.
 
         `workspaces` are the positions of the arguments that start undefined.
         """
-        machine = _Machine(list(self._initial), Core(), clock)
+        machine = _Machine(list(self._initial), Core())
         for slot, (dtype, argument) in enumerate(zip(self._arguments, arguments, strict=True)):
             machine.values[slot] = (
                 argument
@@ -107,8 +76,6 @@ class Interpreter:
             machine.values[slot] = storage.view(dtype, 0, shape, strides)
         with np.errstate(all="ignore"):
             for machine.core.number in range(cores):
-                if clock:
-                    clock.start_core(machine.core.number)
                 for action in self._actions:
                     action(machine)
         return machine.core
@@ -146,15 +113,13 @@ class Interpreter:
         inputs = [self._slot(operand) for operand in op.operands]
         result = self._slot(op.results[0]) if len(op.results) else -1
         match op.name:
-            case "func.return" | "scf.yield":
+            case "func.return" | "scf.yield" | "ascend.double_buffer":
                 return None
             case "arith.constant":
                 value = op.attributes["value"].value
                 is_float = ops.element_of(op.result) == "f32"
                 self._initial[result] = np.float32(value) if is_float else value
                 return None
-            case "arith.cmpi":
-                return _arithmetic(_PREDICATES[op.attributes["predicate"].value], inputs, result)
             case "scf.for":
                 body = op.regions[0].blocks[0]
                 return _loop(inputs, self._slot(body.arguments[0]), self._block(body))
@@ -175,10 +140,8 @@ class Interpreter:
                 return _arithmetic(_bitcast(_dtype(op.result)), inputs, result)
             case "ascend.core_id":
                 return lambda machine: machine.values.__setitem__(result, machine.core.number)
-            case "ascend.double_buffer":
-                return _alternate(inputs[0])
-            case name if name in _ARITHMETIC:
-                return _arithmetic(_ARITHMETIC[name], inputs, result)
+            case _ if function := arithmetic_of(op):
+                return _arithmetic(function, inputs, result)
             case name if name in INSTRUCTIONS:
                 return self._instruction(op, inputs, result)
         raise Fault(f"{_place_of(op)}: the chip has no such instruction")
@@ -209,14 +172,8 @@ class Interpreter:
         return act
 
     def _instruction(self, op: ir.OpView, inputs: list[int], result: int) -> Action:
-        name, place, execute = op.name, _place_of(op), INSTRUCTIONS[op.name]
-        options = {
-            key: _plain(op.attributes[key])
-            for key in ("function", "rounding", "dim", "transposed", "relu")
-            if key in op.attributes
-        }
-        inputs += map(self._constant, options.values())
-        label = options.get("function", name.partition(".")[2])
+        place, execute = _place_of(op), INSTRUCTIONS[op.name]
+        inputs += map(self._constant, options_of(op).values())
 
         def act(machine: _Machine) -> None:
             values = machine.values
@@ -227,8 +184,6 @@ class Interpreter:
                 raise Fault(f"{place}, {machine.core}: {fault}") from None
             if result >= 0:
                 values[result] = value
-            if machine.clock:
-                machine.clock.issue(name, label, operands)
 
         return act
 
@@ -276,14 +231,6 @@ def _arithmetic(function: Callable[..., Any], inputs: list[int], result: int) ->
         values[result] = function(values[first], values[last])
 
     return unary if len(inputs) == 1 else binary
-
-
-def _alternate(buffer: int) -> Action:
-    def act(machine: _Machine) -> None:
-        if machine.clock:
-            machine.clock.alternate(machine.values[buffer].storage)
-
-    return act
 
 
 def _loop(bounds: list[int], variable: int, body: list[Action]) -> Action:

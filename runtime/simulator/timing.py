@@ -1,132 +1,164 @@
-"""An estimate of a kernel's time from its overlapping pipes. docs/ascend.md describes the model."""
+"""An estimate of a launch's time, with none of its arithmetic. See docs/ascend-timing.md."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npucc.dialects.ascend.chip import BLOCK, FRACTAL, REPEAT, Space
-from npucc.dialects.ascend.instructions import runs_as_scalar_loop
+from npucc.dialects.ascend.chip import CHIPS, L2, VECTOR_CORES_PER_CUBE, Chip, Space, start_cycles
+from npucc.dialects.hardware import GLOBAL
 from npucc.runtime.measurements import Event, Measurement
-from npucc.runtime.simulator.storage import ELEMENTS, Storage, View
-from npucc.runtime.simulator.units import Core
+from npucc.runtime.simulator.cache import Argument
+from npucc.runtime.simulator.costs import Transfer
+from npucc.runtime.simulator.pipes import schedule
+from npucc.runtime.simulator.tracing import Alternate, Step, Switch, Tracer
 
-MEMORY_BYTES_PER_MICROSECOND = 1.6e6
-DMA_BYTES_PER_CYCLE = 32
-DMA_LATENCY = 500
-VECTOR_STARTUP = 16
-GATHER_LANES = 8
-SCALAR_CYCLES = 8
+_DMA_START = {"load": 27, "store": 12, "scalar": 0}
+_MATRIX_START = 210
+"""Cycles to start a load from HBM to L1."""
 
-_DMA_PIPES = {
-    "ascend.load": "load",
-    "ascend.load_matrix": "load",
-    "ascend.store": "store",
-    "ascend.fixpipe": "store",
-}
-_ELEMENT_NAMES = {dtype: name for name, dtype in ELEMENTS.items()}
+_Work = tuple[Step | Alternate | Switch, ...]
 
 
-def _rounded_rows(view: View, unit: int) -> int:
-    """How many units of bytes cover the view, when each row starts a new one."""
-    *outer, length = view.sizes
-    return math.prod(outer) * -(-length * view.dtype.itemsize // unit)
+class _Traffic:
+    """A launch's transfers, and which of them reach HBM.
 
+    The first touch of a byte does, unless L2 has it: a store too, since L2 must write something
+    back to make room. Later touches hit L2, as far as the buffers that get them fit there.
+    """
 
-def _cube_cycles(lhs: View, m: int, k: int, n: int) -> int:
-    depth = BLOCK // lhs.dtype.itemsize
-    return -(-m // FRACTAL) * -(-k // depth) * -(-n // FRACTAL)
-
-
-def cost(op: str, function: str, operands: Sequence[Any]) -> tuple[str, float]:
-    """The pipe that an instruction runs on, and the cycles for which it holds it."""
-    views = [operand for operand in operands if isinstance(operand, View)]
-    first, last = views[0], views[-1]
-    if op in _DMA_PIPES:
-        return _DMA_PIPES[op], _rounded_rows(first, BLOCK) * BLOCK / DMA_BYTES_PER_CYCLE
-    if op == "ascend.matmul":
-        return "cube", _cube_cycles(first, *operands[3:6])
-    if op.startswith("memref."):
-        return "scalar", SCALAR_CYCLES + DMA_LATENCY * (first.storage.space is Space.GLOBAL)
-    if op == "ascend.gather":
-        return "vector", VECTOR_STARTUP + last.sizes[0] / GATHER_LANES
-    if op in ("ascend.binary", "ascend.reduce", "ascend.scan"):
-        along_rows = op == "ascend.scan" and operands[-1] == len(first.sizes) - 1
-        element = _ELEMENT_NAMES[first.dtype]
-        if along_rows or runs_as_scalar_loop(function, element, len(views) == 2):
-            return "scalar", SCALAR_CYCLES * max(math.prod(view.sizes) for view in views)
-    return "vector", VECTOR_STARTUP + max(_rounded_rows(view, REPEAT) for view in views)
-
-
-@dataclass
-class _Hazards:
-    """The cycles at which a buffer's last write and last use end."""
-
-    written: float = 0
-    used: float = 0
-
-
-class Clock:
-    """Each pipe runs its instructions in order, and waits only for the buffers that they touch."""
-
-    def __init__(self, megahertz: int, core_type: str) -> None:
-        self._megahertz, self._core_type = megahertz, core_type
-        self._events: list[Event] = []
-        self._busy: Counter[str] = Counter()
-        self.start_core(0)
-
-    def start_core(self, number: int) -> None:
-        self._core = f"{self._core_type} {number}"
-        self._free: dict[str, float] = defaultdict(float)
-        self._hazards: dict[Storage, _Hazards] = defaultdict(_Hazards)
-        self._other_copy: dict[Storage, _Hazards] = defaultdict(_Hazards)
-
-    def alternate(self, buffer: Storage) -> None:
-        """Turn to the other copy of a double buffer."""
-        self._hazards[buffer], self._other_copy[buffer] = (
-            self._other_copy[buffer],
-            self._hazards[buffer],
+    def __init__(self, steps: Counter[Step], arguments: Sequence[Argument], chip: Chip) -> None:
+        self._chip = chip
+        self.moved: Counter[tuple[str, int]] = Counter()
+        totals: Counter[int] = Counter()
+        for step, count in steps.items():
+            if transfer := step.cost.transfer:
+                way = "written" if step.cost.pipe == "store" else "read"
+                self.moved[way, transfer.argument] += transfer.nbytes * count
+                totals[transfer.argument] += transfer.nbytes * count
+        # The last argument may be the status, which is only a block for each core.
+        found = defaultdict(lambda: Argument(0), enumerate(arguments))
+        first = {n: min(total, found[n].needed) for n, total in totals.items()}
+        reused = sum(first[n] for n, total in totals.items() if total > first[n])
+        evicted = 1 - min(1, chip.l2.capacity / (reused or 1))
+        cold = {n: first[n] * (1 - found[n].cached) for n in totals}
+        misses = {n: cold[n] + (total - first[n]) * evicted for n, total in totals.items()}
+        self._missing = {n: misses[n] / (total or 1) for n, total in totals.items()}
+        self.hbm_cycles = sum(misses.values()) / chip.hbm_bytes_per_cycle
+        ports = chip.kinds[0].count * chip.rate(L2, Space.UNIFIED)
+        self.least_cycles = max(
+            sum(cold.values()) / chip.hbm_bytes_per_cycle, sum(first.values()) / ports
         )
 
-    def issue(self, op: str, function: str, operands: Sequence[Any]) -> None:
-        pipe, cycles = cost(op, function, operands)
-        views = [operand for operand in operands if isinstance(operand, View)]
-        touched = [self._hazards[v.storage] for v in views if v.storage.space is not Space.GLOBAL]
-        writes = op != "memref.load" and views[-1].storage.space is not Space.GLOBAL
-        start = max([self._free[pipe], *(buffer.written for buffer in touched)])
-        if writes:
-            start = max(start, touched[-1].used)
-        self._free[pipe] = start + cycles
-        done = start + cycles + DMA_LATENCY * (pipe in ("load", "store"))
-        for buffer in touched:
-            buffer.used = max(buffer.used, done)
-        if writes:
-            touched[-1].written = done
-        self._record(
-            pipe, "element access" if op.startswith("memref.") else function, start, cycles
-        )
+    def total(self, way: str) -> int:
+        return sum(nbytes for (its, _), nbytes in self.moved.items() if its == way)
 
-    def _record(self, pipe: str, name: str, start: float, cycles: float) -> None:
-        start, duration = start / self._megahertz, cycles / self._megahertz
-        self._busy[pipe] += math.ceil(cycles)
-        if pipe == "scalar" and self._events:
-            last = self._events[-1]
-            if (last.core, last.pipe, last.name) == (self._core, pipe, name):
-                self._events.pop()
-                start, duration = last.start, start + duration - last.start
-        self._events.append(Event(self._core, pipe, name, start, duration))
+    def missed(self, transfer: Transfer) -> float:
+        return transfer.nbytes * self._missing[transfer.argument]
 
-    def measurement(self, traffic: Core) -> Measurement:
-        """The slowest core's time, or that of global memory, which all the cores share."""
-        cores = max((event.start + event.duration for event in self._events), default=0.0)
-        memory = (traffic.bytes_read + traffic.bytes_written) / MEMORY_BYTES_PER_MICROSECOND
-        busiest = max(self._busy, key=self._busy.__getitem__, default="none")
-        return Measurement(
-            microseconds=max(cores, memory) + DMA_LATENCY / self._megahertz,
-            bytes_read=traffic.bytes_read,
-            bytes_written=traffic.bytes_written,
-            limit="memory" if memory > cores else busiest,
-            estimated=True,
-            events=self._events,
-        )
+    def alone(self, pipe: str, transfer: Transfer) -> float:
+        """The cycles for which it holds its pipe, if the other cores leave it room."""
+        near, nbytes, rate = transfer.near, transfer.padded_bytes, self._chip.rate
+        if pipe == "store":
+            return _DMA_START[pipe] + nbytes / rate(near, L2)
+        miss = nbytes / rate(GLOBAL, near) + _MATRIX_START * (near is Space.L1)
+        share = self._missing[transfer.argument]
+        return _DMA_START[pipe] + share * miss + (1 - share) * nbytes / rate(L2, near)
+
+
+@dataclass(frozen=True)
+class _Events:
+    """Worked out only if someone asks for a trace."""
+
+    works: Sequence[_Work]
+    cycles: Mapping[Step, float]
+    kind: str
+    start: float
+    megahertz: int
+
+    def __iter__(self) -> Iterator[Event]:
+        for number, work in enumerate(self.works):
+            halves = (number * VECTOR_CORES_PER_CUBE + n for n in range(VECTOR_CORES_PER_CUBE))
+            names = [f"{self.kind} {number}", *(f"vector {half}" for half in halves)]
+            spans: list[tuple[tuple[str, str, str], float, float]] = []
+            for core, step, start, _ in schedule(work, self.cycles):
+                what, stop = (names[core], step.cost.pipe, step.name), start + self.cycles[step]
+                if step.cost.pipe == "scalar" and spans and spans[-1][0] == what:
+                    start = spans.pop()[1]
+                spans.append((what, start, stop))
+            for what, start, stop in spans:
+                times = self.start + start, stop - start
+                yield Event(*what, *(cycles / self.megahertz for cycles in times))
+
+
+def estimate(
+    tracer: Tracer,
+    properties: Mapping[str, Any],
+    arguments: Sequence[Argument],
+    sizes: Sequence[int],
+) -> Measurement:
+    """The launch's start, and then its slowest core or HBM, which all the cores share."""
+    chip, megahertz = CHIPS[properties["chip"]], properties["megahertz"]
+    distinct: dict[_Work, _Work] = {}
+    traces = (tuple(tracer.trace(core, sizes)) for core in range(properties["cores"]))
+    works = [distinct.setdefault(trace, trace) for trace in traces]
+    steps: Counter[Step] = Counter()
+    for work, cores in Counter(works).items():
+        steps.update({x: n * cores for x, n in Counter(work).items() if isinstance(x, Step)})
+    mixed = any(isinstance(step, Switch) for work in distinct for step in work)
+
+    traffic = _Traffic(steps, arguments, chip)
+    busy = sum(bool(work) for work in works)
+    cycles, crowded = _cycles(steps, traffic, chip, busy, VECTOR_CORES_PER_CUBE if mixed else 1)
+    slowest, limit = max(_core_time(work, cycles) for work in distinct)
+    if traffic.hbm_cycles > slowest or limit in crowded:
+        limit = "memory"
+    cores = len(works) * (1 + VECTOR_CORES_PER_CUBE * mixed)
+    start = start_cycles(cores, traffic.total("read") / cores)
+    peak = sum(step.cost.peak_cycles * count for step, count in steps.items()) / chip.cube_cores
+    kind = "vector" if properties["core_type"] == "vector" else "cube"
+    return Measurement(
+        microseconds=(start + max(slowest, traffic.hbm_cycles)) / megahertz,
+        bytes_read=traffic.total("read"),
+        bytes_written=traffic.total("written"),
+        limit="launch" if start > max(slowest, traffic.hbm_cycles) else limit,
+        estimated=True,
+        events=_Events(works, cycles, kind, start, megahertz),
+        roofline=max(traffic.least_cycles, peak) / megahertz,
+        multiply_adds=sum(step.cost.multiply_adds * count for step, count in steps.items()),
+    )
+
+
+def _cycles(
+    steps: Counter[Step], traffic: _Traffic, chip: Chip, blocks: int, vector_cores: int
+) -> tuple[dict[Step, float], set[str]]:
+    """How long each step holds its pipe, and the pipes that HBM slows down.
+
+    The cores run in step, so the same pipe on all of them together cannot outrun HBM.
+    """
+    cycles = {step: step.cost.cycles for step in steps}
+    routes: dict[tuple[str, Space], list[tuple[Step, Transfer]]] = defaultdict(list)
+    for step in steps:
+        if step.cost.transfer:
+            routes[step.cost.pipe, step.cost.transfer.near].append((step, step.cost.transfer))
+    crowded = set()
+    for (pipe, near), moves in routes.items():
+        alone = {step: traffic.alone(pipe, transfer) for step, transfer in moves}
+        cores = blocks * (vector_cores if near is Space.UNIFIED else 1)
+        missed = sum(traffic.missed(transfer) * steps[step] for step, transfer in moves)
+        busy = sum(each * steps[step] for step, each in alone.items()) / cores
+        if (stretch := missed / chip.hbm_bytes_per_cycle / (busy or 1)) > 1:
+            crowded.add(pipe)
+        for step, each in alone.items():
+            cycles[step] += each * max(1, stretch)
+    return cycles, crowded
+
+
+def _core_time(work: _Work, cycles: Mapping[Step, float]) -> tuple[float, str]:
+    """Its cycles and its busiest pipe, or "latency" if even that mostly waits."""
+    end, busy = 0.0, defaultdict[tuple[int, str], float](float)
+    for core, step, _, done in schedule(work, cycles):
+        end = max(end, done)
+        busy[core, step.cost.pipe] += cycles[step]
+    (_, pipe), most = max(busy.items(), key=lambda item: item[1], default=((0, ""), 0))
+    return end, pipe if 3 * most > end else "latency"

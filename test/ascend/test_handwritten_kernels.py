@@ -53,6 +53,21 @@ def attend(old="", new=""):
     return np.exp(q.astype(float) @ k.T.astype(float)), v, y, totals
 
 
+def test_the_three_cores_of_a_block_are_timed_as_far_as_flags_let_them_overlap():
+    q, (k, v), results = noise(64, 32), noise(2, 96, 32), np.zeros((2, 64, 32), np.float32)
+    buffers = [array.reshape(-1).view(np.uint8) for array in (q, k, v, *results)]
+    simulated = SimulatedKernel(kernel("attention"))
+    measured, ran = simulated.measure(buffers, ()), simulated.run(buffers, ())
+    assert (measured.bytes_read, measured.bytes_written) == (ran.bytes_read, ran.bytes_written)
+
+    def starts(core, name):
+        return [each.start for each in measured.events if (each.core, each.name) == (core, name)]
+
+    exps, products = starts("vector 2", "exp"), starts("cube 1", "matmul")
+    assert len(exps) == 3 and exps == starts("vector 3", "exp")
+    assert all(s < e < p for s, e, p in zip(products[::2], exps, products[1::2], strict=True))
+
+
 def test_cube_and_vector_cores_take_turns_and_each_half_keeps_its_own_state():
     weights, v, y, totals = attend()
     np.testing.assert_allclose(y, weights @ v, atol=5e-3)

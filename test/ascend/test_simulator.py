@@ -25,7 +25,7 @@ def kernel(*lines, cores=1):
         ]
     )
     properties = {"cores": cores, "messages": [], "size_arguments": []}
-    properties |= {"megahertz": 1800, "core_type": "vector"}
+    properties |= {"chip": "Ascend910B2", "megahertz": 1800, "core_type": "vector"}
     return SimulatedKernel(Kernel("probe", {SOURCE: text.encode()}, properties))
 
 
@@ -174,11 +174,14 @@ def test_an_op_that_the_chip_lacks_is_refused():
 
 
 def test_double_buffering_lets_the_pipes_overlap():
-    def microseconds(*marked):
+    """But stores to one argument wait for each other, which is all that such small ones do."""
+
+    def microseconds(marked, *body):
         marks = [f'"ascend.double_buffer"({name}) : ({TILE}) -> ()' for name in marked]
         bounds = "%one = arith.constant 1 : index  %turns = arith.constant 50 : index"
         loop = [bounds, "scf.for %i = %zero to %turns step %one {"]
-        lines = [*loop, *BUFFERS, *marks, LOAD, EXP, STORE, "}"]
+        lines = [*loop, *BUFFERS, *marks, *body, "}"]
         return kernel(*lines).measure(arrays(), []).microseconds
 
-    assert microseconds("%a", "%b") < 0.6 * microseconds()
+    single, both = microseconds([], LOAD, EXP), ["%a", "%b"]
+    assert microseconds(both, LOAD, EXP) < 0.6 * single < microseconds(both, LOAD, EXP, STORE)
