@@ -39,6 +39,12 @@ def features_used(kernel: TileKernel, target: Target) -> tuple[str, ...]:
     return tuple(sorted({feature for feature in needed if feature} - {*target.features}))
 
 
+def adds_integers_apart(unit: MatrixUnit) -> bool:
+    """If so, LLVM would reorder the additions of unrolled steps, and run out of registers."""
+    row = DOT_PRODUCTS.get(unit.name)
+    return unit.sums.is_integer and not (row and row.accumulates)
+
+
 @dataclass(frozen=True)
 class MultiplyAdd:
     """A unit that takes one element of the depth at a time, in the type of its sums."""

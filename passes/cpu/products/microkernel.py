@@ -16,6 +16,7 @@ from npucc.passes.cpu.evaluator import Evaluator
 from npucc.passes.cpu.indices import LANE
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.nests import gather
+from npucc.passes.cpu.products.instructions import adds_integers_apart
 from npucc.passes.cpu.products.matching import Product, outer_conditions
 from npucc.passes.cpu.products.prefetch import Prefetcher
 from npucc.passes.cpu.products.register_block import Axes, RegisterBlock
@@ -60,7 +61,7 @@ class Microkernel:
 
     def _unrolling(self) -> int:
         """Steps that share an element would keep it in a register, and there is none to spare."""
-        if not self.depth:
+        if not self.depth or adds_integers_apart(self.product.unit):
             return 1
         inner, address = self.depth[-1], self.roles.left.address
         step, *rows = (address.stride(n) for n in (inner, *self.rows[-1:]))
