@@ -18,7 +18,7 @@ from npucc.passes.backend import Backend, Binary, Room
 from npucc.passes.base import Pass
 from npucc.passes.cpu.products.copy_operands import CopyOperands
 from npucc.passes.cpu.products.flip_signs import FlipSigns
-from npucc.passes.cpu.products.instructions import features_used
+from npucc.passes.cpu.products.matching import features_used
 from npucc.passes.cpu.products.pack_panels import PackPanels
 from npucc.passes.cpu.products.pack_weights import PackWeights
 from npucc.passes.cpu.products.sink_epilogues import SinkEpilogues

@@ -24,8 +24,8 @@ from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, Memory
 from npucc.passes.cpu.nests import gather
-from npucc.passes.cpu.products.instructions import features_used
-from npucc.passes.cpu.products.matching import Product, with_products
+from npucc.passes.cpu.products.matching import Product, features_used, with_products
+from npucc.passes.cpu.products.matrix_vector import MatrixVector
 from npucc.passes.cpu.products.microkernel import Microkernel
 
 
@@ -123,6 +123,8 @@ def _emit_steps(
             NestEmitter(nest, evaluator, target).emit()
         for found in (step for step in group if isinstance(step, Product)):
             Microkernel(found, evaluator).emit()
+        for sums in (step for step in group if isinstance(step, MatrixVector)):
+            sums.emit(evaluator)
         for loop in (step for step in group if isinstance(step, Loop)):
 
             def body(counter: Value, state: list[Value], loop: Loop = loop) -> list[Value]:

@@ -68,6 +68,24 @@ def test_one_program_serves_every_depth(target):
         assert torch.equal(program(a, b), a.int() @ b.int())
 
 
+@pytest.mark.parametrize(
+    ("target", "left", "right"),
+    [
+        ("cpu", torch.int8, torch.int8),
+        (INTEGER_TARGETS[2], torch.int16, torch.int16),
+        (INTEGER_TARGETS[4], torch.uint8, torch.int8),
+        (INTEGER_TARGETS[4], torch.uint8, torch.uint8),
+        (INTEGER_TARGETS[5], torch.uint8, torch.int8),
+    ],
+    ids=["host", "pmaddwd", "vpdpbusd", "vpdpbusd flipped", "sdot flipped"],
+)
+def test_a_matrix_times_a_vector_is_exact(target, left, right):
+    torch.manual_seed(0)
+    x, w = drawn(left, 1, 204), drawn(right, 37, 204)
+    module = Product(lambda x, w: F.linear(x.int(), w.int()))
+    assert torch.equal(npucc.compile(module, (x, w), target=target)(x, w), module(x, w))
+
+
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32, torch.int64])
 def test_integer_products_wrap_as_eager_does(dtype):
     torch.manual_seed(0)
@@ -83,13 +101,14 @@ def test_padding_counts_as_zero_when_signs_are_flipped(target):
     assert torch.equal(npucc.compile(module, (x,), target=target)(x), module(x))
 
 
+@pytest.mark.parametrize(("rows", "depth"), [(6, 31), (1, 30)])
 @pytest.mark.parametrize("target", BF16_TARGETS)
-def test_a_ragged_group_takes_nothing_from_beyond_it(target):
+def test_bf16_takes_nothing_from_beyond_the_depth(target, rows, depth):
     """Sums of a few small integers are exact in any order."""
     torch.manual_seed(0)
-    x, w = (torch.randint(-2, 3, shape).bfloat16() for shape in [(6, 32), (32, 20)])
-    x[:, 31] = w[31] = torch.nan
-    module = Product(lambda x, w: x[:, :31] @ w[:31])
+    x, w = (torch.randint(-2, 3, shape).bfloat16() for shape in [(rows, 32), (20, 32)])
+    x[:, depth:] = w[:, depth:] = torch.nan
+    module = Product(lambda x, w: F.linear(x[:, :depth], w[:, :depth]))
     assert torch.equal(npucc.compile(module, (x, w), target=target)(x, w), module(x, w))
 
 

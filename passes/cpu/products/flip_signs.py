@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
-from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import axes_of
 from npucc.dialects.stage import Kind, Stage
@@ -14,9 +13,8 @@ from npucc.dialects.tensor import Tensor, dense_strides
 from npucc.passes.analysis.roles import Roles, roles_of, unit_of, with_operand
 from npucc.passes.base import GraphPass
 from npucc.passes.cpu.products.copy_operands import dense_copy, edges_of
+from npucc.passes.cpu.products.instructions import OTHER_SIGN
 from npucc.passes.graph.inline_maps import InlineMaps
-
-_FLIPPED = {DType.I8: DType.U8, DType.U8: DType.I8}
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,10 @@ class FlipSigns(GraphPass):
         return InlineMaps().transform(graph.with_stages(stages))
 
     def _flipped(self, stage: Stage) -> list[Stage] | None:
-        if (roles := roles_of(stage)) is None or roles.left.tensor.dtype not in _FLIPPED:
+        if (roles := roles_of(stage)) is None or roles.left.tensor.dtype not in OTHER_SIGN:
             return None
         left, result = roles.left, stage.result
-        dtype = _FLIPPED[left.tensor.dtype]
+        dtype = OTHER_SIGN[left.tensor.dtype]
         before = unit_of(stage, self.target)
         after = self.target.unit([dtype, roles.right.tensor.dtype], result.dtype)
         if not before or not after or after.cycles_per_product >= before.cycles_per_product:

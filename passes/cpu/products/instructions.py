@@ -14,13 +14,13 @@ from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import Index, axis
 from npucc.dialects.targets import TARGETS, Target
 from npucc.dialects.tensor import Access
-from npucc.dialects.tile import TileKernel
-from npucc.passes.analysis.roles import product_of
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import Evaluator, given
 from npucc.passes.cpu.indices import LANE
 from npucc.passes.cpu.memory import flat_access
+
+OTHER_SIGN = {DType.I8: DType.U8, DType.U8: DType.I8}
 
 
 def feature_for(unit: MatrixUnit, target: Target) -> str | None:
@@ -30,13 +30,6 @@ def feature_for(unit: MatrixUnit, target: Target) -> str | None:
         return None
     widest = next(each for each in TARGETS.values() if each.chip == target.chip).core.vector_bytes
     return row.features.get(target.chip) if size <= widest else None
-
-
-def features_used(kernel: TileKernel, target: Target) -> tuple[str, ...]:
-    """What the kernel's products need beyond the target's own features."""
-    units = (found[1] for op in kernel.ops if (found := product_of(op, target)))
-    needed = (feature_for(unit, target) for unit in units)
-    return tuple(sorted({feature for feature in needed if feature} - {*target.features}))
 
 
 def adds_integers_apart(unit: MatrixUnit) -> bool:
@@ -73,7 +66,6 @@ class GroupedMultiplyAdd:
 
     evaluator: Evaluator
     unit: MatrixUnit
-    is_native: bool
     is_right_unsigned: bool
 
     def left(self, access: Access, present: Sequence[Index]) -> Value:
@@ -91,7 +83,8 @@ class GroupedMultiplyAdd:
 
     def add(self, sums: Value, left: Value, right: Value) -> Value:
         first, second = (right, left) if self.is_right_unsigned else (left, right)
-        return (self._native if self.is_native else self._plain)(sums, first, second)
+        is_native = feature_for(self.unit, self.evaluator.target) is not None
+        return (self._native if is_native else self._plain)(sums, first, second)
 
     def _load(self, access: Access, count: int) -> Value:
         """The bits of `count` elements, each as wide as the unit's."""
@@ -132,7 +125,8 @@ class GroupedMultiplyAdd:
         dtype, total = self.unit.operands, given(sums)
 
         def member(words: Value, number: int, is_unsigned: bool) -> scalar.Scalar:
-            on_top, rest = given(words) << (32 - dtype.bits * (number + 1)), 32 - dtype.bits
+            bits = given(words).bitcast(DType.I32)
+            on_top, rest = bits << (32 - dtype.bits * (number + 1)), 32 - dtype.bits
             if dtype.is_float:
                 return (on_top & -(2**rest)).bitcast(self.unit.sums)
             return (on_top >> rest) & (2**dtype.bits - 1 if is_unsigned else -1)

@@ -12,6 +12,8 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Space, dense_strides
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.passes.analysis.roles import Roles, is_plain, packed_width, product_of, roles_of
+from npucc.passes.cpu.products.instructions import feature_for
+from npucc.passes.cpu.products.matrix_vector import MatrixVector, matrix_vector_of
 
 _MOST_NODES = 80  # an epilogue is repeated for every accumulator
 
@@ -34,7 +36,7 @@ class Product:
 
 def with_products(
     steps: Sequence[TileOp | Loop], kernel: TileKernel, target: Target
-) -> Iterator[TileOp | Loop | Product]:
+) -> Iterator[TileOp | Loop | Product | MatrixVector]:
     """`steps`, with a `Product` in place of the ops that it computes."""
     epilogue = None
     for previous, step, following in zip([None, *steps], steps, [*steps[1:], None]):
@@ -43,7 +45,7 @@ def with_products(
         found = product_of(step, target) if isinstance(step, TileOp) else None
         if isinstance(step, Loop) or found is None or not (width := packed_width(*found)):
             if not _packs_groups(step, following, target):
-                yield step
+                yield step if isinstance(step, Loop) else matrix_vector_of(step, target) or step
             continue
         roles, unit = found
         epilogue = (
@@ -55,6 +57,14 @@ def with_products(
         keeps = others or step.result.space is Space.GLOBAL
         packs = _packs_groups(previous, step, target)
         yield Product(step, roles, unit, width, packing, packs, epilogue, keeps)
+
+
+def features_used(kernel: TileKernel, target: Target) -> tuple[str, ...]:
+    """What the kernel's products need beyond the target's own features."""
+    units = [found[1] for op in kernel.ops if (found := product_of(op, target))]
+    units += [sums.unit for op in kernel.ops if (sums := matrix_vector_of(op, target))]
+    needed = (feature_for(unit, target) for unit in units)
+    return tuple(sorted({feature for feature in needed if feature} - {*target.features}))
 
 
 def _packs_groups(op: TileOp | Loop | None, then: TileOp | Loop | None, target: Target) -> bool:

@@ -14,13 +14,11 @@ from npucc.passes.analysis.roles import panel_axes, slowest_first
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import Evaluator
 from npucc.passes.cpu.indices import LANE
-from npucc.passes.cpu.loops import NestEmitter
-from npucc.passes.cpu.nests import gather
 from npucc.passes.cpu.products.instructions import adds_integers_apart
 from npucc.passes.cpu.products.matching import Product, outer_conditions
 from npucc.passes.cpu.products.prefetch import Prefetcher
 from npucc.passes.cpu.products.register_block import Axes, RegisterBlock
-from npucc.passes.cpu.products.words import in_words
+from npucc.passes.cpu.products.words import emit_alone, in_words
 from npucc.passes.cpu.stepping import Slot, Stepper, bound_from
 
 State = list[Value]
@@ -52,8 +50,7 @@ class Microkernel:
     def emit(self) -> None:
         evaluator, packing = self.evaluator, self.product.packing
         if packing is not None and self.product.packs:
-            for nest in gather([in_words(packing, evaluator.memory)], evaluator.target):
-                NestEmitter(nest, evaluator, evaluator.target).emit()
+            emit_alone(in_words(packing, evaluator.memory), evaluator)
         self.indices.when(
             outer_conditions(self.op),
             lambda: self._loops(self.outer, {}, [self.builder.constant(0)], self._all_rows),

@@ -15,7 +15,7 @@ from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import Evaluator, given
 from npucc.passes.cpu.indices import at_lane
 from npucc.passes.cpu.points import Point
-from npucc.passes.cpu.products.instructions import GroupedMultiplyAdd, MultiplyAdd, feature_for
+from npucc.passes.cpu.products.instructions import GroupedMultiplyAdd, MultiplyAdd
 from npucc.passes.cpu.products.matching import Product, outer_conditions
 from npucc.passes.cpu.stepping import Slot
 
@@ -76,9 +76,8 @@ class RegisterBlock:
         unit, evaluator = self.product.unit, self.evaluator
         if unit.k == 1:
             return MultiplyAdd(evaluator)
-        is_native = feature_for(unit, evaluator.target) is not None
         is_unsigned = self.product.roles.right.tensor.dtype.is_unsigned
-        return GroupedMultiplyAdd(evaluator, unit, is_native, is_unsigned)
+        return GroupedMultiplyAdd(evaluator, unit, is_unsigned)
 
     def finish(self, sums: Sequence[Value]) -> None:
         evaluator, op, last = self.evaluator, self.product.op, self.product.epilogue
