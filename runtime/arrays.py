@@ -76,6 +76,10 @@ class Arrays(ABC):
     def assign(self, destination: Any, source: Any) -> None: ...
 
     @abstractmethod
+    def note_writes(self, values: Sequence[Any]) -> None:
+        """Tell whatever watches these arrays that kernels write to them."""
+
+    @abstractmethod
     def as_numpy(self, value: Any) -> np.ndarray:
         """The same memory."""
 
@@ -92,8 +96,9 @@ class Arrays(ABC):
         self.require_dtype(form.name, value, form.dtype)
         if (shape := tuple(value.shape)) != form.shape:
             raise InputError(f"{form.name} has shape {shape}, but the program takes {form.shape}")
-        if self.fits(value, form):
-            return value
+        return value if self.fits(value, form) else self.copied(value, form)
+
+    def copied(self, value: Any, form: Form) -> Any:
         copy = self.allocator(form)()
         avoiding_lost_threads(self.assign, copy, value)
         return copy
@@ -137,6 +142,9 @@ class NumpyArrays(Arrays):
 
     def assign(self, destination: Any, source: Any) -> None:
         np.copyto(destination, source)
+
+    def note_writes(self, values: Sequence[Any]) -> None:
+        """NumPy keeps no count of them."""
 
     def as_numpy(self, value: Any) -> np.ndarray:
         return np.asarray(value)

@@ -1,13 +1,15 @@
 """Everything that a compiled model consists of, and its file. See docs/artifact-format.md."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from npucc.runtime import container, manifest
-from npucc.runtime.errors import CorruptArtifactError
+from npucc.runtime.errors import ArtifactVersionError, CorruptArtifactError
 from npucc.runtime.files import PathLike
+from npucc.runtime.migration import migrate
 from npucc.runtime.plan import Plan
 from npucc.runtime.signature import Signature
 
@@ -38,14 +40,16 @@ class Artifact:
         entries.update({f"constants/{each}": self.constants[each] for each in self.plan.constants})
         entries.update({f"state/{position}": data for position, data in enumerate(self.state)})
         described = _Manifest(replace(self.plan, kernels=tuple(kernels)), self.signature)
-        container.write(path, {"manifest": manifest.dumps(described), **entries})
+        text = json.dumps(manifest.to_json(described), separators=(",", ":"), sort_keys=True)
+        container.write(path, {"manifest": text.encode(), **entries})
 
     @classmethod
     def read(cls, path: PathLike, mapped: bool = False) -> "Artifact":
         """Runs none of the file's code. If `mapped`, the constants stay in the file."""
-        entries = container.read(path, mapped)
+        version, entries = container.read(path, mapped)
         try:
-            described = manifest.loads(_Manifest, entries["manifest"].tobytes())
+            migrate(version, data := json.loads(entries["manifest"].tobytes()), entries)
+            described = manifest.from_json(_Manifest, data)
             plan, signature = described.plan, described.signature
             kernels = []
             for kernel in plan.kernels:
@@ -57,5 +61,9 @@ class Artifact:
                 {buffer: entries[f"constants/{buffer}"] for buffer in plan.constants},
                 tuple(entries[f"state/{position}"] for position in range(len(signature.state))),
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except manifest.UnknownField as field:
+            raise ArtifactVersionError(
+                f"{path} uses {str(field)!r}, which this release of npucc lacks; upgrade npucc"
+            ) from None
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise CorruptArtifactError(f"{path} has a malformed manifest: {error!r}") from error

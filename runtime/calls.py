@@ -11,7 +11,11 @@ from npucc.runtime.executors import Executor
 from npucc.runtime.memory import release_idle
 
 Call = Callable[..., tuple[Any, ...]]
-"""Takes one array for each of a plan's inputs, and returns a fresh one for each output."""
+"""Takes one array for each of a plan's inputs, and returns one for each output.
+
+That is a fresh array, or else the very input that was written in place. Either all such inputs are
+written, or all are left as they were and the caller gets copies with the new values.
+"""
 
 by_size = functools.lru_cache(maxsize=128)
 """Remembers what a function of the free sizes gave for the most recent ones."""
@@ -28,14 +32,20 @@ def _call(executor: Executor, arrays: Arrays, free_sizes: tuple[int, ...]) -> Ca
     layout = plan.layout(free_sizes)
     forms = [Form.of(plan, layout, buffer) for buffer in plan.inputs]
     allocators = [arrays.allocator(Form.of(plan, layout, buffer)) for buffer in plan.outputs]
+    positions = {buffer: position for position, buffer in enumerate(plan.inputs)}
+    sources = [positions.get(buffer) for buffer in plan.outputs]
+    written = [position for position in sources if position is not None]
     run = executor.bind(layout, arrays.address_of)
     accepts: Callable[..., bool] = _accept_nothing
 
     def conformed(given: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal accepts
-        inputs = tuple(arrays.conformed(*pair) for pair in zip(given, forms, strict=True))
+        inputs = [arrays.conformed(*pair) for pair in zip(given, forms, strict=True)]
+        if any(inputs[position] is not given[position] for position in written):
+            for position in (each for each in written if inputs[each] is given[each]):
+                inputs[position] = arrays.copied(given[position], forms[position])
         accepts = arrays.guard(inputs)
-        return inputs
+        return tuple(inputs)
 
     def npucc_call(*inputs: Any) -> tuple[Any, ...]:
         if not accepts(*inputs):
@@ -44,7 +54,15 @@ def _call(executor: Executor, arrays: Arrays, free_sizes: tuple[int, ...]) -> Ca
         run(*inputs + outputs)
         return outputs
 
-    return npucc_call
+    def npucc_call_in_place(*inputs: Any) -> tuple[Any, ...]:
+        if not accepts(*inputs):
+            inputs = conformed(inputs)
+        outputs = [fresh() if n is None else inputs[n] for n, fresh in zip(sources, allocators)]
+        arrays.note_writes([inputs[position] for position in written])
+        run(*inputs, *outputs)
+        return tuple(outputs)
+
+    return npucc_call_in_place if written else npucc_call
 
 
 def _accept_nothing(*inputs: Any) -> bool:

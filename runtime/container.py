@@ -7,7 +7,7 @@ import json
 import mmap
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,7 +18,7 @@ from npucc.runtime.files import PathLike, accessing, atomic_write
 from npucc.runtime.memory import aligned_bytes
 from npucc.runtime.plan import ALIGNMENT, aligned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
@@ -75,14 +75,14 @@ def _combined(checksums: list[int]) -> bytes:
     return zlib.crc32(np.array(checksums, "<u4").tobytes()).to_bytes(_CHECKSUM_BYTES, "little")
 
 
-def read(path: PathLike, mapped: bool = False) -> dict[str, np.ndarray]:
-    """The verified entries, read-only: in memory of their own, or else `mapped` from the file."""
+def read(path: PathLike, mapped: bool = False) -> tuple[int, dict[str, np.ndarray]]:
+    """The version, and the verified entries: read-only copies, or else `mapped` from the file."""
     with accessing(path) as name, open(name, "rb") as file:
         if not file.seekable():
             raise ArtifactError(f"{name} is a pipe, but an artifact must be a regular file")
         header = file.read(_LENGTH_BYTES)
         header += file.read(min(int.from_bytes(header, "little"), _MOST_HEADER_BYTES))
-        spans = dict(_spans(header, name))
+        version, spans = _parse(header, name)
         size, expected = os.fstat(file.fileno()).st_size, spans["checksum"].stop
         if size != expected:
             problem = "truncated" if size < expected else "damaged"
@@ -97,23 +97,25 @@ def read(path: PathLike, mapped: bool = False) -> dict[str, np.ndarray]:
     if checksum != stored or data[: len(header)].tobytes() != header:
         raise CorruptArtifactError(f"{name} is damaged: its checksum does not match")
     data.flags.writeable = False
-    return {entry: data[span] for entry, span in spans.items() if entry != "checksum"}
+    return version, {entry: data[span] for entry, span in spans.items() if entry != "checksum"}
 
 
-def _spans(head: bytes, name: str) -> Iterator[tuple[str, slice]]:
+def _parse(head: bytes, name: str) -> tuple[int, dict[str, slice]]:
     try:
         header = json.loads(head[_LENGTH_BYTES:])
         metadata = header.pop("__metadata__")
         if metadata["format"] != "npucc":
             raise ValueError
-        if (version := int(metadata["version"])) != FORMAT_VERSION:
+        if (version := int(metadata["version"])) not in range(1, FORMAT_VERSION + 1):
             raise ArtifactVersionError(
                 f"{name} has format version {version}, but this release of npucc reads "
-                f"version {FORMAT_VERSION}; upgrade npucc or compile the model again"
+                f"versions up to {FORMAT_VERSION}; upgrade npucc or compile the model again"
             )
+        spans = {}
         for entry in {"checksum", *header}:
             start, stop = (len(head) + at for at in header[entry]["data_offsets"])
-            yield entry, slice(start, stop)
+            spans[entry] = slice(start, stop)
+        return version, spans
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError):
         raise CorruptArtifactError(f"{name} is not an npucc artifact, or is damaged") from None
 

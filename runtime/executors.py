@@ -3,12 +3,14 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
 from npucc.runtime.errors import DeviceError, OptionError
+from npucc.runtime.interrupts import uninterrupted
 from npucc.runtime.measurements import Measurement
 from npucc.runtime.memory import aligned_bytes, bytes_at
 from npucc.runtime.plan import Layout, Plan
@@ -26,7 +28,7 @@ class Executor(ABC):
 
     @abstractmethod
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
-        """Run `plan.kernels[kernel]` on its operands followed by its results."""
+        """Run `plan.kernels[kernel]` on its operands, and then its results that are not tied."""
 
     @abstractmethod
     def measure(
@@ -43,13 +45,18 @@ class Executor(ABC):
         }
         memory.update(self.constants)
         memory.update(zip(self.plan.inputs + self.plan.outputs, arguments, strict=True))
+        for part, (whole, offset) in layout.parts.items():
+            memory[part] = memory[whole][offset : offset + layout.nbytes[part]]
         return memory
 
     def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
-        """Run the whole graph on its inputs followed by its outputs."""
-        memory = self.memory(layout, arguments)
-        for launch in self.plan.launches:
-            self.launch(launch.kernel, [memory[buffer] for buffer in launch.buffers], layout.sizes)
+        """Run the graph on its inputs and then its outputs. Once it writes, Ctrl-C must wait."""
+        memory, first_write = self.memory(layout, arguments), self.plan.first_write
+        with ExitStack() as stack:
+            for number, launch in enumerate(self.plan.launches):
+                if number == first_write:
+                    stack.enter_context(uninterrupted())
+                self.launch(launch.kernel, [memory[each] for each in launch.buffers], layout.sizes)
 
     def bind(self, layout: Layout, address_of: Callable[[Any], int]) -> Callable[..., object]:
         """Return `run` as a function of tensors or arrays that are laid out as the plan says."""
@@ -73,6 +80,9 @@ _executors: dict[tuple[str, str], MakeExecutor | str] = {
     ("ascend*", HOST): "npucc.runtime.simulator.executor:Simulator",
     ("ascend*", "npu"): "npucc.runtime.ascend.device:Device",
 }
+_builders: dict[str, Callable[[Plan], Plan] | str] = {
+    "ascend*": "npucc.runtime.ascend.device_build:with_binaries",
+}
 
 
 def register_executor(targets: str, executor: MakeExecutor | str, device: str = HOST) -> None:
@@ -84,6 +94,19 @@ def register_executor(targets: str, executor: MakeExecutor | str, device: str = 
     """
     _executors.pop((targets, device), None)
     _executors[targets, device] = executor
+
+
+def register_builder(targets: str, builder: Callable[[Plan], Plan] | str) -> None:
+    """Have `builder` add what a device needs, such as a vendor's binaries, to a program's plan."""
+    _builders[targets] = builder
+
+
+def built(plan: Plan) -> Plan:
+    """`plan`, once each builder for its target has had it."""
+    for targets, builder in _builders.items():
+        if fnmatchcase(plan.target, targets):
+            plan = (pkgutil.resolve_name(builder) if isinstance(builder, str) else builder)(plan)
+    return plan
 
 
 def executor_for(

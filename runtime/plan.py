@@ -7,6 +7,7 @@ from typing import Any
 
 from npucc.runtime.errors import InputError
 from npucc.runtime.expressions import Evaluator, Expression
+from npucc.runtime.manifest import extension
 
 ALIGNMENT = 64
 """Every buffer that npucc allocates starts on a multiple of this many bytes."""
@@ -55,6 +56,15 @@ class Slot:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A buffer that lies in the memory of the input `whole`, from `offset` bytes in."""
+
+    buffer: int
+    whole: int
+    offset: Expression
+
+
+@dataclass(frozen=True)
 class Kernel:
     """A target's code: its files, and JSON facts about them such as the tile sizes."""
 
@@ -63,10 +73,13 @@ class Kernel:
     properties: Mapping[str, Any]
     reads: tuple[Expression, ...] = ()
     """For each operand, a bound on the bytes needed of it: few, of a table that is looked up."""
+    tied_bytes: Expression = extension(0)
+    """A bound on the bytes that it writes into operands."""
 
     def least_traffic(self, nbytes: Sequence[int], sizes: Evaluator) -> tuple[int, int]:
         """The bytes that a launch on buffers of these lengths must read, and must write."""
-        return sum(map(min, nbytes, sizes.each(self.reads))), sum(nbytes[len(self.reads) :])
+        written = sum(nbytes[len(self.reads) :]) + sizes[self.tied_bytes]
+        return sum(map(min, nbytes, sizes.each(self.reads))), written
 
 
 @dataclass(frozen=True)
@@ -91,10 +104,14 @@ class Launch:
     operands: tuple[int, ...]
     results: tuple[int, ...]
     origins: tuple[Origin, ...] = ()
+    ties: tuple[tuple[int, int], ...] = extension(())
+    """Pairs of a result, and the operand that the kernel writes in order to make it."""
 
     @property
     def buffers(self) -> tuple[int, ...]:
-        return self.operands + self.results
+        """The kernel's arguments."""
+        tied = dict(self.ties)
+        return self.operands + tuple(result for result in self.results if result not in tied)
 
 
 @dataclass(frozen=True)
@@ -115,11 +132,17 @@ class Layout:
     offsets: Mapping[int, int]
     """For each buffer in the arena, its distance in bytes from the arena's start."""
     arena_bytes: int
+    parts: Mapping[int, tuple[int, int]]
+    """For each buffer that is a part of an input, that input and the distance from its start."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches in order. Each buffer is an input, an output, a constant or in the arena."""
+    """Launches in order. Each buffer is an input, an output, a constant, a part or in the arena.
+
+    An input that is also an output is written in place. No launch from the first with ties on has
+    a check, so a run that fails has changed nothing.
+    """
 
     target: str
     sizes: tuple[Size, ...]
@@ -132,6 +155,12 @@ class Plan:
     launches: tuple[Launch, ...]
     machine: Machine | None = None
     """Set if, and only if, the kernels are native code."""
+    parts: tuple[Part, ...] = extension(())
+
+    @property
+    def first_write(self) -> int:
+        """The number of the first launch with ties, or else the number of launches."""
+        return next((n for n, each in enumerate(self.launches) if each.ties), len(self.launches))
 
     @property
     def free_sizes(self) -> tuple[Size, ...]:
@@ -162,4 +191,5 @@ class Plan:
         for slot in self.arena:
             offsets[slot.buffer] = max([ends[below] for below in slot.above], default=0)
             ends[slot.buffer] = offsets[slot.buffer] + self.room_for(nbytes[slot.buffer])
-        return Layout(sizes, values, nbytes, offsets, max(ends.values(), default=0))
+        parts = {part.buffer: (part.whole, values[part.offset]) for part in self.parts}
+        return Layout(sizes, values, nbytes, offsets, max(ends.values(), default=0), parts)

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -24,7 +24,10 @@ _Write = tuple[Callable[[Any, Any], None], Any, Any]
 
 
 class State:
-    """The buffers in `artifact.state`, which calls take turns to read and replace."""
+    """The buffers in `artifact.state`, which calls take turns to read and write.
+
+    A plan writes them in place. What it returns as a fresh array instead is copied back here.
+    """
 
     def __init__(self, artifact: Artifact) -> None:
         plan, signature = artifact.plan, artifact.signature
@@ -35,10 +38,17 @@ class State:
             layout, inputs = plan.layout(signature.example_sizes), plan.inputs[-len(self._data) :]
             forms = [Form.of(plan, layout, buffer) for buffer in inputs]
             buffers = dict(zip(signature.state, map(viewed, self._data, forms)))
-        self.buffers = MappingProxyType(buffers)
+        self._buffers, self._is_lent = MappingProxyType(buffers), False
+        self.running = threading.RLock()
+        """Held while kernels may be writing the buffers, which a fork must not see."""
         self._lock = threading.RLock()  # a signal handler may save the program during a call
         self._unwritten: list[_Write] = []
         _states.add(self)
+
+    @property
+    def buffers(self) -> Mapping[str, np.ndarray]:
+        self._is_lent = True
+        return self._buffers
 
     def copies(self) -> tuple[np.ndarray, ...]:
         """The buffers' bytes, as they are between two calls."""
@@ -47,18 +57,20 @@ class State:
             return tuple(map(aligned_copy, self._data))
 
     def call_and_mutate(self, call: Call, arrays: Arrays, given: list[Any]) -> tuple[Any, ...]:
-        inputs = [*given, *map(arrays.from_numpy, self.buffers.values())]
+        inputs = [*given, *map(arrays.from_numpy, self._buffers.values())]
         mutated = [position for position, _ in self._mutations if position < len(given)]
-        if mutated:
-            _require_writable(arrays, self._inputs, given, mutated)
+        if mutated or self._is_lent:
+            _require_writable(arrays, self._inputs, given, mutated, self._data)
         with self._lock if self._data else contextlib.nullcontext():
             _finish(self._unwritten)
-            outputs = call(*inputs)
+            with self.running if self._data else contextlib.nullcontext():
+                outputs = call(*inputs)
             to_inputs: list[_Write] = []
             to_buffers: list[_Write] = []
             for position, output in self._mutations:
-                writes = to_inputs if position < len(given) else to_buffers
-                writes.append((arrays.assign, inputs[position], outputs[output]))
+                if outputs[output] is not inputs[position]:
+                    writes = to_inputs if position < len(given) else to_buffers
+                    writes.append((arrays.assign, inputs[position], outputs[output]))
             try:
                 self._unwritten = to_buffers
                 _finish(to_inputs, to_buffers)
@@ -68,7 +80,7 @@ class State:
 
     def recover_from_fork(self) -> None:
         """The thread that was calling does not exist in the child."""
-        self._lock = threading.RLock()
+        self._lock, self.running = threading.RLock(), threading.RLock()
         _finish(self._unwritten)
 
 
@@ -80,13 +92,21 @@ def _finish(*queues: list[_Write]) -> None:
 
 
 def _require_writable(
-    arrays: Arrays, buffers: Sequence[Buffer], given: Sequence[Any], mutated: Sequence[int]
+    arrays: Arrays,
+    buffers: Sequence[Buffer],
+    given: Sequence[Any],
+    mutated: Sequence[int],
+    state: Sequence[np.ndarray],
 ) -> None:
     """The graph was traced on inputs that share nothing, and is right only for such inputs."""
     names = [buffer.name for buffer in buffers]
     for buffer, value in zip(buffers, given):
         arrays.require_dtype(buffer.name, value, buffer.dtype)
     inputs = list(map(arrays.as_numpy, given))
+    for name, data in zip(names[len(given) :], state):
+        for other, array in zip(names, inputs):
+            if np.may_share_memory(data, array):
+                raise InputError(f"the model writes to {name}, which overlaps {other}")
     for position in mutated:
         name, array = names[position], inputs[position]
         repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides))
@@ -104,10 +124,30 @@ def _is_frozen(value: Any) -> bool:
     return value.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
 
 
+def _wait_for_kernels() -> None:
+    for state in list(_states):
+        (lock := state.running).acquire()
+        _forking.locks.append(lock)
+
+
+def _let_kernels_run() -> None:
+    while _forking.locks:
+        _forking.locks.pop().release()
+
+
 def _recover_from_fork() -> None:
+    _forking.locks.clear()
     for state in _states:
         state.recover_from_fork()
 
 
+class _Forking(threading.local):
+    def __init__(self) -> None:
+        self.locks: list[Any] = []
+
+
 _states: weakref.WeakSet[State] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_recover_from_fork)
+_forking = _Forking()
+os.register_at_fork(
+    before=_wait_for_kernels, after_in_parent=_let_kernels_run, after_in_child=_recover_from_fork
+)

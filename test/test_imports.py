@@ -18,6 +18,7 @@ ALLOWED = {
     "runtime": ["numpy", "llvmlite", "safetensors", "ml_dtypes", "npucc.runtime"],
 }
 # The simulator reads IR, and device binaries come from the vendor's compiler.
+ASCEND_CODE = ["ascend", "simulator", "migration.py"]
 ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
 
 # What is in npucc/. Each entry may import those after it, and the three folders above.
@@ -43,7 +44,7 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
     strays = []
     for path in (ROOT / folder).rglob("*.py"):
         allowed = [*ALLOWED[folder], *sys.stdlib_module_names]
-        if any(path.is_relative_to(ROOT / "runtime" / each) for each in ("ascend", "simulator")):
+        if any(path.is_relative_to(ROOT / "runtime" / each) for each in ASCEND_CODE):
             allowed += ASCEND_ONLY
         prefixes = tuple(f"{name}." for name in allowed)
         strays += [

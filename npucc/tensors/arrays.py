@@ -86,6 +86,9 @@ class Tensors(Arrays):
         extents = [(n, x.itemsize, span(x)) for n, x in enumerate(values) if x.numel()]
 
         def accepts(*arguments: Any) -> bool:
+            for x in arguments:
+                if getattr(x, "is_nested", True):  # torch's guard would abort the process
+                    return False
             if not alike(*arguments):
                 return False
             for position, itemsize, nbytes in extents:  # a storage can be freed under its tensor
@@ -106,6 +109,9 @@ class Tensors(Arrays):
     def assign(self, destination: Any, source: Any) -> None:
         with torch.no_grad():
             destination.copy_(source)
+
+    def note_writes(self, values: Sequence[Any]) -> None:
+        torch.autograd.graph.increment_version(values)
 
     def as_numpy(self, value: Any) -> np.ndarray:
         value = value.resolve_neg()  # not by `.numpy()`, after which a tensor can never be resized

@@ -18,7 +18,9 @@ from npucc.runtime.cpu import ndarrays, teams
 from npucc.runtime.cpu.emitter import WORD_BYTES, Emitter, object_code
 from npucc.runtime.cpu.jit import Linker
 
-Header = IntEnum("Header", "LAUNCHES MOST_BUFFERS SIZES ARENA_BYTES SCRATCH_BYTES CLOCKS", start=0)
+Header = IntEnum(
+    "Header", "LAUNCHES FIRST_WRITE MOST_BUFFERS SIZES ARENA_BYTES SCRATCH_BYTES CLOCKS", start=0
+)
 Row = IntEnum("Row", "KERNEL TILES THREADS LEAST_BITE MOST_BITE BUFFERS", start=0)
 Base = IntEnum("Base", "ABSOLUTE ARENA", start=0)
 
@@ -45,7 +47,7 @@ class Driver(NamedTuple):
     `table`, `team` and `workspace` are addresses. The workspace is the arena followed by each
     thread's scratch; 0 puts it on the stack. With no team, the GIL stays held. When a kernel's
     check fails, the result is that of `fail(launch, check)`. Signal handlers run during a long
-    call, and one that raises ends it.
+    call until launch `Header.FIRST_WRITE`, and one that raises ends it.
     """
     array_address: Callable[[object], int]
     """The data pointer of what must be a NumPy array."""
@@ -148,6 +150,8 @@ def _emit_walk(f: Emitter) -> None:
     f.store(0, job, _Caller.LAST_LOOK)
     f.call("fegetmode", f.at(job, _Job.FLOAT_MODES))
     with f.each(f.load(table, Header.LAUNCHES)) as launch:
+        with f.when(f.compare(launch, "==", f.load(table, Header.FIRST_WRITE))):
+            f.store(0, job, _Caller.TEAM)  # so it looks for no more signals
         row = f.load(job, _Job.ROW)
         count, pairs = f.load(row, Row.BUFFERS), f.at(row, len(Row))
         with f.each(count) as position:

@@ -48,11 +48,14 @@ class CpuExecutor(Executor):
     def bind(self, layout: Layout, address_of: Callable[[Any], int]) -> Callable[..., object]:
         places = {buffer: (int(Base.ARENA), offset) for buffer, offset in layout.offsets.items()}
         places.update(self._fixed_places)
+        places.update({part: (places[whole][0], at) for part, (whole, at) in layout.parts.items()})
         launches = [
             (launch.kernel, [places[buffer] for buffer in launch.buffers])
             for launch in self.plan.launches
         ]
-        return _Table(self, launches, layout.sizes, layout.arena_bytes).bind(address_of)
+        table = _Table(self, launches, layout.sizes, layout.arena_bytes)
+        table.words[Header.FIRST_WRITE] = self.plan.first_write
+        return table.bind(address_of)
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         self._single(kernel, buffers, sizes).bind(driver().array_address)()
@@ -115,7 +118,7 @@ class _Table:
         self._arena_bytes = arena_bytes
         self._scratch_bytes = aligned(max(each("scratch_bytes"), default=0))
         most_buffers = max((len(places) for _, places in launches), default=0)
-        words = [len(launches), most_buffers, self._sizes.ctypes.data]
+        words = [len(launches), len(launches), most_buffers, self._sizes.ctypes.data]
         words += [arena_bytes, self._scratch_bytes, 0]
         for (kernel, places), tiles, cycles in zip(launches, each("tiles"), each("work")):
             threads = max(1, min(tiles, cycles // _CYCLES_PER_THREAD))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import npucc
+from npucc.runtime import container
 from npucc.runtime.ascend.device import Device
 from npucc.runtime.errors import DeviceError, SimulatorError
 from npucc.runtime.simulator.executor import SimulatedKernel
@@ -14,8 +15,12 @@ from npucc.runtime.simulator.executor import SimulatedKernel
 pytestmark = pytest.mark.parametrize("columns", [144, 400])
 
 
+def path_of(columns):
+    return Path(__file__).parent / "stored" / f"format-1-linear-{columns}.npu"
+
+
 def stored(columns):
-    return npucc.load(Path(__file__).parent / "stored" / f"format-1-linear-{columns}.npu")
+    return npucc.load(path_of(columns))
 
 
 def test_the_simulator_repairs_it(columns):
@@ -26,12 +31,15 @@ def test_the_simulator_repairs_it(columns):
 
 
 def test_the_simulator_refuses_the_kernel_as_it_is(columns):
+    kernel = stored(columns).plan.kernels[0]
+    source = container.read(path_of(columns))[1]["kernels/0/ascend.mlir"].tobytes()
     with pytest.raises(SimulatorError, match="may overrun L0B"):
-        SimulatedKernel(stored(columns).plan.kernels[0])
+        SimulatedKernel(replace(kernel, files={"ascend.mlir": source})).run([], [])
 
 
-def test_a_card_refuses_it_even_with_binaries(columns):
-    plan = stored(columns).plan
+def test_a_card_refuses_it_even_with_binaries_and_saved_again(columns, tmp_path):
+    stored(columns).save(tmp_path / "again.npu")
+    plan = npucc.load(tmp_path / "again.npu").plan
     kernels = (replace(each, files={**each.files, "device.o": b"ELF"}) for each in plan.kernels)
     with pytest.raises(DeviceError, match="L0B buffer: compile the model again"):
         Device(replace(plan, kernels=tuple(kernels)), {})

@@ -21,7 +21,7 @@ def path(tmp_path):
 
 @pytest.mark.parametrize("mapped", [False, True])
 def test_entries_come_back_aligned_and_read_only(path, mapped):
-    entries = container.read(path, mapped)
+    _, entries = container.read(path, mapped)
     for name, data in ENTRIES.items():
         assert entries[name].tobytes() == data
         assert entries[name].ctypes.data % 64 == 0
@@ -47,7 +47,7 @@ def test_every_changed_byte_and_every_truncation_is_refused(path):
 def test_damage_is_found_in_any_block_of_a_large_file(tmp_path):
     weights = np.random.default_rng(0).integers(0, 256, 5_000_000, np.uint8)
     container.write(path := tmp_path / "large.npu", {"weights": weights})
-    np.testing.assert_array_equal(container.read(path)["weights"], weights)
+    np.testing.assert_array_equal(container.read(path)[1]["weights"], weights)
     data = path.read_bytes()
     for position in range(500_000, len(data), 1_000_000):
         path.write_bytes(data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :])
@@ -82,12 +82,12 @@ def test_a_failed_write_leaves_the_old_file_and_no_other(path):
 
 
 def test_writing_over_a_file_keeps_its_readers_its_mode_and_its_links(path):
-    entries, link = container.read(path, mapped=True), path.with_name("link.npu")
+    entries, link = container.read(path, mapped=True)[1], path.with_name("link.npu")
     link.symlink_to(path)
     path.chmod(0o600)
     container.write(link, {"first": b"xyz"})
     assert entries["first"].tobytes() == b"abc"
-    assert container.read(path)["first"].tobytes() == b"xyz"
+    assert container.read(path)[1]["first"].tobytes() == b"xyz"
     assert path.stat().st_mode & 0o777 == 0o600
 
 
