@@ -45,6 +45,10 @@ class Backend(ABC):
     name: str
     """The `backend` of its targets, and the name that its executor is registered under."""
 
+    packager: str | None = None
+    """The `"module:name"` of a function from plan to plan, for work that only a saved program
+    needs. It is named, since plans belong to the runtime and passes do not import that."""
+
     @property
     def targets(self) -> Mapping[str, Target]:
         return {name: target for name, target in TARGETS.items() if target.backend == self.name}

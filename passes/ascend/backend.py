@@ -34,6 +34,7 @@ REVISION = 2
 
 class AscendBackend(Backend):
     name = "ascend910b"
+    packager = "npucc.runtime.ascend.device_build:with_binaries"
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         return [PrepareContracts()]
