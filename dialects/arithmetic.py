@@ -43,6 +43,13 @@ _PREDICATES = {
     "lt": (CmpFPredicate.OLT, CmpIPredicate.slt),
     "le": (CmpFPredicate.OLE, CmpIPredicate.sle),
 }
+# What `canonicalize` makes of those when it moves a constant to the right, or folds a negation.
+_MIRRORED: dict[tuple[str, int | None], str] = {
+    ("arith.cmpf", int(CmpFPredicate.OGT)): "lt",
+    ("arith.cmpf", int(CmpFPredicate.OGE)): "le",
+    ("arith.cmpi", int(CmpIPredicate.sgt)): "lt",
+    ("arith.cmpi", int(CmpIPredicate.sge)): "le",
+}
 _CASTS = ("extf", "truncf", "extsi", "extui", "trunci", "sitofp", "uitofp", "fptosi")
 
 
@@ -68,6 +75,8 @@ def recognize(op: ir.Operation, dtype: DType, args: Sequence[Scalar]) -> Scalar:
     if op.name == "arith.constant":
         return scalar.const(op.attributes["value"].value, dtype)
     predicate = op.attributes["predicate"].value if "cmp" in op.name else None
+    if (op.name, predicate) in _MIRRORED:
+        return scalar.apply(_MIRRORED[op.name, predicate], *reversed(args))
     match _meanings().get((op.name, predicate)):
         case None:
             raise ValueError(f"'{op.name}' is not one of the scalar ops that a body may hold")

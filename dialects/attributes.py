@@ -1,7 +1,10 @@
 """How indices, tensors and origins are spelled as MLIR attributes, types and locations.
 
 An index is a result of an affine map: `d0, d1...` are the axes in scope and `s0, s1...` are the
-module's dynamic sizes. A tensor's strides and symbolic shape are its type's encoding.
+module's dynamic sizes. Indices that are all constant are a plain list.
+
+A tensor's strides are its type's encoding: `tensor<4x8xf32, [1, 4]>`. With a symbolic shape, that
+is a dictionary of `shape` and `strides`. A buffer always has a layout, and omits a row-major one.
 """
 
 from __future__ import annotations
@@ -15,9 +18,9 @@ from typing import Any
 from torch_mlir import ir
 
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Atom, Axis, Index, Size, axis
+from npucc.dialects.index import Axis, Index, IndexWalk, Quotient, Size, axis
 from npucc.dialects.stage import Origin
-from npucc.dialects.tensor import Shape, Space, Tensor
+from npucc.dialects.tensor import Shape, Space, Tensor, dense_strides
 
 SIZES = "npu.sizes"
 WRITES = "npu.writes"
@@ -42,6 +45,17 @@ def element_type(dtype: DType) -> ir.Type:
 
 def integer(value: int, bits: int = 64) -> ir.Attribute:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(bits), value)
+
+
+def integers(values: Iterable[int]) -> ir.Attribute:
+    return ir.ArrayAttr.get(list(map(integer, values)))
+
+
+def read_integers(attribute: ir.Attribute) -> tuple[int, ...]:
+    listed = isinstance(attribute, ir.ArrayAttr | ir.DenseI64ArrayAttr)
+    if not listed or not all(isinstance(each, int | ir.IntegerAttr) for each in attribute):
+        raise ValueError(f"{attribute} is not a list of integers")
+    return tuple(map(int, attribute))
 
 
 def read_sizes(module: ir.Operation) -> tuple[Size, ...]:
@@ -105,17 +119,24 @@ class Spelling:
         return self._dtypes[type_]
 
     def write_indices(self, indices: tuple[Index, ...]) -> ir.Attribute:
-        if indices not in self._memo:
+        if indices in self._memo:
+            return self._memo[indices]
+        if all(index.constant is not None for index in indices):
+            attribute = integers(index.offset for index in indices)
+        else:
             dims = max((max(index.axes) + 1 for index in indices if index.axes), default=0)
-            results = [_write_index(index) for index in indices]
-            affine_map = ir.AffineMap.get(dims, len(self.sizes), results)
-            self._memo[indices] = ir.AffineMapAttr.get(affine_map)
-        return self._memo[indices]
+            results = list(map(_AffineExprs().index, indices))
+            attribute = ir.AffineMapAttr.get(ir.AffineMap.get(dims, len(self.sizes), results))
+        return self._memo.setdefault(indices, attribute)
 
     def read_indices(self, attribute: ir.Attribute, extents: Shape = ()) -> tuple[Index, ...]:
         """`extents` are those of the axes in scope."""
         if (key := (attribute, extents)) not in self._memo:
-            self._memo[key] = tuple(self._read_index(e, extents) for e in attribute.value.results)
+            if isinstance(attribute, ir.AffineMapAttr):
+                indices = [self._read_index(each, extents) for each in attribute.value.results]
+            else:
+                indices = list(map(Index.of, read_integers(attribute)))
+            self._memo[key] = tuple(indices)
         return self._memo[key]
 
     def write_type(self, tensor: Tensor) -> ir.Type:
@@ -123,14 +144,7 @@ class Spelling:
         if key not in self._memo:
             dynamic = ir.ShapedType.get_dynamic_size()
             shape = [dynamic if size.constant is None else size.constant for size in tensor.shape]
-            fields = {
-                "shape": tensor.shape if dynamic in shape else None,
-                "strides": tensor.strides,
-            }
-            maps = {name: self.write_indices(x) for name, x in fields.items() if x is not None}
-            if tensor.tied:
-                maps["tied"] = ir.UnitAttr.get()
-            encoding = ir.DictAttr.get(maps) if maps else None
+            encoding = self._encoding(tensor, dynamic in shape)
             type_ = ir.RankedTensorType.get(shape, self.element(tensor.dtype), encoding)
             if tensor.space is not None:
                 parameters = [ir.StringAttr.get(tensor.space.value), ir.TypeAttr.get(type_)]
@@ -144,13 +158,24 @@ class Spelling:
             self._memo[type_] = self._read_type(type_)
         return replace(self._memo[type_], name=name)
 
+    def _encoding(self, tensor: Tensor, dynamic: bool) -> ir.Attribute | None:
+        fields = {"shape": self.write_indices(tensor.shape)} if dynamic else {}
+        implied = None if tensor.space is None else dense_strides(tensor.shape)
+        if tensor.strides is not None and tensor.strides != implied:
+            fields["strides"] = self.write_indices(tensor.strides)
+        if tensor.tied:
+            fields["tied"] = ir.UnitAttr.get()
+        return ir.DictAttr.get(fields) if fields.keys() - {"strides"} else fields.get("strides")
+
     def _read_type(self, type_: ir.Type) -> Tensor:
         if isinstance(type_, ir.DynamicType):
             space, tensor = (parameter.maybe_downcast() for parameter in type_.params)
             return replace(self._read_type(tensor.value), space=Space(space.value))
         if not isinstance(type_, ir.RankedTensorType):
             raise ValueError(f"{type_} is not a ranked tensor")
-        encoding = {field.name: field.attr for field in type_.encoding or ()}
+        encoding = {} if type_.encoding is None else {"strides": type_.encoding}
+        if isinstance(type_.encoding, ir.DictAttr):
+            encoding = {field.name: field.attr for field in type_.encoding}
         fields = {name: self.read_indices(x) for name, x in encoding.items() if name != "tied"}
         if not type_.has_static_shape and "shape" not in fields:
             raise ValueError("a dynamic tensor needs a shape in its encoding")
@@ -175,17 +200,18 @@ class Spelling:
         return _BINARY[type(expression)](left, right)
 
 
-def _write_index(index: Index) -> ir.AffineExpr:
-    terms = [
-        reduce(operator.mul, map(_write_atom, atoms), ir.AffineConstantExpr.get(scale))
-        for atoms, scale in index.terms
-    ]
-    return reduce(operator.add, terms, ir.AffineConstantExpr.get(0))
-
-
-def _write_atom(atom: Atom) -> ir.AffineExpr:
-    if isinstance(atom, Axis):
+class _AffineExprs(IndexWalk[ir.AffineExpr]):
+    def axis(self, atom: Axis) -> ir.AffineExpr:
         return ir.AffineDimExpr.get(atom.position)
-    if isinstance(atom, Size):
+
+    def size(self, atom: Size) -> ir.AffineExpr:
         return ir.AffineSymbolExpr.get(atom.number)
-    return ir.AffineFloorDivExpr.get(_write_index(atom.dividend), _write_index(atom.divisor))
+
+    def quotient(self, atom: Quotient) -> ir.AffineExpr:
+        return ir.AffineFloorDivExpr.get(self.index(atom.dividend), self.index(atom.divisor))
+
+    def product(self, factors: list[ir.AffineExpr], scale: int) -> ir.AffineExpr:
+        return reduce(operator.mul, factors, ir.AffineConstantExpr.get(scale))
+
+    def sum(self, terms: list[ir.AffineExpr], offset: int) -> ir.AffineExpr:
+        return reduce(operator.add, [*terms, ir.AffineConstantExpr.get(offset)])

@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Cached = TypeVar("Cached", bound=Callable[..., Any])
 
 _clearers: list[Callable[[], None]] = []
 
 
-def cached_for_a_compile(function: Function) -> Function:
+def cached_for_a_compile(function: Cached) -> Cached:
     cached = functools.lru_cache(maxsize=4096)(function)
     _clearers.append(cached.cache_clear)
-    return cast(Function, cached)
+    return cast(Cached, cached)
 
 
 def end_compile() -> None:

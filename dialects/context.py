@@ -12,6 +12,7 @@ from torch_mlir import ir
 from torch_mlir._mlir_libs._torchMlir import register_dialect as register_torch_dialect
 from torch_mlir.dialects import ext
 
+from npucc.dialects.effects import declare_effects
 from npucc.dialects.npu import Npu
 from npucc.dialects.npu_tile import NpuTile
 
@@ -29,7 +30,7 @@ def context(*extra: type[ext.Dialect]) -> Iterator[ir.Context]:
     """
     with _lock:
         current = ir.Context.current
-        if current is None or not current.is_dialect_loaded(Npu.name):
+        if fresh := current is None or not current.is_dialect_loaded(Npu.name):
             current = ir.Context(load_on_create_dialects=["irdl", "func", "arith", "math"])
             register_torch_dialect(current)
         with current, ir.Location.unknown():
@@ -37,4 +38,6 @@ def context(*extra: type[ext.Dialect]) -> Iterator[ir.Context]:
             for dialect in dialects:
                 if not current.is_dialect_loaded(dialect.name):
                     dialect.load()
+            if fresh:
+                declare_effects()
             yield current

@@ -116,3 +116,10 @@ class FusedGraph:
     @property
     def kernels(self) -> tuple[Graph, ...]:
         return tuple(dict.fromkeys(launch.kernel for launch in self.launches))
+
+    @property
+    def unwritten(self) -> tuple[Tensor, ...]:
+        """The tensors in use that have no elements, and so need no launch."""
+        written = {*self.inputs, *(tensor for each in self.launches for tensor in each.results)}
+        used = (*(tensor for each in self.launches for tensor in each.operands), *self.outputs)
+        return tuple(dict.fromkeys(t for t in used if t not in written and t.volume == 0))

@@ -1,13 +1,14 @@
 """The `npu` dialect: primitives on whole tensors. `stage.py` and `scalar.py` give their meaning.
 
     %sums = "npu.reduce"() ({
-      %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+      %0 = "npu.read"(%x) : (tensor<4x8xf32>) -> f32
       "npu.yield"(%0) : (f32) -> ()
-    }) {combiner = "sum", reduced = affine_map<() -> (8)>} : () -> tensor<4xf32>
+    }) {combiner = "sum", reduced = [8]} : () -> tensor<4xf32>
 
 Python dialects cannot declare optional attributes, so an empty one is left out and undeclared:
 `reduced`, `where`, `along`, `tiles` and `loop` on stages, and `at`, `guards` and `lookups` on
-reads. A stage's operand, if it has one, is the tensor that its result is tied to.
+reads. A stage's operand, if it has one, is the tensor that its result is tied to. A read
+without `at` is at `d0, d1...`.
 """
 
 # The bindings make these base classes at run time.
@@ -81,6 +82,15 @@ class View(Npu.Operation, name="view"):
         return verified(self, _view_faults)
 
 
+class Empty(Npu.Operation, name="empty"):
+    """A tensor with no elements, which needs no launch."""
+
+    tensor: Result[Any]
+
+    def verify_invariants(self) -> bool:
+        return verified(self, _empty_faults)
+
+
 class Part(Npu.Operation, name="part"):
     """Some of a tensor's memory, from `offset` elements in, for a kernel to tie its result to."""
 
@@ -146,6 +156,11 @@ def _stage_faults(reader: Reader, op: ir.Operation) -> Iterable[str]:
         user = use.owner.operation
         if op.is_before_in_block(user.parent if user.name == Read.OPERATION_NAME else user):
             yield "is tied to a tensor that is used after it"
+
+
+def _empty_faults(reader: Reader, empty: ir.Operation) -> Iterable[str]:
+    if reader.tensor(empty.result).volume != 0:
+        yield "must have no elements"
 
 
 def _part_faults(reader: Reader, part: ir.Operation) -> Iterable[str]:

@@ -5,7 +5,7 @@
       "npu_tile.grid"() ({
         %sums = "npu_tile.alloc"() : () -> !npu_tile.buffer<"scratch", tensor<16xf32>>
         "npu_tile.reduce"(%sums) ({ ... }) {parallel = ..., reduced = ..., at = ...}
-      }) {extents = affine_map<() -> (4)>} : () -> ()
+      }) {extents = [4]} : () -> ()
     }) {sym_name = "sum"} : () -> ()
 
 Bodies are those of the `npu` dialect.
@@ -23,7 +23,7 @@ from torch_mlir.dialects.ext import Operand, Result
 
 from npucc.dialects import rules
 from npucc.dialects.npu import verified
-from npucc.dialects.reader import Reader
+from npucc.dialects.reader import Reader, without_constants
 from npucc.dialects.tensor import Shape, Space
 
 
@@ -36,7 +36,9 @@ class Buffer(NpuTile.Type, name="buffer"):
     tensor: ir.TypeAttr
 
 
-class Kernel(NpuTile.Operation, name="kernel", traits=[ir.NoTerminatorTrait]):
+class Kernel(
+    NpuTile.Operation, name="kernel", traits=[ir.NoTerminatorTrait, ir.IsIsolatedFromAboveTrait]
+):
     sym_name: ir.StringAttr
     body: ir.Region
 
@@ -91,7 +93,7 @@ class Scatter(ComputeOp, name="scatter"):
 
 def _kernel_faults(reader: Reader, kernel: ir.Operation) -> Iterator[str]:
     block = kernel.regions[0].blocks[0]
-    if [op.operation.name for op in block] != [Grid.OPERATION_NAME]:
+    if [op.name for op in without_constants(block)] != [Grid.OPERATION_NAME]:
         yield "must hold one grid and nothing else"
     if any(reader.tensor(argument).space is not Space.GLOBAL for argument in block.arguments):
         yield "takes only global buffers"

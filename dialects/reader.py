@@ -8,9 +8,9 @@ from typing import Any
 from torch_mlir import ir
 
 from npucc.dialects import arithmetic, scalar
-from npucc.dialects.attributes import Spelling, read_origins, read_sizes, read_writes
+from npucc.dialects.attributes import Spelling, read_integers, read_origins, read_sizes, read_writes
 from npucc.dialects.graph import FusedGraph, Graph, Launch
-from npucc.dialects.index import Index, conditions
+from npucc.dialects.index import Index, axes_of, conditions
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Tensor
@@ -25,6 +25,11 @@ def read_module(module: ir.Module) -> list[Unit]:
     units = [reader.unit(op.operation) for op in module.body]
     launched = {kernel for u in units if isinstance(u, FusedGraph) for kernel in u.kernels}
     return [unit for unit in units if unit not in launched]
+
+
+def without_constants(block: ir.Block) -> list[ir.Operation]:
+    """`canonicalize` moves the constants of bodies to the start of their function or kernel."""
+    return [op for view in block if (op := view.operation).name != "arith.constant"]
 
 
 class Reader:
@@ -73,8 +78,8 @@ class Reader:
     def _function(self, function: ir.Operation, name: str) -> Graph | FusedGraph:
         block, sizes = function.regions[0].blocks[0], self.spelling.sizes
         inputs = tuple(map(self.tensor, block.arguments))
-        *ops, terminator = (op.operation for op in block)
-        if any(op.name == "func.call" for op in ops):
+        *ops, terminator = without_constants(block)
+        if any(op.name in ("func.call", "npu.empty") for op in ops):
             launches = tuple(self._launches(ops))
             outputs = tuple(map(self.tensor, terminator.operands))
             return FusedGraph(inputs, launches, outputs, sizes, name)
@@ -88,7 +93,9 @@ class Reader:
 
     def _launches(self, ops: list[ir.Operation]) -> Iterator[Launch]:
         """The calls. What a result is to the caller is the view that it takes of it, if any."""
-        views = {op.result: op.operands[0] for op in ops if op.name != "func.call"}
+        views = {
+            op.result: op.operands[0] for op in ops if op.name != "func.call" and len(op.operands)
+        }
         offsets = {op.result: self.indices(op, "offset") for op in ops if op.name == "npu.part"}
         results = {result for op in ops if op.name == "func.call" for result in op.results}
         seen_as = {source: view for view, source in views.items() if source in results}
@@ -110,7 +117,7 @@ class Reader:
 
     def _tile_kernel(self, kernel: ir.Operation, name: str) -> TileKernel:
         block = kernel.regions[0].blocks[0]
-        grid = block.operations[0].operation
+        grid = without_constants(block)[0]
         extents, inside = self.indices(grid, "extents"), grid.regions[0].blocks[0]
         scratch = tuple(self.tensor(op.result) for op in inside if op.name == "npu_tile.alloc")
         arguments = tuple(map(self.tensor, block.arguments))
@@ -147,9 +154,11 @@ class Reader:
         for view in parent.regions[0].blocks[0]:
             op = view.operation
             name, operands = op.name, list(op.operands)
-            args: list[Any] = [done.get(value) for value in operands[name == "npu.read" :]]
-            if None in args:
-                raise ValueError("a body may use outside values only as the tensor of a read")
+            args = [
+                done[v] if v in done else self._outside(v) for v in operands[name == "npu.read" :]
+            ]
+            if name == "npu.check" and next(op.result.uses, None) is None:
+                raise ValueError("the result of a check must be used, or the check would be lost")
             if name == "npu.yield":
                 return (*args, *positions)
             if name == "npu.position":
@@ -160,6 +169,11 @@ class Reader:
                 done[op.result] = self._scalar(op, name, args, extents)
         raise ValueError("a body must end with npu.yield")
 
+    def _outside(self, value: ir.Value) -> Scalar:
+        if isinstance(value, ir.OpResult) and value.owner.operation.name == "arith.constant":
+            return self._scalar(value.owner.operation, "arith.constant", [], ())
+        raise ValueError("a body may use only constants, and the tensors of reads, from outside")
+
     def _scalar(self, op: ir.Operation, name: str, args: list[Scalar], extents: Shape) -> Scalar:
         dtype = self.spelling.dtype(op.result.type)
         if dtype is not dtype.compute:
@@ -169,6 +183,7 @@ class Reader:
                 at, guards = (self.indices(op, field, extents) for field in ("at", "guards"))
                 lookups = _integers(op, "lookups") if args else ()
                 tensor = self.tensor(op.operands[0])
+                at = at if "at" in op.attributes else axes_of(extents[: tensor.rank])
                 if dtype is not tensor.dtype.compute:
                     raise ValueError(f"reading {tensor.dtype.value} does not give {dtype.value}")
                 return scalar.load(Access(tensor, at, conditions(guards), lookups), *args)
@@ -186,4 +201,4 @@ class Reader:
 
 
 def _integers(op: ir.Operation, name: str) -> tuple[int, ...]:
-    return tuple(op.attributes.get(name, ()))
+    return read_integers(op.attributes[name]) if name in op.attributes else ()

@@ -64,7 +64,7 @@ class Loop:
 
 
 Statement = TileOp | Loop
-Path = tuple[Loop, ...]
+EnclosingLoops = tuple[Loop, ...]
 """The loops around an op, outermost first."""
 
 
@@ -123,7 +123,9 @@ def replace_ops(
             yield from change(step)
 
 
-def ops_with_paths(body: Iterable[Statement], path: Path = ()) -> Iterator[tuple[TileOp, Path]]:
+def ops_with_paths(
+    body: Iterable[Statement], path: EnclosingLoops = ()
+) -> Iterator[tuple[TileOp, EnclosingLoops]]:
     for step in body:
         if isinstance(step, Loop):
             yield from ops_with_paths(step.body, (*path, step))

@@ -7,7 +7,14 @@ from collections.abc import Iterable, Sequence
 from torch_mlir import ir
 
 from npucc.dialects import arithmetic
-from npucc.dialects.attributes import Spelling, integer, write_origins, write_sizes, write_writes
+from npucc.dialects.attributes import (
+    Spelling,
+    integer,
+    integers,
+    write_origins,
+    write_sizes,
+    write_writes,
+)
 from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
@@ -61,6 +68,8 @@ class _Writer:
         function = ir.Operation.create("func.func", attributes=attributes, regions=1)
         write_writes(function, graph.writes if isinstance(graph, Graph) else ())
         with self._inside(function, graph.inputs):
+            for tensor in graph.unwritten if isinstance(graph, FusedGraph) else ():
+                self.values[tensor] = ir.Operation.create("npu.empty", self._types([tensor])).result
             for step in graph.stages if isinstance(graph, Graph) else graph.launches:
                 self._stage(step) if isinstance(step, Stage) else self._launch(step)
             ir.Operation.create("func.return", operands=self._operands(graph.outputs))
@@ -92,14 +101,16 @@ class _Writer:
 
     def _stage(self, stage: Stage) -> None:
         schedule = {"tiles": stage.tiles, "loop": stage.loop}
-        attributes = {n: ir.DenseI64ArrayAttr.get(list(x)) for n, x in schedule.items() if x}
+        attributes = {n: integers(x) for n, x in schedule.items() if x}
         tied = self._operands([stage.tied] if stage.tied else [])
         op = self._computation("npu", stage, attributes, self._types([stage.result]), tied)
         self.values[stage.result] = op.result
 
     def _launch(self, launch: Launch) -> None:
         kernel = launch.kernel
-        names = ir.ArrayAttr.get([ir.StringAttr.get(t.name or "") for t in launch.results])
+        attributes = {"callee": ir.FlatSymbolRefAttr.get(kernel.name)}
+        if any(names := [tensor.name or "" for tensor in launch.results]):
+            attributes["npu.names"] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, names)))
         operands = [
             self._viewed(value, tensor, launch.offset if tensor in kernel.ties.values() else None)
             for value, tensor in zip(self._operands(launch.operands), kernel.inputs)
@@ -108,7 +119,7 @@ class _Writer:
             "func.call",
             self._types(kernel.outputs),
             operands,
-            {"callee": ir.FlatSymbolRefAttr.get(kernel.name), "npu.names": names},
+            attributes,
             loc=write_origins(launch.origins),
         )
         for value, tensor in zip(call.results, launch.results):
@@ -140,7 +151,7 @@ class _Writer:
         if stage.kind not in (Kind.MAP, Kind.CONTRACT):
             attributes["combiner"] = ir.StringAttr.get(stage.combiner.value)
         if stage.along:
-            attributes["along"] = ir.DenseI64ArrayAttr.get(list(stage.along))
+            attributes["along"] = integers(stage.along)
         location = write_origins(stage.origins, stage.result.name)
         name = f"{dialect}.{stage.kind.value}"
         op = ir.Operation.create(name, results, operands, attributes, regions=1, loc=location)
@@ -167,9 +178,10 @@ class _Writer:
                 attributes["message"] = ir.StringAttr.get(detail.message)
             case "read":
                 operands = [self.values[detail.tensor], *operands]
-                attributes = self._indices(at=detail.indices, guards=detail.guards)
+                plain = all(index.as_axis == dim for dim, index in enumerate(detail.indices))
+                attributes = self._indices(at=() if plain else detail.indices, guards=detail.guards)
                 if detail.lookups:
-                    attributes["lookups"] = ir.DenseI64ArrayAttr.get(list(detail.lookups))
+                    attributes["lookups"] = integers(detail.lookups)
             case _:
                 name, attributes = arithmetic.spell(node)
         return ir.Operation.create(name, [type_], operands, attributes).result

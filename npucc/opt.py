@@ -19,6 +19,7 @@ import npucc.passes
 from npucc.dialects.context import context
 from npucc.dialects.targets import Target
 from npucc.passes.base import Pass
+from npucc.passes.runner import as_text
 from npucc.runtime.errors import NpuccError
 
 _PARSERS: dict[Any, Callable[[str], Any]] = {
@@ -85,22 +86,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _process(text: str, pipeline: Sequence[Pass], arguments: argparse.Namespace) -> int:
-    def show(module: ir.Module) -> str:
-        debug = arguments.print_locations
-        return str(module.operation.get_asm(use_local_scope=True, enable_debug_info=debug))
-
+    locations = arguments.print_locations
     with context(*ext.Dialect.__subclasses__()):
         try:
             module = ir.Module.parse(text)
             for step in pipeline:
+                step.check_level(module)
                 step.run(module)
                 module.operation.verify()
                 if arguments.print_ir_after_all:
-                    print(f"// IR after {step.name()}\n{show(module)}", file=sys.stderr)
+                    print(f"// IR after {step.name()}", file=sys.stderr)
+                    print(as_text(module, locations), file=sys.stderr)
         except (ir.MLIRError, NpuccError, ValueError) as error:
             print(f"npucc-opt: {error}", file=sys.stderr)
             return 1
-        print(show(module), file=arguments.output)
+        print(as_text(module, locations), file=arguments.output)
     return 0
 
 

@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from typing import ClassVar
 
 from torch_mlir import ir
 
@@ -13,10 +14,15 @@ from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.reader import Unit, read_module
 from npucc.dialects.tile import Statement, TileKernel
 from npucc.dialects.writer import replace_body
+from npucc.passes.levels import GRAPH, TILES, Level, levels_of
+from npucc.runtime.errors import CompileError
 
 
 @dataclass(frozen=True)
 class Pass(ABC):
+    takes: ClassVar[tuple[Level, ...] | None] = None
+    """The levels of IR that it works on; None is any."""
+
     @classmethod
     def name(cls) -> str:
         """`InlineMaps` is `inline-maps`."""
@@ -25,6 +31,13 @@ class Pass(ABC):
     @abstractmethod
     def run(self, module: ir.Module) -> None:
         """Change `module` in place."""
+
+    def check_level(self, program: ir.Module | Unit) -> None:
+        for given in levels_of(program):
+            if self.takes and given not in self.takes:
+                wanted = " or ".join(level.description for level in self.takes)
+                way = f" (from {self.takes[0].made_by})" if self.takes[0].made_by else ""
+                raise CompileError(f"--{self.name()} takes {wanted}{way}, not {given.description}")
 
     def flag(self) -> str:
         """The argument that makes `npucc-opt` run this pass."""
@@ -50,7 +63,9 @@ class UnitPass(Pass):
 
 @dataclass(frozen=True)
 class GraphPass(UnitPass):
-    """A pass on each graph of stages: the whole graph before fusion, and each kernel after it."""
+    """A pass on each graph of stages: the whole graph, or each kernel if it takes `KERNELS`."""
+
+    takes: ClassVar[tuple[Level, ...] | None] = (GRAPH,)
 
     @abstractmethod
     def transform(self, graph: Graph) -> Graph: ...
@@ -66,6 +81,8 @@ class GraphPass(UnitPass):
 @dataclass(frozen=True)
 class TilePass(UnitPass):
     """Gives each tile kernel a new body, and the scratch buffers that this writes."""
+
+    takes = (TILES,)
 
     @abstractmethod
     def body(self, kernel: TileKernel) -> Iterable[Statement]: ...

@@ -1,4 +1,4 @@
-"""Every Ascend kernel that a test simulates must also build for a card."""
+"""The IR is verified after every pass, and every simulated kernel must also build for a card."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,8 @@ import pytest
 import vendor
 
 from npucc.runtime.simulator.executor import Simulator
+
+os.environ.setdefault("NPUCC_VERIFY", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

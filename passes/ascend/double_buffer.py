@@ -8,6 +8,7 @@ from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import Space
 from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes, footprint, nested_ops
 from npucc.dialects.targets import Target
+from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
 _OUTWARD = ops.Store | ops.Fixpipe
@@ -32,6 +33,7 @@ class DoubleBuffer(Pass):
     cube's sums have a second copy if there is room, so that it need not wait for them to leave.
     """
 
+    takes = (LEGALIZED,)
     target: Target
 
     def run(self, module: ir.Module) -> None:

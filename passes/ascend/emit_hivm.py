@@ -8,6 +8,7 @@ from torch_mlir.dialects import arith, memref
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import FRACTAL, Space
 from npucc.dialects.ascend.footprint import nested_ops
+from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
 _SPACES = {Space.GLOBAL: "gm", Space.UNIFIED: "ub", Space.L1: "cbuf", Space.ACCUMULATOR: "cc"}
@@ -29,6 +30,8 @@ class EmitHivm(Pass):
 
         "hivm.hir.vadd"(%a, %b, %c) {...} : (memref<64xf32, #hivm.address_space<ub>>, ...) -> ()
     """
+
+    takes = (LEGALIZED,)
 
     def run(self, module: ir.Module) -> None:
         module.context.allow_unregistered_dialects = True

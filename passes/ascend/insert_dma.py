@@ -14,8 +14,8 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor
 from npucc.dialects.tile import (
+    EnclosingLoops,
     Loop,
-    Path,
     Statement,
     TileKernel,
     TileOp,
@@ -66,11 +66,11 @@ class _Load:
     """A box, the loops that its load is in, and its buffer once the load has been placed."""
 
     box: Box
-    home: Path
+    home: EnclosingLoops
     buffer: Tensor | None = None
 
 
-Read = tuple[TileOp, Access]
+ReadBy = tuple[TileOp, Access]
 
 
 class _Loader:
@@ -78,10 +78,10 @@ class _Loader:
         self._body, self._grid_rank = body, grid_rank
         self._paths = dict(ops_with_paths(body))
         self._written = {op.result for op in self._paths}
-        self._loads: dict[Read, _Load] = {}
+        self._loads: dict[ReadBy, _Load] = {}
         self._exact: dict[Hashable, Tensor] = {}
         self._open: list[list[Statement]] = []
-        reads: dict[Tensor, list[Read]] = defaultdict(list)
+        reads: dict[Tensor, list[ReadBy]] = defaultdict(list)
         for op in itertools.filterfalse(is_on_cube, self._paths):
             for access in op.reads:
                 if access.tensor.space is Space.GLOBAL:
@@ -100,7 +100,7 @@ class _Loader:
     def body(self) -> tuple[Statement, ...]:
         return self._steps(self._body)
 
-    def _whole_rows(self, reads: Sequence[Read]) -> dict[Read, _Load]:
+    def _whole_rows(self, reads: Sequence[ReadBy]) -> dict[ReadBy, _Load]:
         """Loads outside all loops, if that saves several passes over the same elements."""
         passes = {(self._paths[op] or (op,))[0] for op, _ in reads}
         if len(passes) < 2 or reads[0][1].tensor in self._written:
@@ -114,7 +114,7 @@ class _Loader:
             loads[op, access] = _Load(box, ())
         return loads
 
-    def _per_tile(self, reads: Sequence[Read]) -> dict[Read, _Load]:
+    def _per_tile(self, reads: Sequence[ReadBy]) -> dict[ReadBy, _Load]:
         loads = {}
         for op, access in reads:
             if box := _plain_box(op, access, own_extents(op)):
@@ -205,7 +205,7 @@ def _without_repeats(access: Access) -> Access:
     return replace(access, indices=tuple(ZERO if stride == 0 else at for at, stride in pairs))
 
 
-def _shared(loads: dict[Read, _Load]) -> dict[Read, _Load]:
+def _shared(loads: dict[ReadBy, _Load]) -> dict[ReadBy, _Load]:
     """Let reads use one load wherever their boxes join: taps into rows, then rows into planes."""
     kept: list[_Load] = []
     joined: dict[_Load, _Load] = {}

@@ -17,6 +17,7 @@ from npucc.passes.ascend.cube_ops import CubeOps
 from npucc.passes.ascend.tile_ops import is_on_cube
 from npucc.passes.ascend.vector_ops import VectorOps
 from npucc.passes.base import Pass
+from npucc.passes.levels import TILES
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Legalize(Pass):
     `load-matrices`, `select-instructions` and `insert-dma` come first.
     """
 
+    takes = (TILES,)
     target: Target
 
     def run(self, module: ir.Module) -> None:

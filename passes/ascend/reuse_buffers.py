@@ -8,6 +8,7 @@ from torch_mlir.dialects import memref
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import Space
 from npucc.dialects.ascend.footprint import allocation_of
+from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
 _SMALL = 64  # elements
@@ -42,6 +43,8 @@ class ReuseBuffers(Pass):
         "ascend.unary"(%x, %a) {function = "exp"}
         "ascend.unary"(%a, %a) {function = "sqrt"}
     """
+
+    takes = (LEGALIZED,)
 
     def run(self, module: ir.Module) -> None:
         for function in module.body:

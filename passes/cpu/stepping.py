@@ -20,7 +20,7 @@ class Slot:
     guards: tuple[Index, ...] = ()
 
 
-Block = Callable[[list[Slot], list[Value]], list[Value]]
+StepBody = Callable[[list[Slot], list[Value]], list[Value]]
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Stepper:
     repeatable: bool
 
     def run(
-        self, starts: Sequence[Index], stops: Sequence[Index], state: list[Value], step: Block
+        self, starts: Sequence[Index], stops: Sequence[Index], state: list[Value], step: StepBody
     ) -> list[Value]:
         """Cover the axis from the greatest of `starts` to the least of `stops`."""
         ends = [self.extent, *stops]
@@ -53,7 +53,7 @@ class Stepper:
         )
         return self._unknown(start, stop, state, step)
 
-    def _known(self, start: int, stop: int, state: list[Value], step: Block) -> list[Value]:
+    def _known(self, start: int, stop: int, state: list[Value], step: StepBody) -> list[Value]:
         builder, block = self.indices.builder, self.lanes * self.copies
         trips = max(0, stop - start) // block
         if trips > 1:
@@ -74,7 +74,9 @@ class Stepper:
             state = step(slots[first : first + self.copies], state)
         return state
 
-    def _unknown(self, start: Value, stop: Value, state: list[Value], step: Block) -> list[Value]:
+    def _unknown(
+        self, start: Value, stop: Value, state: list[Value], step: StepBody
+    ) -> list[Value]:
         builder, lanes = self.indices.builder, self.lanes
         op, length = builder.elementwise, builder.elementwise("arith.subi", stop, start)
 

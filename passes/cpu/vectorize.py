@@ -27,6 +27,7 @@ from npucc.passes.cpu.nests import gather
 from npucc.passes.cpu.products.matching import Product, features_used, with_products
 from npucc.passes.cpu.products.matrix_vector import MatrixVector
 from npucc.passes.cpu.products.microkernel import Microkernel
+from npucc.passes.levels import TILES
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Vectorize(Pass):
     tiles from `begin` to `end`, and returns zero or the number of a failed check's message.
     """
 
+    takes = (TILES,)
     target: Target
 
     def run(self, module: ir.Module) -> None:

@@ -11,6 +11,7 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.softmax import seen_through, weights_of
 from npucc.passes.base import GraphPass
+from npucc.passes.levels import GRAPH, KERNELS
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class DeferScales(GraphPass):
 
     The product then need not wait for the sum. The weights are at most one, so nothing overflows.
     """
+
+    takes = (GRAPH, KERNELS)
 
     def transform(self, graph: Graph) -> Graph:
         return graph.with_stages(new for stage in graph.stages for new in _deferred(stage, graph))

@@ -14,6 +14,7 @@ from npucc.passes.analysis.locality import main_walk, points
 from npucc.passes.base import UnitPass
 from npucc.passes.graph.grouping import Group, Grouping
 from npucc.passes.graph.reshaping import Replacements
+from npucc.passes.levels import GRAPH
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Fuse(UnitPass):
     Each kernel's shared axes come first, and identical kernels become one function.
     """
 
+    takes = (GRAPH,)
     target: Target
 
     def apply(self, unit: Unit) -> list[Unit]:

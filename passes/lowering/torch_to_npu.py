@@ -14,6 +14,7 @@ from npucc.dialects.stage import Kind, Origin, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
+from npucc.passes.levels import TORCH
 from npucc.passes.lowering import LOWERINGS
 from npucc.passes.lowering.array import Array, as_array, as_shape, recording
 from npucc.passes.lowering.registry import Out
@@ -43,6 +44,8 @@ class TorchToNpu(Pass):
 
     A view or a constant makes no stage: it becomes part of those that read it.
     """
+
+    takes = (TORCH,)
 
     def run(self, module: ir.Module) -> None:
         graphs = [_FunctionLowering(module, function.operation).lower() for function in module.body]

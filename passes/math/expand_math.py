@@ -7,6 +7,7 @@ from npucc.dialects.reader import Unit
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.passes.base import UnitPass
+from npucc.passes.levels import TILES
 from npucc.passes.math.functions import expand
 from npucc.passes.math.ranges import at_most_zero
 
@@ -28,6 +29,7 @@ class ExpandMath(UnitPass):
         %y = arith.minimumf %l, %one : f32
     """
 
+    takes = (TILES,)
     target: Target
 
     def apply(self, unit: Unit) -> list[Unit]:

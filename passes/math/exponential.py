@@ -3,7 +3,7 @@
 import math
 
 from npucc.dialects.scalar import Scalar, apply, select
-from npucc.passes.math.floats import DOUBLE, SINGLE, Format, clamp, format_of, polynomial
+from npucc.passes.math.floats import DOUBLE, SINGLE, FloatFormat, clamp, format_of, polynomial
 
 # (exp(r) - 1 - r) / r^2
 # fmt: off
@@ -83,9 +83,9 @@ def _exp_in_one_factor(x: Scalar, shift: int) -> Scalar:
     return polynomial(r, [c * 2.0**-shift for c in _EXP[form]]) * form.power_of_two(exponent)
 
 
-def _underflow(form: Format) -> float:
+def _underflow(form: FloatFormat) -> float:
     return -(form.bias + _UNDERFLOW_BITS) * math.log(2)
 
 
-def _overflow(form: Format) -> float:
+def _overflow(form: FloatFormat) -> float:
     return (form.bias + 1.25) * math.log(2)

@@ -13,7 +13,7 @@ from npucc.dialects.scalar import Scalar, apply, const
 
 
 @dataclass(frozen=True)
-class Format:
+class FloatFormat:
     dtype: DType
     integer: DType
     fraction_bits: int
@@ -29,11 +29,11 @@ class Format:
         return (biased_exponent << self.fraction_bits).bitcast(self.dtype)
 
 
-SINGLE = Format(DType.F32, DType.I32, 23, 127, (0.693145751953125, 1.4286068203094173e-06))
-DOUBLE = Format(DType.F64, DType.I64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10))
+SINGLE = FloatFormat(DType.F32, DType.I32, 23, 127, (0.693145751953125, 1.4286068203094173e-06))
+DOUBLE = FloatFormat(DType.F64, DType.I64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10))
 
 
-def format_of(x: Scalar) -> Format:
+def format_of(x: Scalar) -> FloatFormat:
     return SINGLE if x.dtype is DType.F32 else DOUBLE
 
 

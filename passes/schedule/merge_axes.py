@@ -12,6 +12,7 @@ from npucc.dialects.index import ZERO, Index, axes_of
 from npucc.dialects.stage import Stage
 from npucc.dialects.tensor import Access, Shape, Tensor
 from npucc.passes.base import GraphPass
+from npucc.passes.levels import KERNELS
 
 Pair = tuple[int, int]
 T = TypeVar("T")
@@ -25,6 +26,8 @@ class MergeAxes(GraphPass):
 
     Short rows become long ones, and tiles no longer stop at the end of a dim.
     """
+
+    takes = (KERNELS,)
 
     def transform(self, graph: Graph) -> Graph:
         if graph.shared is None or any(stage.tiles or stage.loop for stage in graph.stages):

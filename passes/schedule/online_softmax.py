@@ -14,6 +14,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.softmax import Weights, unmasked, weights_of
 from npucc.passes.base import GraphPass
+from npucc.passes.levels import KERNELS
 from npucc.passes.schedule.search import best_tiling
 
 _CHUNKS = (512, 256, 128, 64, 32)
@@ -32,6 +33,7 @@ class OnlineSoftmax(GraphPass):
     take no part, and `tile` leaves their turns out. The scheduler's costs choose the chunk.
     """
 
+    takes = (KERNELS,)
     target: Target
 
     def transform(self, graph: Graph) -> Graph:

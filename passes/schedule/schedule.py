@@ -11,6 +11,7 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import main_walk
 from npucc.passes.base import GraphPass
+from npucc.passes.levels import KERNELS
 from npucc.passes.schedule.blocks import Sizes, block_sizes
 from npucc.passes.schedule.footprint import footprint, local_bytes
 from npucc.passes.schedule.search import choose
@@ -33,6 +34,7 @@ class Schedule(GraphPass):
     axes at a time. Sizes that a kernel already has are kept, so a schedule can be forced.
     """
 
+    takes = (KERNELS,)
     target: Target
     most_points: int = 0
     """A bound on the tile of the shared axes, which then gives up whole bursts if it must."""

@@ -13,6 +13,7 @@ from npucc.dialects.stage import Computation, Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Space, Tensor, dense_strides
 from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp, in_loops
 from npucc.passes.base import UnitPass
+from npucc.passes.levels import KERNELS
 from npucc.passes.schedule import pieces
 from npucc.passes.schedule.states import with_states
 
@@ -30,6 +31,8 @@ class Tile(UnitPass):
     Stages that share a loop keep only one turn's results. On a fused graph, it leaves only the
     tiled kernels.
     """
+
+    takes = (KERNELS,)
 
     def apply(self, unit: Unit) -> list[Unit]:
         if isinstance(unit, FusedGraph):

@@ -8,13 +8,13 @@
 // CHECK: "npu_tile.map"(%[[SUMS]])
 // CHECK-NEXT: "npu.read"(%[[SUMS]])
 // CHECK-NEXT: "npu.read"(%[[PART]])
-// CHECK: extents = affine_map<() -> (4)>
+// CHECK: extents = [4]
 // CHECK-NEXT: "npu_tile.map"(%arg1)
 // CHECK-NEXT: "npu.read"(%[[SUMS]])
 func.func @sums(%x: tensor<16x1024xf32>) -> tensor<16xf32> attributes {npu.shared = 1} {
   %y = "npu.reduce"() ({
-    %a = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<16x1024xf32>) -> f32
+    %a = "npu.read"(%x) : (tensor<16x1024xf32>) -> f32
     "npu.yield"(%a) : (f32) -> ()
-  }) {combiner = "sum", reduced = affine_map<() -> (1024)>, tiles = array<i64: 8, 256>} : () -> tensor<16xf32>
+  }) {combiner = "sum", reduced = [1024], tiles = [8, 256]} : () -> tensor<16xf32>
   return %y : tensor<16xf32>
 }

@@ -14,6 +14,6 @@ func.func @linear(%x: tensor<300x2000xf16>, %w: tensor<500x2000xf16>) -> tensor<
     %a = "npu.read"(%x) {at = affine_map<(d0, d1, d2) -> (d0, d2)>} : (tensor<300x2000xf16>) -> f32
     %b = "npu.read"(%w) {at = affine_map<(d0, d1, d2) -> (d1, d2)>} : (tensor<500x2000xf16>) -> f32
     "npu.yield"(%a, %b) : (f32, f32) -> ()
-  }) {reduced = affine_map<() -> (2000)>} : () -> tensor<300x500xf32>
+  }) {reduced = [2000]} : () -> tensor<300x500xf32>
   return %y : tensor<300x500xf32>
 }

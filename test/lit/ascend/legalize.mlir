@@ -11,10 +11,10 @@
 // CHECK: "ascend.store"
 func.func @short_rows(%x: tensor<16x77xf16>) -> tensor<16x77xf16> attributes {npu.shared = 2} {
   %y = "npu.map"() ({
-    %a = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<16x77xf16>) -> f32
+    %a = "npu.read"(%x) : (tensor<16x77xf16>) -> f32
     %e = math.exp %a : f32
     "npu.yield"(%e) : (f32) -> ()
-  }) {tiles = array<i64: 8, 0>} : () -> tensor<16x77xf16>
+  }) {tiles = [8, 0]} : () -> tensor<16x77xf16>
   return %y : tensor<16x77xf16>
 }
 
@@ -32,7 +32,7 @@ func.func @strided_window(%x: tensor<8192xf32>) -> tensor<4096xf32> attributes {
     %b = "npu.read"(%x) {at = affine_map<(d0) -> (2 * d0 + 1)>} : (tensor<8192xf32>) -> f32
     %m = arith.maximumf %a, %b : f32
     "npu.yield"(%m) : (f32) -> ()
-  }) {tiles = array<i64: 32>} : () -> tensor<4096xf32>
+  }) {tiles = [32]} : () -> tensor<4096xf32>
   return %y : tensor<4096xf32>
 }
 
@@ -41,8 +41,8 @@ func.func @strided_window(%x: tensor<8192xf32>) -> tensor<4096xf32> attributes {
 // CHECK: "ascend.reduce"({{.*}}) {dim = 1 : i64, function = "sum"} : (memref<8x5xf32, strided<[8, 1]>, "ub">
 func.func @row_sums(%x: tensor<8x5xf32>) -> tensor<8xf32> attributes {npu.shared = 1} {
   %y = "npu.reduce"() ({
-    %a = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<8x5xf32>) -> f32
+    %a = "npu.read"(%x) : (tensor<8x5xf32>) -> f32
     "npu.yield"(%a) : (f32) -> ()
-  }) {combiner = "sum", reduced = affine_map<() -> (5)>} : () -> tensor<8xf32>
+  }) {combiner = "sum", reduced = [5]} : () -> tensor<8xf32>
   return %y : tensor<8xf32>
 }

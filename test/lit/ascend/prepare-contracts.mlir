@@ -12,7 +12,7 @@ func.func @convolution(%x: tensor<4x32xf32>, %w: tensor<8x4x3xf32>) -> tensor<8x
     %a = "npu.read"(%x) {at = affine_map<(d0, d1, d2, d3) -> (d2, d1 + d3)>} : (tensor<4x32xf32>) -> f32
     %b = "npu.read"(%w) {at = affine_map<(d0, d1, d2, d3) -> (d0, d2, d3)>} : (tensor<8x4x3xf32>) -> f32
     "npu.yield"(%a, %b) : (f32, f32) -> ()
-  }) {reduced = affine_map<() -> (4, 3)>} : () -> tensor<8x30xf32>
+  }) {reduced = [4, 3]} : () -> tensor<8x30xf32>
   return %y : tensor<8x30xf32>
 }
 
@@ -21,9 +21,9 @@ func.func @convolution(%x: tensor<4x32xf32>, %w: tensor<8x4x3xf32>) -> tensor<8x
 // CHECK: arith.mulf
 func.func @matrix_times_vector(%x: tensor<64x64xf32>, %v: tensor<64xf32>) -> tensor<64xf32> {
   %y = "npu.contract"() ({
-    %a = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<64x64xf32>) -> f32
+    %a = "npu.read"(%x) : (tensor<64x64xf32>) -> f32
     %b = "npu.read"(%v) {at = affine_map<(d0, d1) -> (d1)>} : (tensor<64xf32>) -> f32
     "npu.yield"(%a, %b) : (f32, f32) -> ()
-  }) {reduced = affine_map<() -> (64)>} : () -> tensor<64xf32>
+  }) {reduced = [64]} : () -> tensor<64xf32>
   return %y : tensor<64xf32>
 }

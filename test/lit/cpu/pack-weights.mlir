@@ -2,9 +2,9 @@
 // RUN: npucc-opt %s --split-input-file --pack-weights="target=x86-64-v4 weights=1" | FileCheck %s --check-prefix=WIDE
 // RUN: npucc-opt %s --split-input-file --pack-weights="target=x86-64-v3 weights=0" | FileCheck %s --check-prefix=NONE
 
-!x = tensor<9x8xf32, {strides = affine_map<() -> (8, 1)>}>
-!w = tensor<100x8xf32, {strides = affine_map<() -> (8, 1)>}>
-!y = tensor<9x100xf32, {strides = affine_map<() -> (100, 1)>}>
+!x = tensor<9x8xf32, [8, 1]>
+!w = tensor<100x8xf32, [8, 1]>
+!y = tensor<9x100xf32, [100, 1]>
 
 // The last panel is filled with zeros.
 // CHECK: %[[PANELS:.*]] = "npu.map"
@@ -18,6 +18,6 @@ func.func @linear(%x: !x, %w: !w) -> !y {
     %0 = "npu.read"(%x) {at = affine_map<(d0, d1, d2) -> (d0, d2)>} : (!x) -> f32
     %1 = "npu.read"(%w) {at = affine_map<(d0, d1, d2) -> (d1, d2)>} : (!w) -> f32
     "npu.yield"(%0, %1) : (f32, f32) -> ()
-  }) {reduced = affine_map<() -> (8)>} : () -> !y
+  }) {reduced = [8]} : () -> !y
   return %y : !y
 }

@@ -13,14 +13,14 @@
 // CHECK: llvm.return
 func.func @rows(%x: tensor<64x1001xf32>) -> tensor<64x1001xf32> attributes {npu.shared = 1} {
   %m = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<64x1001xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<64x1001xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (1001)>, tiles = array<i64: 1, 0>} : () -> tensor<64xf32>
+  }) {combiner = "max", reduced = [1001], tiles = [1, 0]} : () -> tensor<64xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<64x1001xf32>) -> f32
-    %1 = "npu.read"(%m) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<64xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<64x1001xf32>) -> f32
+    %1 = "npu.read"(%m) : (tensor<64xf32>) -> f32
     %2 = arith.subf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
-  }) {tiles = array<i64: 1, 0>} : () -> tensor<64x1001xf32>
+  }) {tiles = [1, 0]} : () -> tensor<64x1001xf32>
   return %y : tensor<64x1001xf32>
 }

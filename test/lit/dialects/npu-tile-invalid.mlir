@@ -13,7 +13,7 @@
 ^bb0(%x: !npu_tile.buffer<"scratch", tensor<8xf32>>):
   "npu_tile.grid"() ({
     %b = "npu_tile.alloc"() : () -> !npu_tile.buffer<"scratch", tensor<8xf32>>
-  }) {extents = affine_map<() -> (2)>} : () -> ()
+  }) {extents = [2]} : () -> ()
 }) {sym_name = "k"} : () -> ()
 
 // -----
@@ -23,7 +23,7 @@
 ^bb0(%x: !npu_tile.buffer<"global", tensor<8xf32>>):
   "npu_tile.grid"() ({
     %b = "npu_tile.alloc"() : () -> !npu_tile.buffer<"global", tensor<8xf32>>
-  }) {extents = affine_map<() -> (2)>} : () -> ()
+  }) {extents = [2]} : () -> ()
 }) {sym_name = "k"} : () -> ()
 
 // -----
@@ -34,8 +34,8 @@
   "npu_tile.grid"() ({
     "npu_tile.loop"() ({
       %b = "npu_tile.alloc"() : () -> !npu_tile.buffer<"scratch", tensor<8xf32>>
-    }) {extents = affine_map<() -> (2)>} : () -> ()
-  }) {extents = affine_map<() -> (2)>} : () -> ()
+    }) {extents = [2]} : () -> ()
+  }) {extents = [2]} : () -> ()
 }) {sym_name = "k"} : () -> ()
 
 // -----
@@ -47,6 +47,20 @@
     "npu_tile.map"(%x) ({
       %0 = arith.constant 1.0 : f32
       "npu.yield"(%0) : (f32) -> ()
-    }) {parallel = affine_map<() -> (5)>, at = affine_map<(d0, d1) -> (d0 * 5 + d1)>} : (!npu_tile.buffer<"global", tensor<8xf32>>) -> ()
-  }) {extents = affine_map<() -> (2)>} : () -> ()
+    }) {parallel = [5], at = affine_map<(d0, d1) -> (d0 * 5 + d1)>} : (!npu_tile.buffer<"global", tensor<8xf32>>) -> ()
+  }) {extents = [2]} : () -> ()
+}) {sym_name = "k"} : () -> ()
+
+// -----
+
+// CHECK: must keep each of several states in a buffer of its own
+!global = !npu_tile.buffer<"global", tensor<f32>>
+"npu_tile.kernel"() ({
+^bb0(%x: !global):
+  "npu_tile.grid"() ({
+    "npu_tile.reduce"(%x) ({
+      %0 = arith.constant 1.0 : f32
+      "npu.yield"(%0, %0) : (f32, f32) -> ()
+    }) {combiner = "scaled_sum", reduced = [4]} : (!global) -> ()
+  }) {extents = []} : () -> ()
 }) {sym_name = "k"} : () -> ()

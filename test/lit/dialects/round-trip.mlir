@@ -4,7 +4,7 @@
 // CHECK: npu.sizes = [array<i64: 5, 100>]
 // CHECK: "npu.index"() {value = affine_map<()[s0] -> (s0)>}
 // CHECK: "npu.check"({{.*}}) {message = "out of \22range\22"}
-// CHECK: "npu.read"(%arg0, {{.*}}) {at = {{.*}}, lookups = array<i64: 0>}
+// CHECK: "npu.read"(%arg0, {{.*}}) {at = {{.*}}, lookups = [0]}
 // CHECK: "npu.narrow"({{.*}}) {to = bf16}
 module attributes {npu.sizes = [array<i64: 5, 100>]} {
   func.func @lookup(%x: tensor<?x8xf16, {shape = affine_map<()[s0] -> (s0, 8)>}>, %rows: tensor<4xi64>) -> tensor<4x8xf32> {

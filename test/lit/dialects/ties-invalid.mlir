@@ -25,7 +25,7 @@ func.func @f(%x: tensor<4xf32>) -> tensor<8xf32> {
 // CHECK: cannot hold a check when it is tied
 func.func @f(%x: tensor<8xi1>) -> tensor<8xi1> {
   %new = "npu.map"(%x) ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0) -> (d0)>} : (tensor<8xi1>) -> i1
+    %0 = "npu.read"(%x) : (tensor<8xi1>) -> i1
     %1 = "npu.check"(%0) {message = "false"} : (i1) -> i1
     "npu.yield"(%1) : (i1) -> ()
   }) : (tensor<8xi1>) -> tensor<8xi1>
@@ -41,7 +41,7 @@ func.func @f(%x: tensor<8xf32>) -> tensor<8xf32> {
     %1 = arith.constant 3 : i32
     "npu.position"(%1) : (i32) -> ()
     "npu.yield"(%0, %0) : (f32, f32) -> ()
-  }) {combiner = "set", along = array<i64: 0>} : (tensor<8xf32>) -> tensor<8xf32>
+  }) {combiner = "set", along = [0]} : (tensor<8xf32>) -> tensor<8xf32>
   return %new : tensor<8xf32>
 }
 
@@ -65,7 +65,7 @@ func.func @f(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>) {
     "npu.yield"(%0) : (f32) -> ()
   }) : (tensor<8xf32>) -> tensor<8xf32>
   %old = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0) -> (d0)>} : (tensor<8xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<8xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
   }) : () -> tensor<8xf32>
   return %new, %old : tensor<8xf32>, tensor<8xf32>
@@ -75,7 +75,7 @@ func.func @f(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>) {
 
 // CHECK: must keep the element type and lie inside its source
 func.func @f(%x: tensor<8xf32>) -> tensor<4xf32> {
-  %part = "npu.part"(%x) {offset = affine_map<() -> (5)>} : (tensor<8xf32>) -> tensor<4xf32>
+  %part = "npu.part"(%x) {offset = [5]} : (tensor<8xf32>) -> tensor<4xf32>
   return %part : tensor<4xf32>
 }
 
@@ -91,7 +91,7 @@ func.func @f(%x: tensor<8xf32>) -> tensor<4xf32> {
       %1 = arith.constant 3 : i32
       "npu.position"(%1) : (i32) -> ()
       "npu.yield"(%0, %0) : (f32, f32) -> ()
-    }) {combiner = "set", along = array<i64: 0>, parallel = affine_map<() -> (1)>,
-        at = affine_map<() -> (0)>, resume} : (!buffer) -> ()
-  }) {extents = affine_map<() -> ()>} : () -> ()
+    }) {combiner = "set", along = [0], parallel = [1],
+        at = [0], resume} : (!buffer) -> ()
+  }) {extents = []} : () -> ()
 }) {sym_name = "f"} : () -> ()

@@ -1,16 +1,16 @@
 // RUN: npucc-opt %s --assign-layouts | FileCheck %s
 
 // CHECK: math.exp
-// CHECK: }) : () -> tensor<4x8xf32, {strides = affine_map<() -> (1, 4)>}>
-func.func @column_major(%x: tensor<4x8xf32, {strides = affine_map<() -> (1, 4)>}>) -> tensor<4xf32> {
+// CHECK: }) : () -> tensor<4x8xf32, [1, 4]>
+func.func @column_major(%x: tensor<4x8xf32, [1, 4]>) -> tensor<4xf32> {
   %e = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32, {strides = affine_map<() -> (1, 4)>}>) -> f32
+    %0 = "npu.read"(%x) : (tensor<4x8xf32, [1, 4]>) -> f32
     %1 = math.exp %0 : f32
     "npu.yield"(%1) : (f32) -> ()
   }) : () -> tensor<4x8xf32>
   %s = "npu.reduce"() ({
-    %0 = "npu.read"(%e) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+    %0 = "npu.read"(%e) : (tensor<4x8xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "sum", reduced = affine_map<() -> (8)>} : () -> tensor<4xf32>
+  }) {combiner = "sum", reduced = [8]} : () -> tensor<4xf32>
   return %s : tensor<4xf32>
 }

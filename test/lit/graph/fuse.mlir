@@ -8,12 +8,12 @@
 // CHECK: "npu.map"
 func.func @through_a_reduction(%x: tensor<512x512xf32>) -> tensor<512x512xf32> {
   %m = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<512x512xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<512x512xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (512)>} : () -> tensor<512xf32>
+  }) {combiner = "max", reduced = [512]} : () -> tensor<512xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<512x512xf32>) -> f32
-    %1 = "npu.read"(%m) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<512xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<512x512xf32>) -> f32
+    %1 = "npu.read"(%m) : (tensor<512xf32>) -> f32
     %2 = arith.subf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
   }) : () -> tensor<512x512xf32>
@@ -27,11 +27,11 @@ func.func @through_a_reduction(%x: tensor<512x512xf32>) -> tensor<512x512xf32> {
 // CHECK-COUNT-2: call @
 func.func @no_shared_axis(%x: tensor<512x512xf32>) -> tensor<512x512xf32> {
   %m = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<512x512xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<512x512xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (512)>} : () -> tensor<512xf32>
+  }) {combiner = "max", reduced = [512]} : () -> tensor<512xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<512x512xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<512x512xf32>) -> f32
     %1 = "npu.read"(%m) {at = affine_map<(d0, d1) -> (511 - d0)>} : (tensor<512xf32>) -> f32
     %2 = arith.subf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()

@@ -11,14 +11,14 @@ func.func @view_and_single_use(%x: tensor<4x8xf32>) -> tensor<8xf32> {
     "npu.yield"(%0) : (f32) -> ()
   }) : () -> tensor<8x4xf32>
   %e = "npu.map"() ({
-    %0 = "npu.read"(%t) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<8x4xf32>) -> f32
+    %0 = "npu.read"(%t) : (tensor<8x4xf32>) -> f32
     %1 = math.exp %0 : f32
     "npu.yield"(%1) : (f32) -> ()
   }) : () -> tensor<8x4xf32>
   %s = "npu.reduce"() ({
-    %0 = "npu.read"(%e) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<8x4xf32>) -> f32
+    %0 = "npu.read"(%e) : (tensor<8x4xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "sum", reduced = affine_map<() -> (4)>} : () -> tensor<8xf32>
+  }) {combiner = "sum", reduced = [4]} : () -> tensor<8xf32>
   return %s : tensor<8xf32>
 }
 
@@ -28,17 +28,17 @@ func.func @view_and_single_use(%x: tensor<4x8xf32>) -> tensor<8xf32> {
 // CHECK-NOT: math.exp
 func.func @dear_and_shared(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
   %e = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<4x8xf32>) -> f32
     %1 = math.exp %0 : f32
     "npu.yield"(%1) : (f32) -> ()
   }) : () -> tensor<4x8xf32>
   %s = "npu.reduce"() ({
-    %0 = "npu.read"(%e) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+    %0 = "npu.read"(%e) : (tensor<4x8xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "sum", reduced = affine_map<() -> (8)>} : () -> tensor<4xf32>
+  }) {combiner = "sum", reduced = [8]} : () -> tensor<4xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%e) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
-    %1 = "npu.read"(%s) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<4xf32>) -> f32
+    %0 = "npu.read"(%e) : (tensor<4x8xf32>) -> f32
+    %1 = "npu.read"(%s) : (tensor<4xf32>) -> f32
     %2 = arith.divf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
   }) : () -> tensor<4x8xf32>

@@ -2,13 +2,13 @@
 
 // One result would leave three of four cores idle. The last chunk is ragged.
 // CHECK-LABEL: func.func @few_results
-// CHECK: reduced = affine_map<() -> (4096)>, where = {{.*}} -> tensor<245xf32
-// CHECK: reduced = affine_map<() -> (245)>} : () -> tensor<f32>
+// CHECK: reduced = [4096], where = {{.*}} -> tensor<245xf32
+// CHECK: reduced = [245]} : () -> tensor<f32>
 func.func @few_results(%x: tensor<1000003xf32>) -> tensor<f32> {
   %s = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0) -> (d0)>} : (tensor<1000003xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<1000003xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "sum", reduced = affine_map<() -> (1000003)>} : () -> tensor<f32>
+  }) {combiner = "sum", reduced = [1000003]} : () -> tensor<f32>
   return %s : tensor<f32>
 }
 
@@ -20,8 +20,8 @@ func.func @few_results(%x: tensor<1000003xf32>) -> tensor<f32> {
 // CHECK: combiner = "sum"
 func.func @two_passes(%x: tensor<4x8xf32>) -> tensor<4xf32> {
   %s = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4x8xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<4x8xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "spread", reduced = affine_map<() -> (8)>} : () -> tensor<4xf32>
+  }) {combiner = "spread", reduced = [8]} : () -> tensor<4xf32>
   return %s : tensor<4xf32>
 }

@@ -13,6 +13,6 @@ func.func @pool(%x: tensor<8xf32>) -> tensor<4xf32> {
   %y = "npu.reduce"() ({
     %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0 * 2 + d1 - 1)>} : (tensor<8xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (3)>, where = affine_map<(d0, d1) -> (d0 * 2 + d1 - 1)>} : () -> tensor<4xf32>
+  }) {combiner = "max", reduced = [3], where = affine_map<(d0, d1) -> (d0 * 2 + d1 - 1)>} : () -> tensor<4xf32>
   return %y : tensor<4xf32>
 }

@@ -3,7 +3,7 @@
 // Half precision computes in f32 and is rounded as it is stored. The row is broadcast by its index.
 // CHECK-LABEL: func.func @add
 // CHECK: "npu.map"
-// CHECK-NEXT: "npu.read"(%arg0) {at = affine_map<(d0, d1) -> (d0, d1)>} {{.*}} -> f32
+// CHECK-NEXT: "npu.read"(%arg0) {{.*}} -> f32
 // CHECK-NEXT: "npu.read"(%arg1) {at = affine_map<(d0, d1) -> (d1)>} {{.*}} -> f32
 // CHECK-NEXT: arith.addf
 // CHECK-NEXT: "npu.yield"

@@ -21,7 +21,7 @@ func.func @max_pool(%x: !torch.vtensor<[5,8,8],f32>) -> !torch.vtensor<[5,4,4],f
 
 // Windows that cover their dimensions are one plain reduction.
 // CHECK-LABEL: func.func @global_pool
-// CHECK: {combiner = "sum", reduced = affine_map<() -> (7, 7)>} : () -> tensor<5xf32>
+// CHECK: {combiner = "sum", reduced = [7, 7]} : () -> tensor<5xf32>
 // CHECK-NOT: "npu.reduce"
 func.func @global_pool(%x: !torch.vtensor<[5,7,7],f32>) -> !torch.vtensor<[5,1,1],f32> {
   %one = torch.constant.int 1

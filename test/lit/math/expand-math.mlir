@@ -2,9 +2,9 @@
 // RUN: npucc-opt %s --expand-math=target=ascend910b | FileCheck %s --check-prefixes=CHECK,NPU
 
 #each = affine_map<(d0) -> (d0)>
-#eight = affine_map<() -> (8)>
-#once = affine_map<() -> ()>
-!buffer = !npu_tile.buffer<"global", tensor<8xf32, {strides = affine_map<() -> (1)>}>>
+#eight = [8]
+#once = []
+!buffer = !npu_tile.buffer<"global", tensor<8xf32, [1]>>
 
 // The Ascend has an exp. Elsewhere 2^n is two factors, so that results can be denormal.
 // NPU: math.exp
@@ -80,7 +80,7 @@
 // CPU: arith.shli
 // CPU-NOT: arith.shli
 // CHECK: sym_name = "softmax"
-!top = !npu_tile.buffer<"scratch", tensor<f32, {strides = affine_map<() -> ()>}>>
+!top = !npu_tile.buffer<"scratch", tensor<f32, []>>
 "npu_tile.kernel"() ({
 ^bb0(%in: !buffer, %out: !buffer):
   "npu_tile.grid"() ({
@@ -88,10 +88,10 @@
     "npu_tile.reduce"(%top) ({
       %x = "npu.read"(%in) {at = #each} : (!buffer) -> f32
       "npu.yield"(%x) : (f32) -> ()
-    }) {at = affine_map<(d0) -> ()>, combiner = "max", parallel = #once, reduced = #eight} : (!top) -> ()
+    }) {at = [], combiner = "max", parallel = #once, reduced = #eight} : (!top) -> ()
     "npu_tile.map"(%out) ({
       %x = "npu.read"(%in) {at = #each} : (!buffer) -> f32
-      %most = "npu.read"(%top) {at = affine_map<(d0) -> ()>} : (!top) -> f32
+      %most = "npu.read"(%top) {at = []} : (!top) -> f32
       %below = arith.subf %x, %most : f32
       %y = math.exp %below : f32
       "npu.yield"(%y) : (f32) -> ()

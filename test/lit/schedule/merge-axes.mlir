@@ -5,8 +5,8 @@
 // CHECK-SAME: attributes {npu.shared = 2 : i64}
 func.func @scaled(%x: tensor<8x7x7xf32>, %s: tensor<8xf32>) -> tensor<8x7x7xf32> attributes {npu.shared = 3} {
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1, d2) -> (d0, d1, d2)>} : (tensor<8x7x7xf32>) -> f32
-    %1 = "npu.read"(%s) {at = affine_map<(d0, d1, d2) -> (d0)>} : (tensor<8xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<8x7x7xf32>) -> f32
+    %1 = "npu.read"(%s) : (tensor<8xf32>) -> f32
     %2 = arith.mulf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
   }) : () -> tensor<8x7x7xf32>

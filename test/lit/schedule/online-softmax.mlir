@@ -9,11 +9,11 @@
 // DEFER: arith.divf
 
 // Each chunk has its own maximum and sums, and two states merge them.
-// CHECK: combiner = "max", loop = array<i64: 1, 1>
+// CHECK: combiner = "max", loop = [1, 1]
 // CHECK: "npu.contract"
-// CHECK: loop = array<i64: 2, 1>
-// CHECK: combiner = "scaled_sum", loop = array<i64: 1, 1>{{.*}}where
-// CHECK: combiner = "scaled_sum", loop = array<i64: 2, 1>{{.*}}where
+// CHECK: loop = [2, 1]
+// CHECK: combiner = "scaled_sum", loop = [1, 1]{{.*}}where
+// CHECK: combiner = "scaled_sum", loop = [2, 1]{{.*}}where
 
 // No buffer holds a whole row, and the loop stops at the diagonal.
 // TILE-NOT: "scratch"{{.*}}x2048xf32
@@ -22,29 +22,29 @@
 // TILE: }) {extents = {{.*}}, where =
 func.func @causal(%s: tensor<2048x2048xf32>, %v: tensor<2048x64xf32>) -> tensor<2048x64xf32> attributes {npu.shared = 1} {
   %m = "npu.reduce"() ({
-    %a = "npu.read"(%s) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<2048x2048xf32>) -> f32
+    %a = "npu.read"(%s) : (tensor<2048x2048xf32>) -> f32
     %seen = "npu.holds"() {value = affine_map<(d0, d1) -> (d0 - d1)>} : () -> i1
     %hidden = arith.constant 0xFF800000 : f32
     %b = arith.select %seen, %a, %hidden : f32
     "npu.yield"(%b) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (2048)>} : () -> tensor<2048xf32>
+  }) {combiner = "max", reduced = [2048]} : () -> tensor<2048xf32>
   %w = "npu.map"() ({
-    %a = "npu.read"(%s) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<2048x2048xf32>) -> f32
+    %a = "npu.read"(%s) : (tensor<2048x2048xf32>) -> f32
     %seen = "npu.holds"() {value = affine_map<(d0, d1) -> (d0 - d1)>} : () -> i1
     %hidden = arith.constant 0xFF800000 : f32
     %b = arith.select %seen, %a, %hidden : f32
-    %top = "npu.read"(%m) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<2048xf32>) -> f32
+    %top = "npu.read"(%m) : (tensor<2048xf32>) -> f32
     %c = arith.subf %b, %top : f32
     %d = math.exp %c : f32
     "npu.yield"(%d) : (f32) -> ()
   }) : () -> tensor<2048x2048xf32>
   %sum = "npu.reduce"() ({
-    %a = "npu.read"(%w) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<2048x2048xf32>) -> f32
+    %a = "npu.read"(%w) : (tensor<2048x2048xf32>) -> f32
     "npu.yield"(%a) : (f32) -> ()
-  }) {combiner = "sum", reduced = affine_map<() -> (2048)>} : () -> tensor<2048xf32>
+  }) {combiner = "sum", reduced = [2048]} : () -> tensor<2048xf32>
   %p = "npu.map"() ({
-    %a = "npu.read"(%w) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<2048x2048xf32>) -> f32
-    %b = "npu.read"(%sum) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<2048xf32>) -> f32
+    %a = "npu.read"(%w) : (tensor<2048x2048xf32>) -> f32
+    %b = "npu.read"(%sum) : (tensor<2048xf32>) -> f32
     %c = arith.divf %a, %b : f32
     "npu.yield"(%c) : (f32) -> ()
   }) : () -> tensor<2048x2048xf32>
@@ -52,6 +52,6 @@ func.func @causal(%s: tensor<2048x2048xf32>, %v: tensor<2048x64xf32>) -> tensor<
     %a = "npu.read"(%p) {at = affine_map<(d0, d1, d2) -> (d0, d2)>} : (tensor<2048x2048xf32>) -> f32
     %b = "npu.read"(%v) {at = affine_map<(d0, d1, d2) -> (d2, d1)>} : (tensor<2048x64xf32>) -> f32
     "npu.yield"(%a, %b) : (f32, f32) -> ()
-  }) {reduced = affine_map<() -> (2048)>} : () -> tensor<2048x64xf32>
+  }) {reduced = [2048]} : () -> tensor<2048x64xf32>
   return %y : tensor<2048x64xf32>
 }

@@ -2,15 +2,15 @@
 
 // Rows that fit the scratchpad are taken whole, several at a time.
 // CHECK-LABEL: func.func @short_rows
-// CHECK-COUNT-2: tiles = array<i64: {{[1-9][0-9]+}}, 0>
+// CHECK-COUNT-2: tiles = [{{[1-9][0-9]+}}, 0]
 func.func @short_rows(%x: tensor<4096x128xf32>) -> tensor<4096x128xf32> attributes {npu.shared = 1} {
   %m = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4096x128xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<4096x128xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (128)>} : () -> tensor<4096xf32>
+  }) {combiner = "max", reduced = [128]} : () -> tensor<4096xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4096x128xf32>) -> f32
-    %1 = "npu.read"(%m) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<4096xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<4096x128xf32>) -> f32
+    %1 = "npu.read"(%m) : (tensor<4096xf32>) -> f32
     %2 = arith.subf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
   }) : () -> tensor<4096x128xf32>
@@ -18,15 +18,15 @@ func.func @short_rows(%x: tensor<4096x128xf32>) -> tensor<4096x128xf32> attribut
 }
 
 // CHECK-LABEL: func.func @long_rows
-// CHECK-COUNT-2: tiles = array<i64: 1, {{[1-9][0-9]+}}>
+// CHECK-COUNT-2: tiles = [1, {{[1-9][0-9]+}}]
 func.func @long_rows(%x: tensor<64x100000xf32>) -> tensor<64x100000xf32> attributes {npu.shared = 1} {
   %m = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<64x100000xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<64x100000xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (100000)>} : () -> tensor<64xf32>
+  }) {combiner = "max", reduced = [100000]} : () -> tensor<64xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<64x100000xf32>) -> f32
-    %1 = "npu.read"(%m) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<64xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<64x100000xf32>) -> f32
+    %1 = "npu.read"(%m) : (tensor<64xf32>) -> f32
     %2 = arith.subf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
   }) : () -> tensor<64x100000xf32>
@@ -34,17 +34,17 @@ func.func @long_rows(%x: tensor<64x100000xf32>) -> tensor<64x100000xf32> attribu
 }
 
 // CHECK-LABEL: func.func @forced
-// CHECK-COUNT-2: tiles = array<i64: 3, 5>
+// CHECK-COUNT-2: tiles = [3, 5]
 func.func @forced(%x: tensor<4096x128xf32>) -> tensor<4096x128xf32> attributes {npu.shared = 1} {
   %m = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4096x128xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<4096x128xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (128)>, tiles = array<i64: 3, 5>} : () -> tensor<4096xf32>
+  }) {combiner = "max", reduced = [128], tiles = [3, 5]} : () -> tensor<4096xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<4096x128xf32>) -> f32
-    %1 = "npu.read"(%m) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<4096xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<4096x128xf32>) -> f32
+    %1 = "npu.read"(%m) : (tensor<4096xf32>) -> f32
     %2 = arith.subf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
-  }) {tiles = array<i64: 3, 5>} : () -> tensor<4096x128xf32>
+  }) {tiles = [3, 5]} : () -> tensor<4096x128xf32>
   return %y : tensor<4096x128xf32>
 }

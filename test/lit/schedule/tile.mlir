@@ -10,19 +10,19 @@
 // CHECK-NEXT: "npu_tile.reduce"(%[[MAX]])
 // CHECK-NEXT: "npu.read"(%arg0) {at = affine_map<(d0, d1, d2, d3) -> (d0 * 16 + d2, d1 * 64 + d3)>}
 // CHECK: resume, where = affine_map<(d0, d1, d2) -> (d0 * -16 - d2 + 19)>
-// CHECK-NEXT: {extents = affine_map<() -> (4)>}
+// CHECK-NEXT: {extents = [4]}
 // CHECK: "npu_tile.map"(%arg1)
-// CHECK: {extents = affine_map<() -> (2)>}
+// CHECK: {extents = [2]}
 func.func @streamed(%x: tensor<20x256xf32>) -> tensor<20x256xf32> attributes {npu.shared = 1} {
   %m = "npu.reduce"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<20x256xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<20x256xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {combiner = "max", reduced = affine_map<() -> (256)>, tiles = array<i64: 16, 64>} : () -> tensor<20xf32>
+  }) {combiner = "max", reduced = [256], tiles = [16, 64]} : () -> tensor<20xf32>
   %y = "npu.map"() ({
-    %0 = "npu.read"(%x) {at = affine_map<(d0, d1) -> (d0, d1)>} : (tensor<20x256xf32>) -> f32
-    %1 = "npu.read"(%m) {at = affine_map<(d0, d1) -> (d0)>} : (tensor<20xf32>) -> f32
+    %0 = "npu.read"(%x) : (tensor<20x256xf32>) -> f32
+    %1 = "npu.read"(%m) : (tensor<20xf32>) -> f32
     %2 = arith.subf %0, %1 : f32
     "npu.yield"(%2) : (f32) -> ()
-  }) {tiles = array<i64: 16, 64>} : () -> tensor<20x256xf32>
+  }) {tiles = [16, 64]} : () -> tensor<20x256xf32>
   return %y : tensor<20x256xf32>
 }
