@@ -50,7 +50,7 @@ setup(
     install_requires=RUNTIME + COMPILER,
     extras_require=EXTRAS,
     entry_points={
-        "console_scripts": ["npucc = npucc.cli.main:main", "npucc-opt = npucc.opt:main"],
+        "console_scripts": ["npucc = npucc.cli.main:main", "npucc-opt = npucc.cli.opt:main"],
         "torch_dynamo_backends": ["npucc = npucc.backend:backend"],
     },
 )

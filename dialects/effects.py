@@ -6,6 +6,7 @@ An op that is not listed, such as `npu.position` or a kernel, has unknown effect
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch_mlir import ir
 
@@ -56,19 +57,16 @@ def _of_loop(op: ir.Operation) -> Effects:
             yield from ((effect, None) for effect, _ in _EFFECTS[inner.name](inner))
 
 
-_EFFECTS: dict[str, Callable[[ir.Operation], Effects]] = {
-    op.OPERATION_NAME: effects
-    for effects, ops in (
-        (_none, [npu.View, npu.Part, npu.IndexValue, npu.Holds, npu.Narrow, npu.Yield]),
-        (_of_check, [npu.Check]),
-        (_of_read, [npu.Read]),
-        (_of_stage, npu.StageOp.__subclasses__()),
-        (_of_alloc, [npu.Empty, npu_tile.Alloc]),
-        (_of_tile_op, npu_tile.ComputeOp.__subclasses__()),
-        (_of_loop, [npu_tile.Loop]),
-    )
-    for op in ops
+_OPS: dict[Callable[[ir.Operation], Effects], list[Any]] = {
+    _none: [npu.View, npu.Part, npu.IndexValue, npu.Holds, npu.Narrow, npu.Yield],
+    _of_check: [npu.Check],
+    _of_read: [npu.Read],
+    _of_stage: npu.StageOp.__subclasses__(),
+    _of_alloc: [npu.Empty, npu_tile.Alloc],
+    _of_tile_op: npu_tile.ComputeOp.__subclasses__(),
+    _of_loop: [npu_tile.Loop],
 }
+_EFFECTS = {op.OPERATION_NAME: effects for effects, ops in _OPS.items() for op in ops}
 
 
 class _Interface(ir.MemoryEffectsOpInterface):

@@ -1,1 +1,1 @@
-"""The `npucc` command."""
+"""The `npucc` and `npucc-opt` commands."""

@@ -9,17 +9,18 @@ import torch
 from torch import nn
 
 import npucc
+from npucc.cli.opt import all_passes, main
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import axes_of
 from npucc.dialects.scalar import read
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
-from npucc.opt import all_passes, main
 from npucc.passes import pipeline
 from npucc.passes.base import GraphPass
 from npucc.passes.lowering.array import as_shape
 from npucc.passes.runner import run_passes
+from npucc.passes.upstream import Canonicalize, Cse
 
 LIT = "\n".join(path.read_text() for path in (Path(__file__).parent.parent / "lit").rglob("*.mlir"))
 OWN_PASSES = {n: kind for n, kind in all_passes().items() if kind.__module__.startswith("npucc.")}
@@ -27,7 +28,7 @@ OWN_PASSES = {n: kind for n, kind in all_passes().items() if kind.__module__.sta
 
 def test_every_pass_has_a_lit_test():
     flags = set(re.findall(r"--([\w-]+)", "".join(re.findall(r"// RUN:.*\n", LIT))))
-    assert not OWN_PASSES.keys() - flags
+    assert OWN_PASSES.keys() - flags == set()
 
 
 def test_every_pass_but_mlirs_own_states_its_level():
@@ -63,6 +64,25 @@ def test_a_named_pipeline_ends_in_the_ir_of_a_compile(target, last, tmp_path, mo
     assert by_name("kernels") == lines(*compiled("fuse"))
     assert by_name("tiles") == lines("\n".join(compiled("expand-math")))
     assert by_name("target") == lines("\n".join(compiled(last)))
+
+
+def test_mlirs_own_passes_change_no_result_and_lose_no_check(monkeypatch):
+    def function(x, rows):
+        positive = torch.where(x > 0, x.sin(), -x)[rows]
+        return positive, x.exp() + x.exp(), ~(rows > 2), torch.nn.functional.pad(x, (1, 2)).amax(0)
+
+    tile_passes = pipeline.tile_passes
+    monkeypatch.setattr(pipeline, "tile_passes", lambda t: [*tile_passes(t), Canonicalize(), Cse()])
+    pipeline._binaries.cache_clear()
+    x, rows = (
+        torch.randn(5, 19, generator=torch.Generator().manual_seed(0)),
+        torch.tensor([4, -1, 0]),
+    )
+    program = npucc.compile(function, (x, rows))
+    pipeline._binaries.cache_clear()
+    torch.testing.assert_close(program(x, rows), function(x, rows))
+    with pytest.raises(IndexError):
+        program(x, rows + 1)
 
 
 @pytest.mark.parametrize(
