@@ -10,10 +10,10 @@ import numpy as np
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.ascend.device_api import Card
 from npucc.runtime.ascend.device_build import BINARY_FILE
-from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import DeviceError
 from npucc.runtime.executors import Executor
+from npucc.runtime.interrupts import uninterrupted
 from npucc.runtime.measurements import Measurement
 from npucc.runtime.plan import Layout, Plan
 
@@ -23,12 +23,9 @@ class Device(Executor):
 
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
-        for index, kernel in enumerate(plan.kernels):
-            if overruns_l0b(plan, index):
-                raise DeviceError(
-                    f"kernel {kernel.name} is from an earlier npucc, and may overrun the card's "
-                    "L0B buffer: compile the model again"
-                )
+        for kernel in plan.kernels:
+            if fault := kernel.properties.get("card_fault"):
+                raise DeviceError(f"kernel {kernel.name} {fault}: compile the model again")
         self._card = card = _open_card(plan)
         weakref.finalize(self, card.close)
         self._lock = threading.Lock()
@@ -53,27 +50,32 @@ class Device(Executor):
         self._sync_address = card.sync_address() if mixes else 0
 
     def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
-        plan, inputs = self.plan, len(self.plan.inputs)
+        plan = self.plan
+        given = dict(zip(plan.inputs + plan.outputs, arguments, strict=True))
         with self._lock, self._card.selected():
-            *places, arena = self._reserve(arguments, layout.arena_bytes)
+            *places, arena = self._reserve(list(given.values()), layout.arena_bytes)
             addresses = {buffer: arena + offset for buffer, offset in layout.offsets.items()}
-            addresses |= self._weights | dict(zip(plan.inputs + plan.outputs, places, strict=True))
-            for address, data in zip(places[:inputs], arguments):
-                self._card.upload(address, data)
+            addresses |= self._weights | dict(zip(given, places))
+            addresses |= {part: addresses[whole] + at for part, (whole, at) in layout.parts.items()}
+            for buffer in plan.inputs:
+                self._card.upload(addresses[buffer], given[buffer])
             launches = [(at.kernel, [addresses[b] for b in at.buffers]) for at in plan.launches]
             self._execute(launches, layout.sizes)
-            for address, data in zip(places[inputs:], arguments[inputs:]):
-                self._card.download(address, data)
+            with uninterrupted():  # some outputs are the caller's inputs
+                for buffer in plan.outputs:
+                    self._card.download(addresses[buffer], given[buffer])
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
-        operands = next(len(each.operands) for each in self.plan.launches if each.kernel == kernel)
+        launch = next(each for each in self.plan.launches if each.kernel == kernel)
+        operands, tied = len(launch.operands), {operand for _, operand in launch.ties}
         with self._lock, self._card.selected():
             places = self._reserve(buffers, arena_bytes=0)[:-1]
             for address, data in zip(places[:operands], buffers):
                 self._card.upload(address, data)
             self._execute([(kernel, places)], sizes)
-            for address, data in zip(places[operands:], buffers[operands:]):
-                self._card.download(address, data)
+            for number, (buffer, address, data) in enumerate(zip(launch.buffers, places, buffers)):
+                if number >= operands or buffer in tied:
+                    self._card.download(address, data)
 
     def measure(
         self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]

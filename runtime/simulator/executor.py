@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, cached_property
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch_mlir import ir
 
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.dialects.ascend.ops import ascend_context
-from npucc.runtime.ascend.revisions import overruns_l0b
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import SimulatorError
 from npucc.runtime.executors import Executor
@@ -19,7 +17,6 @@ from npucc.runtime.plan import Kernel, Layout, Plan
 from npucc.runtime.simulator.cache import Argument, Cache
 from npucc.runtime.simulator.interpreter import Interpreter
 from npucc.runtime.simulator.races import Core
-from npucc.runtime.simulator.repair import with_whole_columns
 from npucc.runtime.simulator.storage import JUNK, Fault
 from npucc.runtime.simulator.timing import estimate
 from npucc.runtime.simulator.tracing import Tracer
@@ -85,7 +82,7 @@ class SimulatedKernel:
 class Simulator(Executor):
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
-        self._kernels = [SimulatedKernel(_sound(plan, n)) for n in range(len(plan.kernels))]
+        self._kernels = list(map(SimulatedKernel, plan.kernels))
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         self._kernels[kernel].run(buffers, sizes)
@@ -106,10 +103,3 @@ class Simulator(Executor):
         l2 = Cache(min((chip.l2.capacity for chip in chips), default=0))
         for launch in self.plan.launches:
             yield timed(launch.kernel, l2.launch(self.plan, layout, launch))
-
-
-def _sound(plan: Plan, index: int) -> Kernel:
-    kernel = plan.kernels[index]
-    if overruns_l0b(plan, index):
-        return replace(kernel, files={SOURCE: with_whole_columns(kernel.files[SOURCE])})
-    return kernel
