@@ -145,7 +145,7 @@ def integer_product(draw, x):
     if x.dtype not in ("i8", "u8") or x.rank != 2:
         x = draw.input([rows, depth], draw.pick("i8", "i8", "u8"))
     product = f"torch._int_mm({x}, {draw.input([depth, draw.size()], 'i8')})"
-    return product + draw.pick("", "", ".float() * 0.25", ".clamp(-128, 127).to(i8)")
+    return product + draw.pick("", "", ".to(f32) * 0.25", ".clamp(-128, 127).to(i8)")
 
 
 @kind(1)
