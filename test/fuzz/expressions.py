@@ -144,7 +144,9 @@ def integer_product(draw, x):
     rows, depth = [1, 1, *x.sizes][-2:]
     if x.dtype not in ("i8", "u8") or x.rank != 2:
         x = draw.input([rows, depth], draw.pick("i8", "i8", "u8"))
-    product = f"torch._int_mm({x}, {draw.input([depth, draw.size()], 'i8')})"
+    w = draw.input([depth, draw.size()], "i8")
+    # Eager's is wrong for some strides of a dim of size one, which a view sets to the usual ones.
+    product = f"torch._int_mm({x}.view({x}.shape), {w}.view({w}.shape))"
     return product + draw.pick("", "", ".to(f32) * 0.25", ".clamp(-128, 127).to(i8)")
 
 
