@@ -136,5 +136,5 @@ def test_the_code_has_the_instruction_and_the_plan_names_its_feature(
     x, w = torch.ones(6, 64, dtype=dtype), torch.ones(64, 16, dtype=dtype)
     plan = npucc.compile(Product(torch.mm, w), (x,), target=target).plan
     code = b"".join(kernel.files["kernel.o"] for kernel in plan.kernels)
-    assert len(re.findall(opcode, code, re.DOTALL)) >= 24
+    assert len(re.findall(opcode, code, re.DOTALL)) >= 6  # once for each row
     assert plan.machine.features == (*Target.parse(target).features, *features)

@@ -17,7 +17,7 @@ from npucc.dialects.tensor import Access
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import Evaluator, given
-from npucc.passes.cpu.indices import LANE
+from npucc.passes.cpu.indices import LANE, at_lane
 from npucc.passes.cpu.memory import flat_access
 
 OTHER_SIGN = {DType.I8: DType.U8, DType.U8: DType.I8}
@@ -70,14 +70,19 @@ class GroupedMultiplyAdd:
 
     def left(self, access: Access, present: Sequence[Index]) -> Value:
         builder, k = self.evaluator.builder, self.unit.k
-        guarded = Access(access.tensor, access.indices, tuple(present))
-        group = self._as_words(builder.broadcast(self._load(guarded, k), k))
-        word = self._masked(builder.extract(group, 0), present)
+        tensor, address = access.tensor, access.address
+        if not present and address.stride(LANE) == 1 and tensor.dtype.bytes * k == DType.I32.bytes:
+            pointer = self.evaluator.memory.pointer(tensor, at_lane(address, 0))
+            word = builder.load("llvm.load", DType.I32, 0, pointer)
+        else:
+            group = self._load(Access(tensor, access.indices, tuple(present)), k)
+            word = builder.extract(self._as_words(builder.broadcast(group, k)), 0)
+            word = self._masked(word, present)
         return builder.broadcast(word, self.evaluator.lanes)
 
     def right(self, access: Access, present: Sequence[Index]) -> Value:
         count = self.evaluator.lanes * self.unit.k
-        first = access.address.substitute({LANE: Index.of(0)})
+        first = at_lane(access.address, 0)
         groups = self._load(flat_access(access.tensor, first + axis(LANE, count)), count)
         return self._masked(self._as_words(groups), present)
 

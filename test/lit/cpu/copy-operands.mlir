@@ -27,7 +27,7 @@ func.func @padded(%x: !x, %w: !w) -> !y {
 !w = tensor<32x8xbf16, [8, 1]>
 !y = tensor<9x32xf32, [32, 1]>
 
-// The broadcast operand is widened once. Packing widens the other.
+// The left operand is widened once. Packing widens the other.
 // CHECK-LABEL: func.func @linear
 // CHECK: %[[WIDE:.*]] = "npu.map"
 // CHECK: -> tensor<9x8xf32

@@ -2,9 +2,9 @@
 // RUN: npucc-opt %s --flip-signs=target=x86-64-v4 | FileCheck %s --check-prefix=KEPT
 // RUN: npucc-opt %s --flip-signs=target=armv8-a,sdot=1 | FileCheck %s --check-prefix=KEPT
 
-!x = tensor<8x4xi8, {strides = affine_map<() -> (4, 1)>}>
-!w = tensor<4x16xi8, {strides = affine_map<() -> (16, 1)>}>
-!y = tensor<8x16xi32, {strides = affine_map<() -> (16, 1)>}>
+!x = tensor<8x4xi8, [4, 1]>
+!w = tensor<4x16xi8, [16, 1]>
+!y = tensor<8x16xi32, [16, 1]>
 
 // CHECK: %[[SUMS:.*]] = "npu.reduce"
 // CHECK-NEXT: "npu.read"(%arg1)
@@ -22,6 +22,6 @@ func.func @product(%x: !x, %w: !w) -> !y {
     %0 = "npu.read"(%x) {at = affine_map<(d0, d1, d2) -> (d0, d2)>} : (!x) -> i32
     %1 = "npu.read"(%w) {at = affine_map<(d0, d1, d2) -> (d2, d1)>} : (!w) -> i32
     "npu.yield"(%0, %1) : (i32, i32) -> ()
-  }) {reduced = affine_map<() -> (4)>} : () -> !y
+  }) {reduced = [4]} : () -> !y
   return %y : !y
 }
