@@ -12,25 +12,25 @@ from torch_mlir import ir
 
 from npucc.dialects import npu, npu_tile
 
-Effects = Iterator[tuple[ir.MemoryEffect, "ir.OpOperand | ir.OpResult | None"]]
+OpEffects = Iterator[tuple[ir.MemoryEffect, "ir.OpOperand | ir.OpResult | None"]]
 """Each effect and what it is on; None is any memory."""
 
 
-def _none(op: ir.Operation) -> Effects:
+def _none(op: ir.Operation) -> OpEffects:
     yield from ()
 
 
-def _of_check(op: ir.Operation) -> Effects:
+def _of_check(op: ir.Operation) -> OpEffects:
     yield ir.MemoryEffect.Write, None  # the kernel's status
 
 
-def _of_read(op: ir.Operation) -> Effects:
+def _of_read(op: ir.Operation) -> OpEffects:
     """A tensor is a value, but a buffer is memory."""
     if not isinstance(op.operands[0].type, ir.RankedTensorType):
         yield ir.MemoryEffect.Read, op.op_operands[0]
 
 
-def _of_stage(op: ir.Operation) -> Effects:
+def _of_stage(op: ir.Operation) -> OpEffects:
     """One that is returned, or that another is tied to, has memory of its own and never merges."""
     for tied in op.op_operands:
         yield ir.MemoryEffect.Write, tied
@@ -40,24 +40,24 @@ def _of_stage(op: ir.Operation) -> Effects:
         yield ir.MemoryEffect.Allocate, op.result
 
 
-def _of_alloc(op: ir.Operation) -> Effects:
+def _of_alloc(op: ir.Operation) -> OpEffects:
     yield ir.MemoryEffect.Allocate, op.result
 
 
-def _of_tile_op(op: ir.Operation) -> Effects:
+def _of_tile_op(op: ir.Operation) -> OpEffects:
     yield ir.MemoryEffect.Read, None
     yield ir.MemoryEffect.Write, op.op_operands[0]
     yield from _of_loop(op)
 
 
-def _of_loop(op: ir.Operation) -> Effects:
+def _of_loop(op: ir.Operation) -> OpEffects:
     """Those of what it holds."""
     for inner in (view.operation for view in op.regions[0].blocks[0]):
         if inner.name in _EFFECTS and inner.name != "npu_tile.alloc":
             yield from ((effect, None) for effect, _ in _EFFECTS[inner.name](inner))
 
 
-_OPS: dict[Callable[[ir.Operation], Effects], list[Any]] = {
+_OPS: dict[Callable[[ir.Operation], OpEffects], list[Any]] = {
     _none: [npu.View, npu.Part, npu.IndexValue, npu.Holds, npu.Narrow, npu.Yield],
     _of_check: [npu.Check],
     _of_read: [npu.Read],

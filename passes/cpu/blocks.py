@@ -15,7 +15,7 @@ from npucc.dialects.tile import TileOp
 from npucc.passes.cpu import shuffles
 from npucc.passes.cpu.blocking import Blocking
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.evaluator import Evaluator, given
+from npucc.passes.cpu.evaluator import BodyEmitter, given
 from npucc.passes.cpu.indices import LANE, at_lane
 from npucc.passes.cpu.memory import flat_access
 from npucc.passes.cpu.nests import Nest
@@ -27,7 +27,7 @@ Writes = list[tuple[Access, Value]]
 class BlockEmitter:
     """The state has an accumulator for each result, then each turn, then each accumulating op."""
 
-    def __init__(self, nest: Nest, blocking: Blocking, evaluator: Evaluator) -> None:
+    def __init__(self, nest: Nest, blocking: Blocking, evaluator: BodyEmitter) -> None:
         self.nest, self.blocking, self.sums = nest, blocking, nest.accumulating
         self.evaluator, self.lanes = evaluator, evaluator.lanes
         self.builder, self.memory = evaluator.builder, evaluator.memory

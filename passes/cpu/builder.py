@@ -38,7 +38,7 @@ class _Scope:
     keys: list[Hashable]
 
 
-class Builder:
+class LlvmBuilder:
     def __init__(self, block: ir.Block) -> None:
         self._scopes = [_Scope(ir.InsertionPoint(block), [])]
         self._known: dict[Hashable, Value] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch_mlir.dialects.arith import CmpFPredicate, CmpIPredicate
 
 from npucc.dialects.dtypes import DType
-from npucc.passes.cpu.builder import Builder, Value
+from npucc.passes.cpu.builder import LlvmBuilder, Value
 
 _SIGNLESS = {8: DType.I8, 16: DType.I16, 32: DType.I32, 64: DType.I64}
 
@@ -15,7 +15,7 @@ def stored_as(dtype: DType) -> DType:
     return dtype if dtype.is_float and dtype is not DType.BF16 else _SIGNLESS[dtype.bits]
 
 
-def widen(builder: Builder, raw: Value, dtype: DType) -> Value:
+def widen(builder: LlvmBuilder, raw: Value, dtype: DType) -> Value:
     op = builder.elementwise
     if dtype is DType.BOOL:
         return builder.compare(CmpIPredicate.ne, raw, 0)
@@ -28,7 +28,7 @@ def widen(builder: Builder, raw: Value, dtype: DType) -> Value:
     return op(name, raw, dtype=dtype.compute)
 
 
-def shrink(builder: Builder, value: Value, dtype: DType) -> Value:
+def shrink(builder: LlvmBuilder, value: Value, dtype: DType) -> Value:
     """The inverse of `widen`, for a value that `dtype` holds exactly."""
     op, raw = builder.elementwise, stored_as(dtype)
     if dtype is DType.BF16:
@@ -41,7 +41,7 @@ def shrink(builder: Builder, value: Value, dtype: DType) -> Value:
     return op(name, value, dtype=raw)
 
 
-def narrow(builder: Builder, value: Value, dtype: DType) -> Value:
+def narrow(builder: LlvmBuilder, value: Value, dtype: DType) -> Value:
     """The nearest value that `dtype` holds, in the compute type."""
     if dtype is not DType.BF16:
         return widen(builder, shrink(builder, value, dtype), dtype)

@@ -15,7 +15,7 @@ from npucc.dialects.targets import Target
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.extrema import extreme
-from npucc.passes.cpu.memory import Memory
+from npucc.passes.cpu.memory import MemoryOps
 
 
 def given(value: Value) -> Scalar:
@@ -24,9 +24,9 @@ def given(value: Value) -> Scalar:
     return Scalar("given", value.dtype, (), value)
 
 
-class Evaluator:
+class BodyEmitter:
     def __init__(
-        self, memory: Memory, status: Value, messages: Sequence[str], target: Target
+        self, memory: MemoryOps, status: Value, messages: Sequence[str], target: Target
     ) -> None:
         """A failed check stores its message's number, counting from one, at `status`."""
         self.memory, self.indices, self.builder = memory, memory.indices, memory.builder

@@ -8,10 +8,12 @@ from functools import reduce
 from torch_mlir.dialects.arith import CmpFPredicate
 
 from npucc.dialects.dtypes import DType
-from npucc.passes.cpu.builder import Builder, Value
+from npucc.passes.cpu.builder import LlvmBuilder, Value
 
 
-def extreme(builder: Builder, op: str, values: Sequence[Value], numbers: Sequence[Value]) -> Value:
+def extreme(
+    builder: LlvmBuilder, op: str, values: Sequence[Value], numbers: Sequence[Value]
+) -> Value:
     """`numbers` are known not to be NaN.
 
     One instruction keeps a NaN in its first operand, and one comparison finds a NaN in either of

@@ -11,7 +11,7 @@ from torch_mlir.dialects.arith import CmpIPredicate
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Axis, Index, IndexWalk, Quotient, Size, axis
-from npucc.passes.cpu.builder import Builder, Value
+from npucc.passes.cpu.builder import LlvmBuilder, Value
 
 LANE = 999
 _FAR = 2**30  # further than any lane moves an index
@@ -19,7 +19,7 @@ _DEPTH = attrgetter("depth")  # in this order, what changes least is computed ou
 
 
 class Indices(IndexWalk[Value]):
-    def __init__(self, builder: Builder, sizes: Value) -> None:
+    def __init__(self, builder: LlvmBuilder, sizes: Value) -> None:
         self.builder, self._sizes = builder, sizes
         self.axes: dict[int, Value] = {}
         self._positions = itertools.count(LANE + 1)

@@ -11,16 +11,16 @@ from npucc.dialects.targets import Target
 from npucc.passes.cpu.blocking import choose_blocking
 from npucc.passes.cpu.blocks import BlockEmitter
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.evaluator import Evaluator
+from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.nests import Nest
 from npucc.passes.cpu.points import Point
-from npucc.passes.cpu.stepping import Slot, Stepper, bound_from
+from npucc.passes.cpu.stepping import CopyPlace, Stepper, bound_from
 
 _SUM_BLOCK = 64  # additions to one accumulator before it is set aside, to bound rounding error
 
 
 class NestEmitter:
-    def __init__(self, nest: Nest, evaluator: Evaluator, target: Target) -> None:
+    def __init__(self, nest: Nest, evaluator: BodyEmitter, target: Target) -> None:
         self.builder, self.indices, self.lanes = (
             evaluator.builder,
             evaluator.indices,
@@ -74,7 +74,7 @@ class NestEmitter:
         serial = position in self.nest.serial
         starts, stops, masks = self._limits(level, points)
 
-        def step(slots: list[Slot], state: list[Value]) -> list[Value]:
+        def step(slots: list[CopyPlace], state: list[Value]) -> list[Value]:
             inner: list[Point] = []
             for point in points:
                 for number, slot in enumerate(slots):

@@ -22,7 +22,7 @@ LONGEST_SHUFFLE = 7
 """The longest stride for which loading everything between the lanes beats loading each lane."""
 
 
-class Memory:
+class MemoryOps:
     def __init__(
         self,
         indices: Indices,

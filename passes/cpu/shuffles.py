@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from npucc.passes.cpu.builder import Builder, Value
+from npucc.passes.cpu.builder import LlvmBuilder, Value
 
 
-def pick(builder: Builder, vectors: Sequence[Value], places: Sequence[int]) -> Value:
+def pick(builder: LlvmBuilder, vectors: Sequence[Value], places: Sequence[int]) -> Value:
     """The elements at `places` in the vectors laid end to end."""
     lanes = vectors[0].lanes
     first, *others = sorted({place // lanes for place in places})
@@ -21,7 +21,9 @@ def pick(builder: Builder, vectors: Sequence[Value], places: Sequence[int]) -> V
     return result
 
 
-def pick_within_halves(builder: Builder, vectors: Sequence[Value], places: Sequence[int]) -> Value:
+def pick_within_halves(
+    builder: LlvmBuilder, vectors: Sequence[Value], places: Sequence[int]
+) -> Value:
     """`pick` for two vectors of eight words. Crossing the halves is dear, so that is put off."""
     swap = (0, 1, 4, 5, 2, 3, 6, 7)
     local = [places[lane] for lane in swap]
@@ -30,7 +32,7 @@ def pick_within_halves(builder: Builder, vectors: Sequence[Value], places: Seque
     return builder.reordered(pick(builder, vectors, local), swap)
 
 
-def transpose(builder: Builder, rows: Sequence[Value]) -> list[Value]:
+def transpose(builder: LlvmBuilder, rows: Sequence[Value]) -> list[Value]:
     """The columns of a square of vectors."""
     vectors, distance = list(rows), len(rows) // 2
     while distance:
@@ -42,7 +44,7 @@ def transpose(builder: Builder, rows: Sequence[Value]) -> list[Value]:
 
 
 def reduce_each(
-    builder: Builder, rows: Sequence[Value], combine: Callable[[Value, Value], Value]
+    builder: LlvmBuilder, rows: Sequence[Value], combine: Callable[[Value, Value], Value]
 ) -> Value:
     """One vector that holds each row's lanes combined. Rows share the steps, so n cost about 3n."""
     lanes, count = rows[0].lanes, 1 << (len(rows) - 1).bit_length()
@@ -55,7 +57,7 @@ def reduce_each(
     return pick(builder, vectors, [row * lanes // count for row in range(len(rows))])
 
 
-def _exchange(builder: Builder, low: Value, high: Value, distance: int) -> tuple[Value, Value]:
+def _exchange(builder: LlvmBuilder, low: Value, high: Value, distance: int) -> tuple[Value, Value]:
     """Swap the odd blocks of `distance` lanes in `low` with the even ones in `high`."""
     lanes = low.lanes
     even = [lanes + n - distance if n & distance else n for n in range(lanes)]

@@ -13,14 +13,14 @@ from npucc.passes.cpu.indices import LANE, Indices
 
 
 @dataclass(frozen=True)
-class Slot:
+class CopyPlace:
     """One copy's place on the axis. The lanes where a guard is negative are past the end."""
 
     at: Index
     guards: tuple[Index, ...] = ()
 
 
-StepBody = Callable[[list[Slot], list[Value]], list[Value]]
+StepBody = Callable[[list[CopyPlace], list[Value]], list[Value]]
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ class Stepper:
 
             state = builder.loop(builder.constant(0), builder.constant(trips), 1, state, body)
         slots = [
-            Slot(self._lane + min(at, stop - self.lanes))
+            CopyPlace(self._lane + min(at, stop - self.lanes))
             if self.repeatable and stop - start >= self.lanes
-            else Slot(self._lane + at, conditions([stop - 1 - at - self._lane]))
+            else CopyPlace(self._lane + at, conditions([stop - 1 - at - self._lane]))
             for at in range(start + trips * block * (trips > 1), stop, self.lanes)
         ]
         for first in range(0, len(slots), self.copies):
@@ -91,7 +91,7 @@ class Stepper:
 
         def ragged(at: Value, state: list[Value]) -> list[Value]:
             left = self.indices.bind(op("arith.subi", stop, at), Index.of(lanes))
-            slot = Slot(self._bound(at, 1) + self._lane, (left - 1 - self._lane,))
+            slot = CopyPlace(self._bound(at, 1) + self._lane, (left - 1 - self._lane,))
             return builder.branch(
                 builder.compare(CmpIPredicate.slt, at, stop), state, lambda: step([slot], state)
             )
@@ -140,8 +140,10 @@ class Stepper:
         """`at` as an axis, knowing that `size` points fit after it."""
         return self.indices.bind(at, self.extent - size + 1)
 
-    def _slots(self, first: Index, copies: int | None = None) -> list[Slot]:
-        return [Slot(first + n * self.lanes + self._lane) for n in range(copies or self.copies)]
+    def _slots(self, first: Index, copies: int | None = None) -> list[CopyPlace]:
+        return [
+            CopyPlace(first + n * self.lanes + self._lane) for n in range(copies or self.copies)
+        ]
 
 
 def bound_from(condition: Index, position: int) -> tuple[list[Index], list[Index]] | None:

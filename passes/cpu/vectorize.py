@@ -17,12 +17,12 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tile import Loop, TileKernel, TileOp
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
-from npucc.passes.cpu.builder import Builder, Value
+from npucc.passes.cpu.builder import LlvmBuilder, Value
 from npucc.passes.cpu.cache_hints import streamed_outputs
-from npucc.passes.cpu.evaluator import Evaluator
+from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
-from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, Memory
+from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, MemoryOps
 from npucc.passes.cpu.nests import gather
 from npucc.passes.cpu.products.matching import Product, features_used, with_products
 from npucc.passes.cpu.products.matrix_vector import MatrixVector
@@ -64,7 +64,7 @@ def scratch_offsets(kernel: TileKernel) -> list[Index]:
 
 def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None:
     block, (buffers, sizes, begin, end, scratch) = _declare(module, kernel, target)
-    builder = Builder(block)
+    builder = LlvmBuilder(block)
     indices = Indices(builder, sizes)
     bases = {}
     for number, tensor in enumerate(kernel.arguments):
@@ -75,8 +75,8 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
 
     # The margin before the first buffer holds the status; loads that fail their guards land there.
     builder.store("llvm.store", builder.constant(0, DType.I32), scratch)
-    memory = Memory(indices, bases, scratch, streamed_outputs(kernel.ops, target))
-    evaluator = Evaluator(memory, scratch, kernel.messages, target)
+    memory = MemoryOps(indices, bases, scratch, streamed_outputs(kernel.ops, target))
+    evaluator = BodyEmitter(memory, scratch, kernel.messages, target)
 
     def tile(number: Value, state: list[Value]) -> list[Value]:
         coordinates = unflatten(indices.bind(number, product(kernel.grid)), kernel.grid)
@@ -115,7 +115,7 @@ def _emit_steps(
     kernel: TileKernel,
     steps: Sequence[TileOp | Loop],
     depth: int,
-    evaluator: Evaluator,
+    evaluator: BodyEmitter,
     target: Target,
 ) -> None:
     builder, indices = evaluator.builder, evaluator.indices

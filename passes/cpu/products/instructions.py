@@ -16,7 +16,7 @@ from npucc.dialects.targets import TARGETS, Target
 from npucc.dialects.tensor import Access
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.evaluator import Evaluator, given
+from npucc.passes.cpu.evaluator import BodyEmitter, given
 from npucc.passes.cpu.indices import LANE, at_lane
 from npucc.passes.cpu.memory import flat_access
 
@@ -42,7 +42,7 @@ def adds_integers_apart(unit: MatrixUnit) -> bool:
 class MultiplyAdd:
     """A unit that takes one element of the depth at a time, in the type of its sums."""
 
-    evaluator: Evaluator
+    evaluator: BodyEmitter
 
     def left(self, access: Access, present: Sequence[Index]) -> Value:
         """What all the lanes of a row share."""
@@ -64,7 +64,7 @@ class GroupedMultiplyAdd:
     elements that a ragged group lacks. Both operands are zero there, since either may hold a NaN.
     """
 
-    evaluator: Evaluator
+    evaluator: BodyEmitter
     unit: MatrixUnit
     is_right_unsigned: bool
 

@@ -18,7 +18,7 @@ from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
 from npucc.passes.analysis.roles import is_plain
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.evaluator import Evaluator
+from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import LANE
 from npucc.passes.cpu.products.instructions import OTHER_SIGN, GroupedMultiplyAdd
 from npucc.passes.cpu.products.words import emit_alone, flat_view
@@ -36,7 +36,7 @@ class MatrixVector:
     flips: bool
     """Whether the unit takes the first only in the range of the other sign."""
 
-    def emit(self, evaluator: Evaluator) -> None:
+    def emit(self, evaluator: BodyEmitter) -> None:
         k, sums = self.unit.k, self.unit.sums
 
         def words(access: Access) -> Scalar:
@@ -53,7 +53,7 @@ class MatrixVector:
         emit_alone(replace(self.op, values=(term,)), _DotEvaluator(instruction))
 
 
-class _DotEvaluator(Evaluator):
+class _DotEvaluator(BodyEmitter):
     """Knows one more op: `dot`, the sum of the products of two groups."""
 
     def __init__(self, instruction: GroupedMultiplyAdd) -> None:

@@ -12,17 +12,17 @@ from npucc.dialects.index import ZERO, Index, axis, conditions, dot, product, un
 from npucc.dialects.tensor import dense_strides
 from npucc.passes.analysis.roles import panel_axes, slowest_first
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.evaluator import Evaluator
+from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import LANE
 from npucc.passes.cpu.products.instructions import adds_integers_apart
 from npucc.passes.cpu.products.matching import Product, outer_conditions
 from npucc.passes.cpu.products.prefetch import Prefetcher
 from npucc.passes.cpu.products.register_block import Axes, RegisterBlock
 from npucc.passes.cpu.products.words import emit_alone, in_words
-from npucc.passes.cpu.stepping import Slot, Stepper, bound_from
+from npucc.passes.cpu.stepping import CopyPlace, Stepper, bound_from
 
-State = list[Value]
-Step = Callable[[Axes, Sequence[Index], State], State]
+Carried = list[Value]
+DepthStep = Callable[[Axes, Sequence[Index], Carried], Carried]
 
 _UNROLL = 4
 
@@ -34,7 +34,7 @@ class Microkernel:
     parallel loops is the number of blocks done, which paces the prefetches.
     """
 
-    def __init__(self, found: Product, evaluator: Evaluator) -> None:
+    def __init__(self, found: Product, evaluator: BodyEmitter) -> None:
         self.product, self.op, self.roles, self.width = found, found.op, found.roles, found.width
         self.evaluator, self.builder, self.indices = evaluator, evaluator.builder, evaluator.indices
         roles, bounded = found.roles, {n for condition in found.op.where for n in condition.axes}
@@ -101,18 +101,22 @@ class Microkernel:
         return [x for b in bounds for x in b[0]], [x for b in bounds for x in b[1]]
 
     def _loops(
-        self, axes: Sequence[int], at: Axes, state: State, body: Callable[[Axes, State], State]
-    ) -> State:
+        self,
+        axes: Sequence[int],
+        at: Axes,
+        state: Carried,
+        body: Callable[[Axes, Carried], Carried],
+    ) -> Carried:
         if not axes:
             return body(at, state)
 
-        def step(slots: list[Slot], state: State) -> State:
+        def step(slots: list[CopyPlace], state: Carried) -> Carried:
             return self._loops(axes[1:], at | {axes[0]: slots[0].at}, state, body)
 
         stepper = Stepper(self.indices, self.roles.extents[axes[0]], 1, 1, repeatable=False)
         return stepper.run(*self._bounds(axes[0], at), state, step)
 
-    def _groups(self, unroll: int, body: Step, at: Axes, state: State) -> State:
+    def _groups(self, unroll: int, body: DepthStep, at: Axes, state: Carried) -> Carried:
         """The innermost loop: whole groups of the depth, and then the ragged ones at its ends."""
         if not self.depth:
             return body(at, (), state)
@@ -122,18 +126,18 @@ class Microkernel:
         def place(group: Index) -> Axes:
             return at | {inner: group * k + axis(LANE, k)}
 
-        def whole(slots: list[Slot], state: State) -> State:
+        def whole(slots: list[CopyPlace], state: Carried) -> Carried:
             for slot in slots:
                 state = body(place(slot.at), (), state)
             return state
 
-        def ragged(group: Index, state: State) -> State:
+        def ragged(group: Index, state: Carried) -> Carried:
             limits = (*self._limits(inner, at), extent - 1 - self.roles.axis(inner))
             present = conditions(limit.substitute(place(group)) for limit in limits)
             return body(place(group), present, state)
 
-        def ragged_if(condition: Value, end: Value, state: State) -> State:
-            def arm() -> State:
+        def ragged_if(condition: Value, end: Value, state: Carried) -> Carried:
+            def arm() -> Carried:
                 group = builder.elementwise("arith.divui", end, k)
                 return ragged(indices.bind(group, self.steps[-1]), state)
 
@@ -158,9 +162,9 @@ class Microkernel:
         axes: Sequence[int],
         at: Axes,
         size: int,
-        state: State,
-        block: Callable[[Index, Index, State], State],
-    ) -> State:
+        state: Carried,
+        block: Callable[[Index, Index, Carried], Carried],
+    ) -> Carried:
         """Call `block(first, count, state)` on runs of `size` points, and then on what is left."""
         builder, indices = self.builder, self.indices
         extents = [self.roles.extents[position] for position in axes]
@@ -169,7 +173,7 @@ class Microkernel:
         length = indices.least(lengths)
         trips, most = builder.elementwise("arith.divui", length, size), lengths[0] // size
 
-        def whole(counter: Value, state: State) -> State:
+        def whole(counter: Value, state: Carried) -> Carried:
             return block(indices.bind(counter, most) * size, Index.of(size), state)
 
         if most != 0:
@@ -185,15 +189,15 @@ class Microkernel:
             state = builder.branch(builder.compare(CmpIPredicate.eq, rest, count), state, tail)
         return state
 
-    def _all_rows(self, at: Axes, state: State) -> State:
+    def _all_rows(self, at: Axes, state: Carried) -> Carried:
         extents = [self.roles.extents[position] for position in self.rows]
 
-        def some_rows(first: Index, count: Index, state: State) -> State:
+        def some_rows(first: Index, count: Index, state: Carried) -> Carried:
             places = (unflatten(first + row, extents) for row in range(count.hint))
             rows = [dict(zip(self.rows, map(self._named, place, extents))) for place in places]
             return self._loops(self.roles.columns[:-1], at, state, partial(all_columns, rows))
 
-        def all_columns(rows: list[Axes], at: Axes, state: State) -> State:
+        def all_columns(rows: list[Axes], at: Axes, state: Carried) -> Carried:
             block = partial(self._block, at, rows)
             return self._cover([self.roles.vector], at, self.width, state, block)
 
@@ -205,11 +209,13 @@ class Microkernel:
             return coordinate
         return self.indices.bind(self.indices.value(coordinate), extent)
 
-    def _block(self, at: Axes, rows: list[Axes], first: Index, count: Index, state: State) -> State:
+    def _block(
+        self, at: Axes, rows: list[Axes], first: Index, count: Index, state: Carried
+    ) -> Carried:
         lanes, extents, (number,) = self.evaluator.lanes, self.roles.extents, state
         lane = axis(LANE, lanes)
         vectors = [
-            Slot(first + start + lane, conditions([count - 1 - start - lane]))
+            CopyPlace(first + start + lane, conditions([count - 1 - start - lane]))
             for start in range(0, count.constant or self.width, lanes)
         ]
         block = RegisterBlock(self.product, self.evaluator, at, rows, vectors)
@@ -220,7 +226,7 @@ class Microkernel:
         pointers = prefetcher.pointers(number) if prefetcher else []
         strides = dense_strides([Index.of(max(1, count.hint)) for count in self.steps])
 
-        def step(at: Axes, present: Sequence[Index], sums: State) -> State:
+        def step(at: Axes, present: Sequence[Index], sums: Carried) -> Carried:
             counters = [at[position] for position in self.depth]
             done = dot((*counters[:-1], *(each // self.k for each in counters[-1:])), strides)
             if prefetcher and done.offset % self.unroll == 0:

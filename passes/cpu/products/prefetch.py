@@ -11,7 +11,7 @@ from npucc.dialects.index import ZERO, Axis, Index, dot, product, unflatten
 from npucc.dialects.tensor import Space, Tensor, dense_strides
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.memory import LINE_BYTES, Memory
+from npucc.passes.cpu.memory import LINE_BYTES, MemoryOps
 
 _MOST_STREAMS = 4  # prefetches in one pass of the inner loop
 _WORTH_BYTES = 64 << 10
@@ -24,7 +24,7 @@ class Prefetcher:
     A prefetch never faults, so its address may be anywhere and sizes may be hints.
     """
 
-    memory: Memory
+    memory: MemoryOps
     tensor: Tensor
     start: Index
     """The address of the run of memory that the axes in `runs` choose."""
@@ -36,7 +36,7 @@ class Prefetcher:
 
     @staticmethod
     def plan(
-        memory: Memory,
+        memory: MemoryOps,
         tensor: Tensor,
         address: Index,
         extents: Mapping[int, Index],

@@ -12,12 +12,12 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Space
 from npucc.dialects.tile import TileOp
 from npucc.passes.cpu.builder import Value
-from npucc.passes.cpu.evaluator import Evaluator, given
+from npucc.passes.cpu.evaluator import BodyEmitter, given
 from npucc.passes.cpu.indices import at_lane
 from npucc.passes.cpu.points import Point
 from npucc.passes.cpu.products.instructions import GroupedMultiplyAdd, MultiplyAdd
 from npucc.passes.cpu.products.matching import Product, outer_conditions
-from npucc.passes.cpu.stepping import Slot
+from npucc.passes.cpu.stepping import CopyPlace
 
 Axes = dict[int, Index]
 
@@ -29,10 +29,10 @@ class RegisterBlock:
     """An accumulator for each of `rows` and then each of `vectors`, with other axes at `at`."""
 
     product: Product
-    evaluator: Evaluator
+    evaluator: BodyEmitter
     at: Axes
     rows: list[Axes]
-    vectors: list[Slot]
+    vectors: list[CopyPlace]
 
     @cached_property
     def points(self) -> list[Point]:

@@ -12,15 +12,15 @@ from npucc.dialects.index import ZERO, Index, at_best, conditions
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Shape, Tensor, dense_strides
 from npucc.dialects.tile import TileOp, filling
-from npucc.passes.cpu.evaluator import Evaluator
+from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.loops import NestEmitter
-from npucc.passes.cpu.memory import Memory
+from npucc.passes.cpu.memory import MemoryOps
 from npucc.passes.cpu.nests import gather
 
 _BITS = {1: DType.U8, 2: DType.U16, 4: DType.I32}
 
 
-def in_words(op: TileOp, memory: Memory) -> TileOp:
+def in_words(op: TileOp, memory: MemoryOps) -> TileOp:
     """The copy into panels with a word for each group, between new views of the same memory.
 
     Its lanes are then columns, and an operand that lies the other way is transposed as words.
@@ -49,18 +49,18 @@ def in_words(op: TileOp, memory: Memory) -> TileOp:
     return replace(filling(words, value, op.depth, anywhere), origins=op.origins)
 
 
-def flat_view(memory: Memory, tensor: Tensor, dtype: DType) -> Tensor:
+def flat_view(memory: MemoryOps, tensor: Tensor, dtype: DType) -> Tensor:
     """The memory from the tensor's first element to its last, as elements of `dtype`."""
     return _view(memory, tensor, (tensor.span * tensor.dtype.bytes // dtype.bytes,), dtype)
 
 
-def _view(memory: Memory, tensor: Tensor, shape: Shape, dtype: DType) -> Tensor:
+def _view(memory: MemoryOps, tensor: Tensor, shape: Shape, dtype: DType) -> Tensor:
     view = Tensor(shape, dtype, dense_strides(shape), space=tensor.space)
     memory.bases[view] = memory.bases[tensor]
     return view
 
 
-def emit_alone(op: TileOp, evaluator: Evaluator) -> None:
+def emit_alone(op: TileOp, evaluator: BodyEmitter) -> None:
     """An op on views shares its loops with no other, since what it depends on is hidden."""
     for nest in gather([op], evaluator.target):
         NestEmitter(nest, evaluator, evaluator.target).emit()
