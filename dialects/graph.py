@@ -53,6 +53,14 @@ class Graph:
         """Each tied result, and the tensor whose memory it takes."""
         return {stage.result: stage.tied for stage in self.stages if stage.tied is not None}
 
+    def sources_of(self, stages: Iterable[Stage]) -> set[Tensor]:
+        """The results of these stages, and all that they are made from."""
+        needed = {stage.result for stage in stages}
+        for stage in reversed(self.stages):
+            if stage.result in needed:
+                needed.update(stage.operands)
+        return needed
+
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
         """This graph with other stages, less those that no output needs."""
         needed, kept = set(self.outputs), []

@@ -64,6 +64,8 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
 def _tie_faults(stage: Stage, tied: Tensor) -> Iterator[str]:
     if (tied.dtype, tied.volume) != (stage.result.dtype, stage.result.volume):
         yield "must have the element type and the number of elements of what it is tied to"
+    if stage.kind not in (Kind.MAP, Kind.SCATTER):
+        yield "only a map or a scatter can be tied"
     if stage.may_fail:
         yield "cannot hold a check when it is tied, since that would fail after writing"
     if stage.is_update and not is_element(stage.values[0], tied, stage.write.address):

@@ -176,6 +176,10 @@ class Stage(Computation):
         skipped = self.along if self.kind is Kind.SCATTER else ()
         return product(extent for n, extent in enumerate(self.extents) if n not in skipped)
 
+    @property
+    def stored_bytes(self) -> Index:
+        return (self.volume if self.is_update else self.result.volume) * self.result.dtype.bytes
+
     @cached_property
     def write(self) -> Access:
         return Access(self.result, self.axes[: self.result.rank])

@@ -17,6 +17,7 @@ from npucc.passes.backend import Binary, Room, backend_of
 from npucc.passes.base import Pass
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.defer_scales import DeferScales
+from npucc.passes.graph.find_updates import FindUpdates
 from npucc.passes.graph.fold_positions import FoldPositions
 from npucc.passes.graph.forward_copies import ForwardCopies
 from npucc.passes.graph.fuse import Fuse
@@ -28,6 +29,7 @@ from npucc.passes.graph.split_reductions import SplitReductions
 from npucc.passes.graph.store_operands import StoreOperands
 from npucc.passes.graph.unroll_windows import UnrollWindows
 from npucc.passes.math.expand_math import ExpandMath
+from npucc.passes.memory.tie_results import TieResults
 from npucc.passes.runner import as_unit, run_passes
 from npucc.passes.schedule.footprint import Overflow
 from npucc.passes.schedule.merge_axes import MergeAxes
@@ -50,6 +52,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     """
     tidy: list[Pass] = [Simplify(), UnrollWindows(), InlineMaps()]
     return [
+        FindUpdates(),
         *(*tidy, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
         *(StoreOperands(), OrientContracts(target)),
         *(AssignLayouts(), SplitReductions(target), *tidy),
@@ -58,7 +61,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
 
 
 def fusion_passes(target: Target) -> list[Pass]:
-    return [Fuse(target)]
+    return [TieResults(target), Fuse(target)]
 
 
 def loop_passes(target: Target) -> list[Pass]:

@@ -80,9 +80,6 @@ _executors: dict[tuple[str, str], MakeExecutor | str] = {
     ("ascend*", HOST): "npucc.runtime.simulator.executor:Simulator",
     ("ascend*", "npu"): "npucc.runtime.ascend.device:Device",
 }
-_builders: dict[str, Callable[[Plan], Plan] | str] = {
-    "ascend*": "npucc.runtime.ascend.device_build:with_binaries",
-}
 
 
 def register_executor(targets: str, executor: MakeExecutor | str, device: str = HOST) -> None:
@@ -94,19 +91,6 @@ def register_executor(targets: str, executor: MakeExecutor | str, device: str = 
     """
     _executors.pop((targets, device), None)
     _executors[targets, device] = executor
-
-
-def register_builder(targets: str, builder: Callable[[Plan], Plan] | str) -> None:
-    """Have `builder` add what a device needs, such as a vendor's binaries, to a program's plan."""
-    _builders[targets] = builder
-
-
-def built(plan: Plan) -> Plan:
-    """`plan`, once each builder for its target has had it."""
-    for targets, builder in _builders.items():
-        if fnmatchcase(plan.target, targets):
-            plan = (pkgutil.resolve_name(builder) if isinstance(builder, str) else builder)(plan)
-    return plan
 
 
 def executor_for(

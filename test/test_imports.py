@@ -23,7 +23,7 @@ ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
 
 # What is in npucc/. Each entry may import those after it, and the three folders above.
 ORDER = """
-    __main__ cli tools npu backend dynamo aot compiler planning capture program ops tensors
+    __main__ cli tools npu backend dynamo aot compiler capture program ops tensors
     torch_internals
 """.split()  # noqa: SIM905
 # These are free of torch's private API.

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from npucc.aot import exporting, layouts, size_conditions
 from npucc.aot.branches import Branches
 from npucc.aot.small_sizes import refused_small_sizes
 from npucc.capture import Captured, nodes
+from npucc.capture.importer import Result
 from npucc.runtime.errors import UnsupportedError
 from npucc.runtime.plan import Plan
 from npucc.runtime.signature import Condition, Kind, Signature, Tree
@@ -118,6 +120,7 @@ class Boundary:
                 leaves.append(self._leaf(nodes.value(value) if isinstance(value, Node) else value))
             elif value in written:
                 leaves.append(Tree("argument", value=written[value]))
+                continue
             else:
                 leaves.append(Tree("array", value=tensors))
             tensors += nodes.is_tensor(value)
@@ -131,6 +134,27 @@ class Boundary:
         if isinstance(value, _CONSTANTS):
             return Tree("constant", value=value)
         raise UnsupportedError(f"a program cannot take or return a {type(value).__name__}")
+
+
+def plan_results(exported: ExportedProgram) -> list[Result]:
+    """The plan's outputs. A mutated argument that is also returned is listed only once."""
+    signature = exported.graph_signature
+    placeholders = zip(exported.graph.find_nodes(op="placeholder"), signature.input_specs)
+    inputs = {
+        (spec.kind == InputKind.USER_INPUT, spec.target or spec.arg.name): node
+        for node, spec in placeholders
+    }
+    values: Any = exported.graph.output_node().args[0]
+    results: list[Result] = []
+    arguments = set()
+    for value, spec in itertools.zip_longest(values, signature.output_specs):
+        if spec is not None and spec.kind != OutputKind.USER_OUTPUT:
+            is_argument = spec.kind == OutputKind.USER_INPUT_MUTATION
+            results.append((value, inputs[is_argument, spec.target]))
+            arguments.update([value] * is_argument)
+        elif nodes.is_tensor(value) and value not in arguments:
+            results.append((value, None))
+    return results
 
 
 def _tree(spec: TreeSpec, leaves: Iterator[Tree], key: str | int = "") -> Tree:

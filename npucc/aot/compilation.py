@@ -1,6 +1,7 @@
 """`npucc.compile`."""
 
 import functools
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,14 +13,14 @@ from torch.export.graph_signature import InputSpec
 
 from npucc import compiler
 from npucc.aot import exporting, misuse, provenance
-from npucc.aot.boundary import Boundary
+from npucc.aot.boundary import Boundary, plan_results
 from npucc.aot.branches import Branches
 from npucc.capture import Captured, capture, nodes
 from npucc.dialects.graph import Graph
 from npucc.dialects.targets import TARGETS, Target, host
 from npucc.dialects.tensor import Tensor
+from npucc.passes.backend import backend_of
 from npucc.passes.memory.constants import split_constants
-from npucc.planning import buffer_of
 from npucc.program import Program
 from npucc.runtime.arrays import Form
 from npucc.runtime.artifact import Artifact
@@ -61,7 +62,7 @@ def compile(
             model = branches.exported
         exported = exporting.functional(model)
         _return_assertions(exported.graph)
-        captured = capture(exported.graph, chosen)
+        captured = capture(exported.graph, chosen, plan_results(exported))
         boundary = Boundary(model, exported, captured)
         conditions = boundary.conditions(branches)
     imported = compiler.import_graph(captured)
@@ -74,10 +75,8 @@ def compile(
     plan, constants = _compile_with_weights(captured, imported, weights, chosen, progress)
     plan = provenance.with_value_keys(plan, exported.graph)
     plan, signature = boundary.attach(plan, conditions)
-    if not chosen.architecture:
-        from npucc.runtime.ascend.device_build import with_binaries
-
-        plan = with_binaries(plan)
+    if packager := backend_of(chosen).packager:
+        plan = pkgutil.resolve_name(packager)(plan)
     artifact = Artifact(plan, signature, constants, tuple(map(data_of, boundary.state)))
     return Program(artifact, result_spec=exported.call_spec.out_spec)
 
@@ -109,7 +108,7 @@ def _target(name: str, cpu: str | None) -> Target:
 
 def _bytes_of(weight: torch.Tensor, traced: Tensor) -> np.ndarray:
     """A view of a weight's memory, which keeps it alive, laid out as it was traced."""
-    buffer, values = buffer_of(traced), Evaluator(())
+    buffer, values = compiler.buffer_of(traced), Evaluator(())
     shape, strides = values.each(buffer.shape), values.each(buffer.strides)
     form = Form(buffer.name, buffer.dtype, shape, strides, values[buffer.nbytes])
     weight = Tensors().conformed(weight, form)

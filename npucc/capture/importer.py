@@ -21,7 +21,7 @@ from npucc.capture import nodes
 from npucc.capture.arguments import arguments_of
 from npucc.capture.sizes import SizeSource, SizeTable
 from npucc.capture.support import DTYPES, describe, obstacle, tensor_obstacle
-from npucc.dialects.attributes import Spelling, write_origins, write_sizes
+from npucc.dialects.attributes import Spelling, write_origins, write_sizes, write_writes
 from npucc.dialects.context import context
 from npucc.dialects.index import Index
 from npucc.dialects.stage import Origin
@@ -61,20 +61,27 @@ class Captured:
     """Python text for a symbolic number, over the free sizes s0, s1..."""
 
 
-def capture(graph: Graph, target: Target) -> Captured:
+Result = tuple[Node, Node | None]
+"""A tensor to return, and the placeholder whose new value it is, if any."""
+
+
+def capture(graph: Graph, target: Target, results: Sequence[Result] | None = None) -> Captured:
     """Import a graph, or raise an error that lists every op that cannot become a kernel."""
     found = ((node, _obstacle(node, target)) for node in graph.nodes)
     if obstacles := [(node, reason) for node, reason in found if reason]:
         raise UnsupportedError(f"npucc cannot compile these ops:\n{describe(obstacles)}")
-    return import_graph(graph)
+    return import_graph(graph, results)
 
 
-def import_graph(graph: Graph) -> Captured:
-    """Import a graph whose ops are known to have lowerings."""
+def import_graph(graph: Graph, results: Sequence[Result] | None = None) -> Captured:
+    """Import a graph whose ops are known to have lowerings. `results` default to its own."""
+    if results is None:
+        returned: Any = graph.output_node().args[0]
+        results = [(node, None) for node in returned if nodes.is_tensor(node)]
     sizes = SizeTable(graph)
     with context() as current:
         importer = FxImporter(context=current)
-        _Importer(importer, graph, sizes).run()
+        _Importer(importer, graph, sizes).run(results)
         write_sizes(importer.module.operation, sizes.sizes)
     return Captured(importer.module, tuple(sizes.sources), sizes.free_symbols, sizes.expression)
 
@@ -119,19 +126,23 @@ class _Importer(GraphNodeImporter):
         self._constants: dict[Any, ir.Value] = {}
         super().__init__(importer, importer.module.context, importer._cc, None)
 
-    def run(self) -> None:
+    def run(self, results: Sequence[Result]) -> None:
         inputs = list(filter(nodes.is_operand, self._graph.find_nodes(op="placeholder")))
-        returned: Any = self._graph.output_node().args[0]
-        outputs = list(filter(nodes.is_tensor, returned))
+        outputs = [value for value, _ in results]
+        writes = {n: old for n, (new, old) in enumerate(results) if old and self._fits(new, old)}
         types = [[self._type(nodes.value(node)) for node in each] for each in (inputs, outputs)]
         attributes = {
             "sym_name": ir.StringAttr.get("main"),
             "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
             "arg_attrs": self._layouts(inputs, fresh=False),
-            "res_attrs": self._layouts(outputs, fresh=True),
+            "res_attrs": self._layouts(
+                [writes.get(*pair) for pair in enumerate(outputs)], fresh=True
+            ),
         }
         with ir.InsertionPoint(self.fx_importer.module.body):
             function = ir.Operation.create("func.func", attributes=attributes, regions=1)
+        numbers = {node: number for number, node in enumerate(inputs)}
+        write_writes(function, ((output, numbers[old]) for output, old in writes.items()))
         block = function.regions[0].blocks.append(*types[0])
         for node, argument in zip(inputs, block.arguments):
             self.bind_node_value(node, argument)
@@ -140,6 +151,12 @@ class _Importer(GraphNodeImporter):
                 if node.op == "call_function" and not _is_ignored(node):
                     self._import_call(node)
             ir.Operation.create("func.return", operands=list(map(self.resolve_node_value, outputs)))
+
+    def _fits(self, new: Node, old: Node) -> bool:
+        """Whether kernels can write one where the other lies."""
+        values = list(map(nodes.value, (new, old)))
+        types = [(x.dtype, tuple(map(self._sizes.index, x.shape))) for x in values]
+        return types[0] == types[1] and not _overlaps(values[1], self._sizes)
 
     def _import_call(self, node: Node) -> None:
         if nodes.is_getitem(node):

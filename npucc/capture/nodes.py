@@ -86,6 +86,13 @@ def is_view(node: Node) -> bool:
     return isinstance(op, OpOverload) and (op.is_view or op is torch.ops.aten._unsafe_view.default)
 
 
+def base(node: Node) -> Node:
+    """The node that owns this one's memory."""
+    while is_view(node):
+        node = parent(node)
+    return node
+
+
 def lowering_name(op: OpOverload) -> str:
     """The op's key among the lowerings, such as `aten.add.Tensor` or `aten.relu`."""
     return str(op).removesuffix(".default")

@@ -14,10 +14,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
 from npucc.capture.support import describe, report_fallback
-from npucc.compiler import compile_captured
 from npucc.dialects.targets import Target
 from npucc.dynamo.fallback import report_failure
-from npucc.dynamo.partition import Partition, Region, is_rebinding
+from npucc.dynamo.partition import Partition, Region, is_rebinding, is_write
+from npucc.dynamo.regions import compile_region
+from npucc.dynamo.writes import are_the_only_ways_in, move_writes_last, write_back
 from npucc.runtime.errors import UnsupportedError
 from npucc.torch_internals.repeated_draws import record_values
 from npucc.torch_internals.symbols import PythonPrinter, spellings
@@ -28,19 +29,27 @@ DEVICES: dict[str, Callable[..., Callable[..., Any]]] = {}
 """For each device whose memory is the host's: how it compiles a graph, given how the host does."""
 
 
-def compile_graph(module: GraphModule, target: Target, fallback: bool) -> Callable[..., Any]:
-    """Compile a functional aten graph to a function with the same arguments and results."""
+def compile_graph(
+    module: GraphModule, target: Target, fallback: bool, in_place: bool = False
+) -> Callable[..., Any]:
+    """Compile a functional aten graph to a function with the same arguments and results.
+
+    With `in_place`, the caller vouches that the inputs that are written overlap no other.
+    """
     try:
         record_values(module.graph)
         devices = {x.device.type for node in module.graph.nodes for x in nodes.tensors(node)}
         for device in devices & DEVICES.keys():
             if any(map(is_rebinding, module.graph.nodes)):
                 raise UnsupportedError(f"npucc cannot give an input on {device} another storage")
-            return DEVICES[device](module, lambda hosted: compile_graph(hosted, target, fallback))
+            return DEVICES[device](
+                module, lambda hosted: compile_graph(hosted, target, fallback, in_place)
+            )
+        writes = move_writes_last(module.graph, target) if in_place else set()
         partition = Partition(module.graph, target)
         if partition.fallbacks and not fallback:
             report_fallback(describe(partition.fallbacks), allowed=False)
-        function = _Host(module, partition, target).function()
+        function = _Host(module, partition, target, writes).function()
     except Exception as error:
         report_failure(error, fallback)
         module.recompile()
@@ -53,12 +62,14 @@ def compile_graph(module: GraphModule, target: Target, fallback: bool) -> Callab
 class _Host:
     """Builds the FX graph that runs on the host."""
 
-    def __init__(self, module: GraphModule, partition: Partition, target: Target) -> None:
+    def __init__(
+        self, module: GraphModule, partition: Partition, target: Target, writes: set[Node]
+    ) -> None:
         self._graph = Graph()
         self._attributes: dict[str, Any] = {}
         self._module = module
         self._steps, self._views = partition.steps, partition.bases
-        self._target = target
+        self._target, self._writes = target, writes
         self._copies: dict[Node, Node] = {}
         self._symbols: dict[sympy.Basic, Node] = {}
 
@@ -92,14 +103,22 @@ class _Host:
             name = str(node.target)
             self._attributes[name] = operator.attrgetter(name)(self._module)
         copy = self._copies[node] = self._graph.node_copy(node, self._fetch)
-        self._bind_symbols(nodes.value(node), copy)
+        if self._writes and is_write(node):
+            copy.target, copy.args, copy.kwargs = write_back, copy.args[:2], {}
+        else:
+            self._bind_symbols(nodes.value(node), copy)
 
     def _call_region(self, region: Region) -> None:
         graph, operands = self._extract(region)
-        captured = import_graph(graph)
+        written = [nodes.parent(node) for node in region.results if node in self._writes]
+        inputs = dict(zip(operands, filter(nodes.is_operand, graph.find_nodes(op="placeholder"))))
+        in_place = self._writes if are_the_only_ways_in(written, operands) else set()
+        olds = (inputs[nodes.parent(x)] if x in in_place else None for x in region.results)
+        returned: Any = graph.output_node().args[0]
+        captured = import_graph(graph, list(zip(returned, olds)))
         arguments = [self._operand(node, graph) for node in operands]
         arguments += [self._number(symbol) for symbol in captured.free_symbols]
-        results = self._call(compile_captured(captured, self._target), *arguments)
+        results = self._call(compile_region(captured, self._target), *arguments)
         for position, node in enumerate(region.results):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, position))
             offset = nodes.value(node).storage_offset()

@@ -20,19 +20,13 @@ def copy_overwritten(graph: Graph, result_count: int, written_later: set[Node]) 
     written = written_later | set(map(nodes.parent, writes))
     outputs: list[Node] = list(graph.output_node().args[0])  # type: ignore[arg-type]
     for position, saved in enumerate(outputs[result_count:], result_count):
-        if nodes.is_tensor(saved) and _base(saved) in written:
+        if nodes.is_tensor(saved) and nodes.base(saved) in written:
             with graph.inserting_before(graph.output_node()):
                 outputs[position] = graph.call_function(torch.ops.aten.clone.default, (saved,))
             outputs[position].meta = saved.meta | {"val": nodes.value(saved).clone()}
             if writes:
                 _hoist(outputs[position], writes[0])
     graph.output_node().args = (tuple(outputs),)
-
-
-def _base(node: Node) -> Node:
-    while nodes.is_view(node):
-        node = nodes.parent(node)
-    return node
 
 
 def _hoist(node: Node, anchor: Node) -> None:

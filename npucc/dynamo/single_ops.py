@@ -12,8 +12,9 @@ import torch
 from npucc.capture.nodes import lowering_name
 from npucc.capture.support import report_fallback, tensor_obstacle
 from npucc.dialects.targets import Target
-from npucc.dynamo.tracing import PLAIN, compile_module
+from npucc.dynamo.tracing import PLAIN, Traced, compile_module
 from npucc.runtime.errors import NpuccError, UnsupportedError
+from npucc.tensors.overlap import writes_overlap
 from npucc.torch_internals.aot_autograd import without_dynamo
 from npucc.torch_internals.dispatcher import TorchDispatchMode, as_at_top_level
 from npucc.torch_internals.operators import OpOverload, is_custom, parameters
@@ -178,22 +179,29 @@ def compiled_op(
     variables = {n: x for n, x in enumerate(signature) if not isinstance(x, _Constant)}
     call = _Call(op, structure, signature)
 
+    @functools.cache
+    def trace(in_place: bool) -> Traced:
+        with as_at_top_level():
+            examples = [variable.example() for variable in variables.values()]
+            with without_dynamo(_FLOAT in signature):
+                return compile_module(call, examples, target, fallback, in_place=in_place)
+
     def compiled(leaves: list[Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        results = traced.function(*(_as_tensor(leaves[position]) for position in variables))
+        inputs = [_as_tensor(leaves[position]) for position in variables]
+        overlap = traced.written and writes_overlap(inputs, traced.written)
+        results = (trace(in_place=False) if overlap else traced).function(*inputs)
         if call.outs:
             results = [_write(kwargs[name], result) for name, result in zip(call.outs, results)]
         return tree_unflatten(results, call.result_structure)
 
     with as_at_top_level():
-        examples = [variable.example() for variable in variables.values()]
-        for example in examples:
+        for example in (variable.example() for variable in variables.values()):
             if example.is_complex() and (problem := tensor_obstacle(example, target)):
                 raise UnsupportedError(f"{lowering_name(op)}: {problem}")
         if _never_compiles(op):
             return _in_eager(op, fallback)
         try:
-            with without_dynamo(_FLOAT in signature):
-                traced = compile_module(call, examples, target, fallback)
+            traced = trace(in_place=True)
         except (Warning, NpuccError):
             raise
         except Exception:

@@ -50,8 +50,12 @@ def compile_module(
     target: Target,
     fallback: bool,
     check_aliases: bool = False,
+    in_place: bool = True,
 ) -> Traced:
-    """Compile a module that takes and returns flat values, inside Dynamo or `without_dynamo`."""
+    """Compile a module that takes and returns flat values, inside Dynamo or `without_dynamo`.
+
+    Without `in_place`, all inputs are read before any is written, even if they overlap.
+    """
     written: frozenset[int] = frozenset()
     bare = None
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
@@ -69,7 +73,7 @@ def compile_module(
         _add_guards(graph.graph)
         if check_aliases:
             custom_ops.check_results(graph.graph)
-        function = compile_graph(graph, target, fallback)
+        function = compile_graph(graph, target, fallback, in_place)
         # A device's tensors are written through aliases, so only the wrappers can tell autograd.
         hides_writes = bool(written) and not all(x.is_cpu for x in tensors)
         if may_go_bare and same_inputs and not (effects.needs_wrappers or hides_writes):

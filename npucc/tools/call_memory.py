@@ -30,6 +30,12 @@ class CallMemory:
         for buffer, value in zip(plan.inputs, values):
             value = arrays.conformed(value, Form.of(plan, self.layout, buffer))
             np.copyto(self.array(buffer), arrays.as_numpy(value))
+        self._unwritten = {n: self._memory[n].copy() for n in plan.inputs if n in plan.outputs}
+
+    def rewind(self) -> None:
+        """Undo what launches wrote to the inputs, so that they can run again."""
+        for buffer, data in self._unwritten.items():
+            self._memory[buffer][:] = data
 
     def buffers(self, launch: Launch) -> list[np.ndarray]:
         return [self._memory[buffer] for buffer in launch.buffers]

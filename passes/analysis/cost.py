@@ -35,5 +35,5 @@ def point_cost(stage: Stage) -> int:
 def work(kernel: Graph) -> Index:
     """About how many cycles the kernel takes on one CPU core."""
     compute = total(stage.volume * point_cost(stage) for stage in kernel.stages)
-    stored = total(tensor.volume * tensor.dtype.bytes for tensor in kernel.outputs)
+    stored = total(kernel.producers[tensor].stored_bytes for tensor in kernel.outputs)
     return (compute + stored) // _POINTS_PER_CYCLE

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from npucc.dialects import scalar
 from npucc.dialects.index import ONE, ZERO, Index, axes_of, conditions, within
 from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor
 from npucc.dialects.tile import (
@@ -49,7 +50,8 @@ class InsertDma(TilePass):
 
     Overlapping reads share a load, which moves out of the loops that it does not depend on. With
     `resident`, so does a row that several loops read. A read that no box suits, such as a lookup
-    in a large table, loads one smaller box at a time.
+    in a large table, loads one smaller box at a time. A scatter into a tied buffer becomes a loop
+    that stores one box of updates in each turn.
     """
 
     target: Target
@@ -58,6 +60,7 @@ class InsertDma(TilePass):
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
         room = int(self.target.scratchpad.capacity * RESIDENT_SHARE) if self.resident else 0
         body = replace_ops(kernel.body, lambda op: [op.map_accesses(_without_repeats)])
+        body = replace_ops(body, _update_by_update)
         return _Loader(tuple(body), len(kernel.grid), room).body()
 
 
@@ -193,10 +196,45 @@ class _Loader:
 
     def _computed(self, op: TileOp, value: Scalar, access: Access) -> Scalar:
         """`value`, read from a buffer that a map of its own fills."""
-        axes = scalar.axes_used(scalar.walk(value))
-        buffer = scratch(_restricted(op, axes), value.dtype)
-        self._open[-1].append(filling(buffer, value, op.depth, _about(op, axes, access.guards)))
-        return own_element(buffer, op.depth)
+        self._open[-1].append(fill := _filled(op, value, access.guards))
+        return own_element(fill.result, op.depth)
+
+
+def _filled(op: TileOp, value: Scalar, guards: Iterable[Index] = ()) -> TileOp:
+    axes = scalar.axes_used(scalar.walk(value))
+    buffer = scratch(_restricted(op, axes), value.dtype)
+    return filling(buffer, value, op.depth, _about(op, axes, guards))
+
+
+def _update_by_update(op: TileOp) -> list[Statement]:
+    """Loop over a resumed scatter's updates, and over the axes that its positions depend on."""
+    if op.kind is not Kind.SCATTER or not op.resume:
+        return [op]
+    fills = [_filled(op, position) for position in op.values[2:]]
+    positions = [own_element(fill.result, op.depth) for fill in fills]
+    old = scalar.load(replace(op.write, lookups=op.along), *positions)
+    values = scalar.const(0, old.dtype), op.combiner.combine(old, op.values[1]), *positions
+
+    own, moving = own_extents(op), scalar.axes_used(scalar.walk(*positions))
+    looped = [p for p in own if p in moving or p >= op.depth + len(op.parallel)]
+    parallel = _restricted(op, frozenset(own) - {*looped})[: len(op.parallel)]
+    axes = dict(enumerate(axes_of(parallel, op.depth + len(looped)), op.depth))
+    axes |= zip(looped, axes_of([own[p] for p in looped], op.depth))
+    store = replace(op, values=values, combiner=Combiner.SET).substitute(axes)
+    turns = range(op.depth, op.depth + len(looped))
+    step: Statement = replace(
+        store,
+        parallel=parallel,
+        reduced=(),
+        at=tuple(index.substitute(axes) for index in op.at),
+        where=tuple(c for c in store.where if c.axes.isdisjoint(turns)),
+        depth=turns.stop,
+    )
+    for turn, position in reversed(list(zip(turns, looped))):
+        step = Loop(
+            Index.of(own[position]), (step,), tuple(c for c in store.where if turn in c.axes)
+        )
+    return [*fills, step]
 
 
 def _without_repeats(access: Access) -> Access:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from npucc.dialects import scalar
 from npucc.dialects.index import axes_of, within
+from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
 from npucc.dialects.tile import (
@@ -41,7 +43,9 @@ class KeepResults(TilePass):
 
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
         body = tuple(replace_ops(kernel.body, _without_resume))
-        read = {tensor for op in ops_in(body) for tensor in op.operands}
+        read = {
+            tensor for op in ops_in(body) for tensor in op.operands if _is_back(op, tensor, body)
+        }
         writers = {op.result: (op, path) for op, path in ops_with_paths(body)}
         room = self.target.scratchpad.capacity // 4
         for tensor, (op, path) in writers.items():
@@ -58,8 +62,14 @@ class KeepResults(TilePass):
         return body
 
 
+def _is_back(reader: TileOp, tensor: Tensor, body: tuple[Statement, ...]) -> bool:
+    """Whether `reader` sees what the kernel wrote, and not what a tied buffer held before."""
+    earlier = itertools.takewhile(lambda op: op is not reader, ops_in(body))
+    return not tensor.tied or any(op.result is tensor for op in earlier)
+
+
 def _without_resume(op: TileOp) -> Iterable[TileOp]:
-    if not op.resume or is_on_cube(op):
+    if not op.resume or op.kind is Kind.SCATTER or is_on_cube(op):
         return [op]
     return in_two_steps(op, op.term, partial(op.combiner.combine, scalar.load(op.write)))
 
@@ -78,7 +88,8 @@ def _kept(
 
     def redirected(op: TileOp) -> list[TileOp]:
         write = moved(op.write)
-        return [replace(op.map_accesses(moved), result=write.tensor, at=write.indices)]
+        op = op.map_accesses(moved) if _is_back(op, tensor, body) else op
+        return [replace(op, result=write.tensor, at=write.indices)]
 
     at = tuple(start + own for start, own in zip(corner.indices, axes_of(tile.shape, depth)))
     where = [c for index, extent in zip(at, tensor.shape) for c in within(index, extent)]
@@ -86,5 +97,5 @@ def _kept(
     end = max(
         n for n, step in enumerate(body, 1) if any(op.result is tensor for op in ops_in([step]))
     )
-    body = tuple(replace_ops(body, redirected))
-    return (*body[:end], store, *body[end:])
+    steps = tuple(replace_ops(body, redirected))
+    return (*steps[:end], store, *steps[end:])

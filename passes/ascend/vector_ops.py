@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 from npucc.dialects import scalar
 from npucc.dialects.ascend.chip import BLOCK, STATUS_WORDS
@@ -60,6 +61,8 @@ class VectorOps:
             self._placements[op.result] = self._undefined(op.result)
         elif is_load(op):
             self._load(op)
+        elif op.kind is Kind.SCATTER and op.resume:
+            self._store_update(op)
         else:
             self._write(op, *self._compute(op))
 
@@ -91,6 +94,22 @@ class VectorOps:
             else:
                 to = place.address(op.at)
                 transfers.copy_elements(frame, source, address, place.buffer, to, op.where)
+
+    def _store_update(self, op: TileOp) -> None:
+        """`insert-dma` has left one box, whose place the scalar unit looks up."""
+        _, update, *positions = op.values
+        vectorizer = self._vectorizer(op, [update], own_extents(op))
+        value = vectorizer.frame.as_number(vectorizer.value(update))
+        place = scalar.load(replace(op.write, lookups=op.along), *positions)
+        address, margins = self._looked_up(place)
+        with self._builder.when(margins):
+            self._store(op, value, address)
+
+    def _store(self, op: TileOp, value: Value, address: Index) -> None:
+        frame = self._frame(transfers.memory_order(address, _parallel_extents(op)))
+        lanes = frame.in_rows(narrowed(frame, frame.in_rows(value), op.result.dtype))
+        result = self._arguments[op.result]
+        transfers.transfer("ascend.store", frame, lanes, result, address, ragged_edges(op))
 
     def _is_same_for_all_tiles(self, load: TileOp) -> bool:
         (read,) = load.values
@@ -163,14 +182,10 @@ class VectorOps:
         )
 
     def _write(self, op: TileOp, frame: Frame, value: Value) -> None:
-        dtype, where = op.result.dtype, ragged_edges(op)
-        parallel = {p: n for p, n in own_extents(op).items() if p < op.depth + len(op.parallel)}
         if op.result.space is Space.GLOBAL:
-            frame = self._frame(transfers.memory_order(op.write.address, parallel))
-            lanes = frame.in_rows(narrowed(frame, frame.in_rows(value), dtype))
-            result = self._arguments[op.result]
-            transfers.transfer("ascend.store", frame, lanes, result, op.write.address, where)
+            self._store(op, value, op.write.address)
             return
+        dtype, where, parallel = op.result.dtype, ragged_edges(op), _parallel_extents(op)
         if dtype.is_float and dtype is not DType.F32:
             value = frame.cast(narrowed(frame, value, dtype), "f32")
         if op.result not in self._shared:
@@ -204,6 +219,10 @@ class VectorOps:
             with self._builder.outside_loops(keep=self._builder.tile_nesting):
                 self._placements[op.result] = allocate(self._frame({}), op, rows, element)
         return self._placements[op.result]
+
+
+def _parallel_extents(op: TileOp) -> dict[int, int]:
+    return {p: n for p, n in own_extents(op).items() if p < op.depth + len(op.parallel)}
 
 
 def _written_in_parts(kernel: TileKernel) -> set[Tensor]:

@@ -43,7 +43,7 @@ def plan_prefetches(ops: Sequence[TileOp], target: Target) -> Prefetches:
 def streamed_outputs(ops: Sequence[TileOp], target: Target) -> set[Tensor]:
     """The outputs that no cache would hold, and that maps write in whole aligned vectors."""
     used = {tensor for op in ops for tensor in op.operands}
-    used |= {op.result for op in ops if op.kind is not Kind.MAP}
+    used |= {op.result for op in ops if op.kind is not Kind.MAP or op.result.tied}
     return {
         op.result
         for op in ops

@@ -91,7 +91,8 @@ def _parts(op: TileOp) -> list[TileOp]:
         Index.of(1) if n in scattered else x for n, x in enumerate(op.parallel, op.depth)
     )
     at = tuple(ZERO if dim in op.along else index for dim, index in enumerate(op.at))
-    return [fill, replace(op, values=op.values[1:], parallel=parallel, at=at)]
+    updates = replace(op, values=op.values[1:], parallel=parallel, at=at)
+    return [updates] if op.resume else [fill, updates]
 
 
 def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:

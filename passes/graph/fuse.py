@@ -14,6 +14,7 @@ from npucc.passes.analysis.locality import main_walk, points
 from npucc.passes.base import UnitPass
 from npucc.passes.graph.grouping import Group, Grouping
 from npucc.passes.graph.reshaping import Replacements
+from npucc.passes.graph.tied_fusion import on_its_part, with_tied_inputs
 from npucc.passes.levels import GRAPH
 
 
@@ -38,12 +39,16 @@ class Fuse(UnitPass):
         launches = []
         for group in grouping.in_order():
             results = tuple(tensor for tensor in group.results if grouping.escapes(tensor, group))
-            signature = replace(unit, inputs=tuple(group.operands), outputs=results)
-            kernel = _outline(group, signature)
+            signature = replace(unit, inputs=tuple(group.operands), outputs=results, writes=())
+            walked, offset = group, None
+            if (first := next(iter(group.members))).is_update:
+                part, offset = on_its_part(first)
+                walked, signature = Group.of(part), replace(signature, outputs=(part.result,))
+            kernel = with_tied_inputs(_outline(walked, signature))
             name = f"{_label(group)}_{len(kernels)}"
             kernel = kernels.setdefault(kernel.fingerprint, replace(kernel, name=name))
             origins = dict.fromkeys(origin for stage in group.members for origin in stage.origins)
-            launches.append(Launch(kernel, tuple(group.operands), results, tuple(origins)))
+            launches.append(Launch(kernel, tuple(group.operands), results, tuple(origins), offset))
         return [FusedGraph(unit.inputs, tuple(launches), unit.outputs, unit.sizes, unit.name)]
 
 

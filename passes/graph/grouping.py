@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.locality import points, touched
 from npucc.passes.analysis.roles import product_of
-from npucc.passes.graph import product_fusion
+from npucc.passes.graph import product_fusion, tied_fusion
 from npucc.passes.schedule import footprint, search
 from npucc.passes.schedule.cycles import Tiling
 from npucc.passes.schedule.sketch import sketch
@@ -33,6 +33,10 @@ class Group:
     """Stages in order, each with the positions of the axes that they all share."""
 
     members: dict[Stage, tuple[int, ...]]
+
+    @staticmethod
+    def of(stage: Stage) -> Group:
+        return Group({stage: tuple(n for n in range(stage.result.rank) if n not in stage.along)})
 
     @cached_property
     def results(self) -> dict[Tensor, Stage]:
@@ -75,10 +79,14 @@ class Grouping:
         self.places = {stage: place for place, stage in enumerate(graph.stages)}
         self.groups: dict[Tensor, Group] = {}
         self._tilings: dict[Group, Tiling] = {}
+        self._waits = tied_fusion.waits(graph)
+        self._awaited_by: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for later, earlier in self._waits.items():
+            for tensor in earlier:
+                self._awaited_by[tensor].append(later)
         asides: dict[Stage, list[Tensor]] = {}
         for stage in (stage for stage in graph.stages if stage.result.volume != 0):
-            axes = tuple(dim for dim in range(stage.result.rank) if dim not in stage.along)
-            self.groups[stage.result] = Group({stage: axes})
+            self.groups[stage.result] = Group.of(stage)
             neighbours = self._neighbours(stage)
             asides[stage] = [tensor for tensor in neighbours if self._is_aside(tensor, stage)]
             self._join(stage, [tensor for tensor in neighbours if tensor not in asides[stage]])
@@ -162,6 +170,8 @@ class Grouping:
             return "the kernel would be too long"
         if self._waits_through_another(first, second) or self._waits_through_another(second, first):
             return "another kernel must run between them"
+        if refusal := tied_fusion.refusal(members):
+            return refusal
         if any(product_of(stage, target) for stage in members):
             return product_fusion.refusal(members, target)
         local = [stage for stage in members if not self.escapes(stage.result, merged)]
@@ -196,14 +206,23 @@ class Grouping:
         return any(map(any, zip(forwards, backwards)))
 
     def _consumers(self, group: Group) -> list[Group]:
-        readers = (stage for tensor in group.results for stage in self.graph.consumers[tensor])
-        return [self.groups[stage.result] for stage in readers if stage.result in self.groups]
+        readers = (s.result for tensor in group.results for s in self.graph.consumers[tensor])
+        return self._groups_of(*readers, *_across(self._awaited_by, group))
 
     def _producers(self, group: Group) -> list[Group]:
-        return [self.groups[tensor] for tensor in group.operands if tensor in self.groups]
+        return self._groups_of(*group.operands, *_across(self._waits, group))
+
+    def _groups_of(self, *tensors: Tensor) -> list[Group]:
+        return [self.groups[tensor] for tensor in tensors if tensor in self.groups]
 
     def _last(self, group: Group) -> int:
         return self.places[next(reversed(group.members))]
+
+
+def _across(edges: dict[Tensor, list[Tensor]], group: Group) -> list[Tensor]:
+    """Where the edges from a group's results lead, outside it."""
+    ends = (end for tensor in group.results for end in edges.get(tensor, ()))
+    return [end for end in ends if end not in group.results]
 
 
 def _beyond(

@@ -34,8 +34,9 @@ class InlineMaps(GraphPass):
 
     def transform(self, graph: Graph) -> Graph:
         graph = _inline(graph, lambda stage, readers: _is_view(stage))
-        outputs = set(graph.outputs)
-        return _inline(graph, lambda s, readers: s.result not in outputs and _pays(s, readers))
+        # A check that stands alone can run before the first write to an input.
+        kept = {*graph.outputs, *(s.result for s in graph.stages if graph.writes and s.may_fail)}
+        return _inline(graph, lambda s, readers: s.result not in kept and _pays(s, readers))
 
 
 def _inline(graph: Graph, wanted: Callable[[Stage, Sequence[Stage]], bool]) -> Graph:

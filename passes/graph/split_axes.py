@@ -42,6 +42,7 @@ def _split(
     inner = dict(_divisors(stage, graph))
     inner |= {d: wishes[t, d] for t in [original.result] for d in range(t.rank) if (t, d) in wishes}
     fixed = fixed_dims(graph, original) if inner else set()
+    fixed.update(*(index.axes for index in stage.slices.values()))
     factors = []
     for position, extent in enumerate(stage.extents):
         outer = extent.exact_div(inner[position]) if position in inner.keys() - fixed else None

@@ -6,12 +6,13 @@ from typing import Any
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Index, conditions, product
+from npucc.dialects.index import ZERO, Index, conditions, product
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tensor import Shape
 from npucc.passes.lowering.array import (
     Array,
+    Int,
     Operand,
     as_array,
     broadcast_shapes,
@@ -77,7 +78,22 @@ def scatter(
         return x
     fields = {"reduced": reduced, "combiner": combiner, "along": tuple(places)}
     values = x.value, update, *places.values()
-    return emit(Kind.SCATTER, x.shape, x.dtype.compute, *values, **fields)
+    dtype = x.dtype if combiner is Combiner.SET else x.dtype.compute
+    return emit(Kind.SCATTER, x.shape, dtype, *values, **fields)
+
+
+def overwritten(x: Array, source: Array, starts: Mapping[int, Index], step: Int = 1) -> Array:
+    """`x` with `source` as its slice from `starts` on some dims, which must lie inside it."""
+    starts = {
+        d: at for d, at in starts.items() if (at, source.shape[d], step) != (0, x.shape[d], 1)
+    }
+    if not starts:
+        return source.cast(x.dtype)
+    reduced = tuple(source.shape[dim] for dim in starts)
+    steps = dict(zip(starts, loops(x.shape, reduced)[1]))
+    update = source.cast(x.dtype)[[steps.get(*pair) for pair in enumerate(x.axes)]]
+    places = {dim: scalar.index_value(starts[dim] + steps[dim] * step) for dim in starts}
+    return scatter(Combiner.SET, x, reduced, update, places)
 
 
 @lowering("embedding")
@@ -156,8 +172,7 @@ def scatter_elements(
     place = in_range(index, x.shape[dim], "scatter")[at]
     update = values[at] if values.rank else values.value
     corner = scatter(_COMBINERS[how], corner, (index.shape[dim],), update, {dim: place})
-    inside = [extent - 1 - position for extent, position in zip(corner.shape, x.axes)]
-    return Array.of(x.shape, scalar.guarded(inside, corner[x.axes], x.value))
+    return overwritten(x.cast(corner.dtype), corner, dict.fromkeys(range(x.rank), ZERO))
 
 
 lowering("scatter_add")(

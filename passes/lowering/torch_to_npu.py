@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from npucc.dialects.attributes import Spelling, read_origins, read_sizes
+from npucc.dialects.attributes import Spelling, read_origins, read_sizes, read_writes
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Kind, Origin, Stage
@@ -75,7 +75,7 @@ class _FunctionLowering:
         outputs = [self._output(value, tensor) for value, tensor in zip(results, outputs)]
         name = self._function.attributes["sym_name"].value
         graph = Graph(tuple(inputs), (), tuple(outputs), self._spelling.sizes, name)
-        return graph.with_stages(self._stages)
+        return replace(graph, writes=read_writes(self._function)).with_stages(self._stages)
 
     def _signature(self, values: Sequence[ir.Value], attribute: str) -> list[Tensor]:
         attributes = self._function.attributes

@@ -6,6 +6,7 @@ from typing import Any
 from npucc.dialects import scalar
 from npucc.dialects.index import ZERO, Index, axes_of, dot, within
 from npucc.passes.lowering.array import Array, Int, Operand, as_array, replaced
+from npucc.passes.lowering.indexing import overwritten
 from npucc.passes.lowering.registry import Out, lowering
 
 
@@ -159,10 +160,7 @@ def pad(out: Out, x: Array, padding: Sequence[Int], fill: Operand) -> Array:
 def slice_scatter(
     out: Out, x: Array, source: Array, dim: int, start: Int | None, end: Any, step: Int
 ) -> Array:
-    offset = x.axes[dim] - _position(start, x.shape[dim])
-    inside = (*within(offset // step, source.shape[dim]), -(offset % step))
-    value = source.cast(x.dtype)[replaced(x.axes, dim, offset // step)]
-    return Array(x.shape, x.dtype, scalar.guarded(inside, value, x.value))
+    return overwritten(x, source, {dim % x.rank: _position(start, x.shape[dim])}, step)
 
 
 @lowering("select_scatter")

@@ -36,13 +36,13 @@ def _alive_together(graph: FusedGraph) -> dict[Tensor, list[Tensor]]:
         for position, launch in enumerate(graph.launches)
         for tensor in (*launch.operands, *launch.results)
     }
-    outputs = set(graph.outputs)
+    placed = {*graph.outputs, *(tensor for launch in graph.launches for tensor in launch.ties)}
     rivals: dict[Tensor, list[Tensor]] = {}
     alive: list[Tensor] = []
     for position, launch in enumerate(graph.launches):
         alive = [tensor for tensor in alive if last_use[tensor] >= position]
         for tensor in launch.results:
-            if tensor not in outputs:
+            if tensor not in placed:
                 rivals[tensor] = list(alive)
                 for rival in alive:
                     rivals[rival].append(tensor)

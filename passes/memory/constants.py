@@ -40,9 +40,11 @@ def split_constants(graph: Graph, weights: Collection[Tensor]) -> Split:
     constants = tuple(tensor for tensor in _operands(remaining) if tensor in known)
     computed = tuple(tensor for tensor in constants if tensor in graph.producers)
     sources = tuple(tensor for tensor in _operands(folded) if tensor not in graph.producers)
+    places = {tensor: number for number, tensor in enumerate(variables)}
+    writes = tuple((output, places[graph.inputs[number]]) for output, number in graph.writes)
     return Split(
         once=Graph(sources, tuple(folded), computed, name="constants"),
-        calls=replace(graph, inputs=variables + constants, stages=tuple(remaining)),
+        calls=replace(graph, inputs=variables + constants, stages=tuple(remaining), writes=writes),
         constants=constants,
     )
 

@@ -71,7 +71,8 @@ def _spread(
     while size != len(axes) + len(dims):
         size = len(axes) + len(dims)
         for stage in kernel.stages:
-            for access in (stage.write, *stage.reads):
+            tied = [Access(stage.tied, stage.write.indices)] if stage.tied else []
+            for access in (stage.write, *stage.reads, *tied):
                 if stage in axes and not access.axes.isdisjoint(axes[stage]):
                     found = _dims_of(access, axes[stage], stage.extents)
                     if found is None or dims.setdefault(access.tensor, found) != found:
@@ -126,7 +127,8 @@ def _merge(kernel: Graph, axes: dict[Stage, Pair], dims: dict[Tensor, Pair]) -> 
         result = views.get(stage.result, stage.result)
         along = tuple(dim - (dim > pair[0]) for dim in stage.along)
         stage = stage.map_accesses(viewed).substitute(dict(enumerate(new)))
-        return replace(stage, result=result, reduced=extents[result.rank :], along=along)
+        reduced, tied = extents[result.rank :], stage.tied and views.get(stage.tied, stage.tied)
+        return replace(stage, result=result, reduced=reduced, along=along, tied=tied)
 
     shared = kernel.shared or 0
     return replace(

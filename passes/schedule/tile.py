@@ -57,8 +57,10 @@ class _Tiler:
         self.sizes, self.grid = sizes[: graph.shared], counts[: graph.shared]
         self.windows: dict[Tensor, _Window] = {}
         for tensor in (*graph.inputs, *graph.outputs):
-            whole = Tensor(tensor.shape, tensor.dtype, tensor.layout, space=Space.GLOBAL)
+            tied = tensor in graph.ties
+            whole = Tensor(tensor.shape, tensor.dtype, tensor.layout, space=Space.GLOBAL, tied=tied)
             self.windows[tensor] = _Window(whole, dict.fromkeys(range(tensor.rank), ZERO))
+        self.windows |= {old: self.windows[new] for new, old in graph.ties.items()}
 
     def kernel(self) -> TileKernel:
         graph, body = self.graph, list[Statement]()
@@ -67,8 +69,8 @@ class _Tiler:
                 body += self._shared_loop(list(stages))
             else:
                 body += (each for stage in stages for each in self._alone(stage, []))
-        arguments = tuple(self.windows[t].buffer for t in (*graph.inputs, *graph.outputs))
-        return TileKernel.of(graph.name, arguments, self.grid, body, graph.sizes)
+        arguments = dict.fromkeys(self.windows[t].buffer for t in (*graph.inputs, *graph.outputs))
+        return TileKernel.of(graph.name, tuple(arguments), self.grid, body, graph.sizes)
 
     def _alone(self, stage: Stage, outer: list[int], one_turn: bool = False) -> Sequence[Statement]:
         """A stage with loops of its own, inside those over `outer`."""
@@ -155,7 +157,9 @@ class _Tiler:
         op, counts = self._op(stage, [*outer, *inner]), _counts(stage, inner)
         if stage.kind is Kind.SCAN and inner:
             return pieces.carrying(op, *counts)
-        if stage.kind is Kind.SCATTER and inner:
+        if stage.is_update:
+            op = replace(op, resume=True)
+        elif stage.kind is Kind.SCATTER and inner:
             start = replace(stage, kind=Kind.MAP, values=stage.values[:1], reduced=(), along=())
             return pieces.accumulating(self._op(start, outer), op, counts)
         return in_loops(counts, op)

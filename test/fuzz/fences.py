@@ -10,6 +10,7 @@ import numpy as np
 from npucc.runtime.cpu.executor import CpuExecutor
 from npucc.runtime.executors import Executor
 from npucc.runtime.expressions import Evaluator
+from npucc.runtime.memory import bytes_at
 
 _KERNEL = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 5)
 _POISON = 0xFF  # a NaN in every float type
@@ -25,7 +26,21 @@ def fenced_kernels():
             Executor.bind(executor, layout, address_of),
             bind(executor, layout, address_of),
         )
-        return lambda *arguments: (fenced(*arguments), plain(*arguments))
+        plan = executor.plan
+
+        def run(*arguments):
+            written = [
+                bytes_at(address_of(x), layout.nbytes[buffer])
+                for buffer, x in zip(plan.inputs, arguments)
+                if buffer in plan.outputs
+            ]
+            before = [memory.copy() for memory in written]
+            fenced(*arguments)
+            for memory, data in zip(written, before):
+                memory[:] = data
+            plain(*arguments)
+
+        return run
 
     with mock.patch.multiple(CpuExecutor, bind=bind_both, launch=_launch):
         yield
@@ -34,6 +49,8 @@ def fenced_kernels():
 def _launch(executor, kernel, buffers, sizes):
     values, properties = Evaluator(sizes), executor.plan.kernels[kernel].properties
     operands = len(executor.plan.kernels[kernel].reads)
+    launch = next(each for each in executor.plan.launches if each.kernel == kernel)
+    tied = {launch.operands.index(operand) for _, operand in launch.ties}
     scratch = np.full(values[properties["scratch_bytes"]], _POISON, np.uint8)
     for result in buffers[operands:]:
         result.fill(_POISON)
@@ -44,9 +61,10 @@ def _launch(executor, kernel, buffers, sizes):
         tiles = values[properties["tiles"]]
         run = _KERNEL(executor.entries[kernel])
         run(addresses.ctypes.data, numbers.ctypes.data, 0, tiles, room.ctypes.data)
-        assert all(map(np.array_equal, buffers[:operands], copies)), "a kernel wrote to an operand"
-    for result, copy in zip(buffers[operands:], copies[operands:]):
-        result[:] = copy
+        for n in set(range(operands)) - tied:
+            assert np.array_equal(buffers[n], copies[n]), "a kernel wrote to an operand"
+    for n in (*tied, *range(operands, len(buffers))):
+        buffers[n][:] = copies[n]
 
 
 def _fenced(data, at_end):

@@ -54,6 +54,11 @@ def ones():
     return np.ones(SHAPE, np.float32)
 
 
+def copied_to_fit():
+    """An argument for which nothing is written in place, and the new values are copied back."""
+    return np.asfortranarray(ones())
+
+
 def calls_of(program):
     """Fails if a call has been applied only in part."""
     (calls,) = np.unique(list(program.buffers.values()))
@@ -78,7 +83,7 @@ def after_the_first_write(monkeypatch, action):
 
     def assign(self, destination, source):
         np.copyto(destination, source)
-        if actions:
+        if actions and not destination.flags.c_contiguous:
             actions.pop()()
 
     monkeypatch.setattr(NumpyArrays, "assign", assign)
@@ -104,11 +109,25 @@ def test_a_fork_in_the_middle_of_a_call_leaves_whole_buffers_and_no_lock(program
         assert calls_of(pickle.loads(pickle.dumps(program))) == 2
 
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(program, ones())
+        pool.submit(program, copied_to_fit())
         paused.wait()
         succeeded = succeeds_in_child(work)
         forked.set()
     assert succeeded and calls_of(program) == 1
+
+
+def test_a_fork_waits_for_kernels_that_write_in_place(program):
+    done = threading.Event()
+
+    def call():
+        while not done.is_set():
+            program(ones())
+
+    with ThreadPoolExecutor(1) as pool:
+        calling = pool.submit(call)
+        succeeded = all(succeeds_in_child(lambda: calls_of(program)) for _ in range(5))
+        done.set()
+    assert succeeded and calling.result() is None
 
 
 def test_a_child_links_code_while_its_parent_does(artifact):
@@ -139,7 +158,7 @@ def test_threads_take_turns_and_copies_are_whole(program):
 def test_ctrl_c_between_two_writes_leaves_none_undone(program, monkeypatch):
     after_the_first_write(monkeypatch, lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
-        program(x := ones())
+        program(x := copied_to_fit())
     assert calls_of(program) == 1 and (x == 2).all()
 
 
@@ -192,6 +211,24 @@ def test_signals_are_handled_within_one_endless_kernel(target, threads, tmp_path
         program(x)
     assert program.buffers["calls"] == npucc.load(path).buffers["calls"] == 1
     torch.testing.assert_close(program(small), Distances()(small))
+
+
+class LateDistances(Distances):
+    def forward(self, x):
+        self.calls.add_(1)
+        return (x[:, None] * self.calls - x).abs().sum(1)
+
+
+def test_a_signal_after_the_first_write_waits_for_the_last():
+    model = LateDistances()
+    model.register_buffer("sums", torch.zeros(60_000))
+    model.register_forward_hook(lambda module, _, sums: module.sums.copy_(sums)[0] * 1)
+    program, seen = npucc.compile(model, (x := torch.arange(60_000.0),)), []
+    with alarms(
+        lambda *_: seen.append((program.buffers["calls"] + 0, program.buffers["sums"].all()))
+    ):
+        program(x)
+    assert all(calls == is_whole for calls, is_whole in seen) and program.buffers["sums"].all()
 
 
 def test_helpers_flush_denormals_as_the_caller_does_and_only_meanwhile():

@@ -1,23 +1,30 @@
 """Turns a fused graph into the runtime's plan, compiling its kernels on the way."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.index import Index, product, total
+from npucc.dialects.stage import Combiner
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.passes.backend import Binary
 from npucc.passes.memory.arena import plan_arena
 from npucc.passes.pipeline import compile_kernel
 from npucc.runtime.expressions import Expression
-from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Origin, Plan, Size, Slot
+from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Origin, Part, Plan, Size, Slot
 from npucc.runtime.progress import Progress
 
 
 def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: Progress) -> Plan:
     arena = plan_arena(graph)
-    tensors = (*graph.inputs, *graph.outputs, *arena)
+    homes: dict[Tensor, Tensor] = {}  # for each tied result, the input that holds it
+    for launch in graph.launches:
+        homes |= {new: homes.get(old, old) for new, old in launch.ties.items()}
+    outputs = [homes.get(tensor, tensor) for tensor in graph.outputs]
+    tensors = dict.fromkeys((*graph.inputs, *outputs, *arena, *homes))
     buffer_at = {tensor: position for position, tensor in enumerate(tensors)}
+    parts = [Part(buffer_at[tensor], buffer_at[home], 0) for tensor, home in homes.items()]
     kernel_at = {kernel: position for position, kernel in enumerate(graph.kernels)}
 
     def positions(some: Sequence[Tensor]) -> tuple[int, ...]:
@@ -28,21 +35,30 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         origins = tuple(
             Origin.at(each.op, each.module, each.file, each.line) for each in launch.origins
         )
-        operands, results = positions(launch.operands), positions(launch.results)
-        launches.append(Launch(kernel_at[launch.kernel], operands, results, origins))
+        operands, ties = list(positions(launch.operands)), []
+        for new, old in launch.ties.items():
+            number = launch.operands.index(old)
+            if launch.offset is not None:
+                operands[number] = buffer_at[replace(launch.kernel.inputs[number])] = len(buffer_at)
+                offset = _expression(launch.offset * old.dtype.bytes)
+                parts.append(Part(operands[number], buffer_at[homes[new]], offset))
+            ties.append((buffer_at[new], operands[number]))
+        kernel, results = kernel_at[launch.kernel], positions(launch.results)
+        launches.append(Launch(kernel, tuple(operands), results, origins, tuple(ties)))
     binaries = [compile_kernel(each, target) for each in progress(graph.kernels, "compiling")]
     features = (*target.features, *sorted({name for each in binaries for name in each.features}))
     return Plan(
         target=target.backend,
         sizes=tuple(sizes),
-        buffers=tuple(map(buffer_of, tensors)),
+        buffers=tuple(map(buffer_of, buffer_at)),
         inputs=positions(graph.inputs),
-        outputs=positions(graph.outputs),
+        outputs=positions(outputs),
         constants=(),
         arena=tuple(Slot(buffer_at[tensor], positions(below)) for tensor, below in arena.items()),
         kernels=tuple(map(_kernel, graph.kernels, binaries)),
         launches=tuple(launches),
         machine=Machine(target.architecture, features) if target.architecture else None,
+        parts=tuple(parts),
     )
 
 
@@ -66,11 +82,14 @@ def _kernel(kernel: Graph, binary: Binary) -> Kernel:
         for name, value in binary.properties.items()
     }
     reads = tuple(_bytes_read(kernel, tensor) for tensor in kernel.inputs)
-    return Kernel(kernel.name, binary.files, properties, reads)
+    tied_bytes = total(kernel.producers[tensor].stored_bytes for tensor in kernel.ties)
+    return Kernel(kernel.name, binary.files, properties, reads, _expression(tied_bytes))
 
 
 def _bytes_read(kernel: Graph, operand: Tensor) -> Expression:
     """At most one element for each point that a read varies over, which bounds a gather."""
+    if (stage := kernel.stages[0]).is_update and operand is stage.tied:
+        return 0 if stage.combiner is Combiner.SET else _expression(stage.stored_bytes)
     elements = total(
         product(stage.extents if read.lookups else (stage.extents[axis] for axis in read.axes))
         for stage in kernel.consumers.get(operand, ())
