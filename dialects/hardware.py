@@ -25,6 +25,8 @@ class Memory:
     """How many it holds of each tile that is moved, so that moving overlaps computing."""
     spills: bool = False
     """Whether, as in a cache, exceeding the capacity only costs time."""
+    latency: int = 0
+    """Cycles from the end of a copy to or from it until what waits for that may start."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Core:
     """The memory from which reading again costs nothing."""
     temporaries: int = 0
     """The whole tiles that it holds while it works through a body, for want of registers."""
+    partners: int = 1
+    """For one that only multiplies: how many vector cores work with it on a tile."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,14 @@ class MatrixUnit:
     panels: bool = False
     """Whether the right operand must first be rearranged into panels as wide as a block."""
     flat: bool = False
-    """Whether each side of a tile must be a run of one axis."""
+    """Whether the depth of a block must be a run of one axis."""
+    stores: frozenset[DType] = frozenset()
+    """The types that it can round its sums to as it stores them in global memory by itself."""
+    relu: bool = False
+    """Whether it can store zero for a negative sum."""
+    biases: frozenset[DType] = frozenset()
+    bias_columns: int = 0
+    """Its sums can start from a row of one of those types, which is at most this long."""
     mixed_signs: bool = False
     """Whether one operand, and it may be either, must be unsigned and the other signed."""
 

@@ -14,7 +14,7 @@ from npucc.dialects.index import Index, axes_of, conditions
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Tensor
-from npucc.dialects.tile import Loop, TileKernel, TileOp
+from npucc.dialects.tile import Loop, TileKernel, TileOp, Turns
 
 Unit = Graph | FusedGraph | TileKernel
 
@@ -122,7 +122,12 @@ class Reader:
         scratch = tuple(self.tensor(op.result) for op in inside if op.name == "npu_tile.alloc")
         arguments = tuple(map(self.tensor, block.arguments))
         body = self._steps(grid, extents)
-        return TileKernel(name, arguments, extents, scratch, body, self.spelling.sizes)
+        workspaces = (
+            kernel.attributes["workspaces"].value if "workspaces" in kernel.attributes else 0
+        )
+        return TileKernel(
+            name, arguments, extents, scratch, body, self.spelling.sizes, workspaces, _turns(grid)
+        )
 
     def _steps(self, parent: ir.Operation, outer: Shape) -> tuple[TileOp | Loop, ...]:
         steps: list[TileOp | Loop] = []
@@ -130,7 +135,7 @@ class Reader:
             if op.name == "npu_tile.loop":
                 (count,) = self.indices(op, "extents")
                 where = conditions(self.indices(op, "where", (*outer, count)))
-                steps.append(Loop(count, self._steps(op, (*outer, count)), where))
+                steps.append(Loop(count, self._steps(op, (*outer, count)), where, _turns(op)))
             elif op.name != "npu_tile.alloc":
                 steps.append(self.tile_op(op, outer))
         return tuple(steps)
@@ -202,3 +207,7 @@ class Reader:
 
 def _integers(op: ir.Operation, name: str) -> tuple[int, ...]:
     return read_integers(op.attributes[name]) if name in op.attributes else ()
+
+
+def _turns(op: ir.Operation) -> Turns:
+    return Turns(op.attributes["turns"].value) if "turns" in op.attributes else Turns.IN_ORDER

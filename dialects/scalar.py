@@ -224,9 +224,7 @@ def apply(op: str, *operands: ScalarLike) -> Scalar:
 
 def exp_below(value: Scalar, top: Scalar) -> Scalar:
     """`exp(value - top)` for a value that is at most `top`, and zero if both are -inf."""
-    lowest = float(np.finfo(top.dtype.value).min)
-    # exp is cheaper for what is plainly not positive.
-    return apply("exp", -abs(value - apply("max", top, lowest)))
+    return apply("exp", value - apply("max", top, float(np.finfo(top.dtype.value).min)))
 
 
 def walk(*roots: Scalar) -> list[Scalar]:

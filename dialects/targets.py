@@ -86,6 +86,16 @@ class Target:
         fitting = [unit for unit in self.units if unit.sums is sums and unit.takes(operands)]
         return min(fitting, key=lambda unit: unit.cycles_per_product, default=None)
 
+    def cache_of(self, unit: MatrixUnit) -> str:
+        """The memory, nearer than the global one, through which the unit's core and the vector
+        cores can pass data both ways; empty if there is none."""
+        near = self.core.scratchpad
+        for via in (memory.name for memory in self.memories):
+            ways = (unit.sums_in, via), (via, near), (near, via), (via, unit.operands_in)
+            if all(self.rate(*way) for way in ways):
+                return via
+        return ""
+
     def set(self, **numbers: int) -> Target:
         """This target with some of `SETTINGS` changed."""
         target = self

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from functools import cached_property
 
 from npucc.dialects import scalar
@@ -51,6 +52,17 @@ class TileOp(Computation):
         return self.resume or self.result in self.operands
 
 
+class Turns(Enum):
+    """Who runs the turns of a loop, and when."""
+
+    IN_ORDER = "in_order"
+    APART = "apart"
+    """Each turn has a core of its own, with its own copy of every scratch buffer."""
+    STAGGERED = "staggered"
+    """The body is two pairs of a matrix core's work and `APART` loops. The second pair may run a
+    turn late, with each of its halves after the same half of the first pair's next turn."""
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
     """Runs `body` `count` times on one core, with one more axis in scope.
@@ -61,6 +73,7 @@ class Loop:
     count: Index
     body: tuple[Statement, ...]
     where: tuple[Index, ...] = ()
+    turns: Turns = Turns.IN_ORDER
 
 
 Statement = TileOp | Loop
@@ -73,7 +86,8 @@ class TileKernel:
     """Runs `body` for each point of `grid`, in any order and on any core.
 
     `arguments` are global buffers: the kernel's inputs, then its outputs that are not tied to
-    one. Each point has its own `scratch` buffers, which start undefined.
+    one. Each point has its own `scratch` buffers, which start undefined. So do the last
+    `workspaces` arguments, through which the cores that work on one point pass data.
     """
 
     name: str
@@ -82,6 +96,9 @@ class TileKernel:
     scratch: tuple[Tensor, ...]
     body: tuple[Statement, ...]
     sizes: tuple[Size, ...] = ()
+    workspaces: int = 0
+    turns: Turns = Turns.IN_ORDER
+    """Of the points that one core gets."""
 
     @staticmethod
     def of(
@@ -96,6 +113,14 @@ class TileKernel:
         written = dict.fromkeys(op.result for op in ops_in(body))
         buffers = tuple(tensor for tensor in written if tensor.space is not Space.GLOBAL)
         return TileKernel(name, arguments, grid, buffers, body, sizes)
+
+    def with_body(self, body: Iterable[Statement]) -> TileKernel:
+        kernel = TileKernel.of(self.name, self.arguments, self.grid, body, self.sizes)
+        return replace(self, body=kernel.body, scratch=kernel.scratch)
+
+    @property
+    def workspace_buffers(self) -> tuple[Tensor, ...]:
+        return self.arguments[len(self.arguments) - self.workspaces :]
 
     @property
     def ops(self) -> list[TileOp]:

@@ -20,7 +20,7 @@ from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Computation, Kind, Stage
 from npucc.dialects.tensor import Tensor
-from npucc.dialects.tile import Loop, TileKernel, TileOp
+from npucc.dialects.tile import Loop, TileKernel, TileOp, Turns
 
 Attributes = dict[str, ir.Attribute]
 
@@ -76,9 +76,10 @@ class _Writer:
 
     def tile_kernel(self, kernel: TileKernel) -> None:
         name = {"sym_name": ir.StringAttr.get(kernel.name)}
+        name |= {"workspaces": integer(kernel.workspaces)} if kernel.workspaces else {}
         op = ir.Operation.create("npu_tile.kernel", attributes=name, regions=1)
         with self._inside(op, kernel.arguments):
-            extents = {"extents": self.spelling.write_indices(kernel.grid)}
+            extents = {"extents": self.spelling.write_indices(kernel.grid)} | _turns(kernel.turns)
             with self._inside(ir.Operation.create("npu_tile.grid", attributes=extents, regions=1)):
                 for buffer in kernel.scratch:
                     alloc = ir.Operation.create("npu_tile.alloc", self._types([buffer]))
@@ -88,7 +89,7 @@ class _Writer:
     def _steps(self, steps: Iterable[TileOp | Loop]) -> None:
         for step in steps:
             if isinstance(step, Loop):
-                count = self._indices(extents=(step.count,), where=step.where)
+                count = self._indices(extents=(step.count,), where=step.where) | _turns(step.turns)
                 with self._inside(
                     ir.Operation.create("npu_tile.loop", attributes=count, regions=1)
                 ):
@@ -199,3 +200,7 @@ class _Writer:
 
     def _operands(self, tensors: Iterable[Tensor]) -> list[ir.Value]:
         return [self.values[tensor] for tensor in tensors]
+
+
+def _turns(turns: Turns) -> Attributes:
+    return {} if turns is Turns.IN_ORDER else {"turns": ir.StringAttr.get(turns.value)}

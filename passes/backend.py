@@ -27,6 +27,9 @@ class Room:
     """Of the scratchpad."""
     keeps_rows: bool = True
     """Whether what several loops read may stay in the scratchpad between them."""
+    part: tuple[int, ...] = ()
+    strip: tuple[int, ...] = ()
+    """If vector cores share the tile of a matrix core: what each takes, and how much at a time."""
 
 
 @dataclass(frozen=True)

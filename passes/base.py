@@ -90,4 +90,4 @@ class TilePass(UnitPass):
     def apply(self, unit: Unit) -> list[Unit]:
         if not isinstance(unit, TileKernel):
             return [unit]
-        return [TileKernel.of(unit.name, unit.arguments, unit.grid, self.body(unit), unit.sizes)]
+        return [unit.with_body(self.body(unit))]

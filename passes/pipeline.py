@@ -35,6 +35,7 @@ from npucc.passes.schedule.footprint import Overflow
 from npucc.passes.schedule.merge_axes import MergeAxes
 from npucc.passes.schedule.online_softmax import OnlineSoftmax
 from npucc.passes.schedule.schedule import Schedule
+from npucc.passes.schedule.strips import strips_of
 from npucc.passes.schedule.tile import Tile
 from npucc.runtime.errors import CompileError
 
@@ -91,7 +92,9 @@ def lower_kernel(kernel: Graph, target: Target) -> tuple[ir.Module, TileKernel, 
             tiled = as_unit(run_passes(scheduled, tile_passes(target)))
             assert isinstance(scheduled, Graph) and isinstance(tiled, TileKernel)
             try:
-                module = backend_of(target).lower(tiled, target, Room(nbytes, keeps_rows))
+                module = backend_of(target).lower(
+                    tiled, target, Room(nbytes, keeps_rows, *strips_of(scheduled, planned))
+                )
                 return module, tiled, scheduled
             except Overflow as overflow:
                 helped, needed = overflow.nbytes < needed, overflow.nbytes

@@ -37,6 +37,9 @@ FLAG_LATENCY = DMA_LATENCY
 STEP_CYCLES = 300
 """What the scheduler allows for starting one op on one tile."""
 
+BIAS_COLUMNS = 256
+"""What the table holds from which the cube takes a bias: 1 KiB of sums."""
+
 FEEDS = 256, 128
 """Bytes a cycle from L1 to L0A and to L0B. One pipe does both in turn."""
 
@@ -123,12 +126,12 @@ class Chip:
     def kinds(self) -> tuple[Core, ...]:
         count, buffer = self.cube_cores * VECTOR_CORES_PER_CUBE, Space.UNIFIED
         vector = Core("vector", count, REPEAT, scratchpad=buffer, nearest=buffer, temporaries=3)
-        return vector, Core("cube", self.cube_cores)
+        return vector, Core("cube", self.cube_cores, partners=VECTOR_CORES_PER_CUBE)
 
     @property
     def l2(self) -> Memory:
         """Given whole, since what one core has read is there for all."""
-        return Memory(L2, self.l2_mebibytes * KIB * KIB, spills=True)
+        return Memory(L2, self.l2_mebibytes * KIB * KIB, spills=True, latency=DMA_LATENCY)
 
     @property
     def memories(self) -> tuple[Memory, ...]:
@@ -160,18 +163,24 @@ class Chip:
 
     @property
     def units(self) -> tuple[MatrixUnit, ...]:
-        return tuple(
-            MatrixUnit(
-                *("mmad", "cube", dtype, DType.F32, FRACTAL, FRACTAL, BLOCK // dtype.bytes),
-                cycles=cube_cycles(dtype.bytes),
+        def mmad(operands: DType, sums: DType, *halves: DType) -> MatrixUnit:
+            return MatrixUnit(
+                *("mmad", "cube", operands, sums, FRACTAL, FRACTAL, BLOCK // operands.bytes),
+                cycles=cube_cycles(operands.bytes),
                 operands_in=Space.L1,
                 sums_in=Space.ACCUMULATOR,
                 feed_bytes_per_cycle=2 / sum(1 / feed for feed in FEEDS),
-                deepest=512,
+                deepest=1024 // min(2, operands.bytes),
                 flat=True,
+                stores=frozenset({sums, *halves}),
+                relu=sums.is_float,
+                biases=frozenset({sums, *halves[:1]}),
+                bias_columns=BIAS_COLUMNS,
             )
-            for dtype in (DType.F16, DType.BF16, DType.F32)
-        )
+
+        halves = DType.F16, DType.BF16
+        floats = (mmad(dtype, DType.F32, *halves) for dtype in (*halves, DType.F32))
+        return *floats, mmad(DType.I8, DType.I32)
 
     def launch_cycles(self, cores: int) -> int:
         """What a kernel takes beyond its work: the start, and a wait for a load and a store."""

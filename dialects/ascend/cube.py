@@ -6,9 +6,6 @@ each of which fills half of L0A and of L0B, or all of them if a half is too smal
 
 from npucc.dialects.ascend.chip import BLOCK, FRACTAL, Chip
 
-BIAS_COLUMNS = 256
-"""What the table holds from which the cube takes a bias: 1 KiB of sums."""
-
 
 def fits_l0(side: int, element_bytes: int) -> bool:
     """Whether the least pass over a tile with this many rows or columns fits. Else it traps."""

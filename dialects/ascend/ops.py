@@ -19,7 +19,7 @@ from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Result
 
 from npucc.dialects.ascend import cube, instructions
-from npucc.dialects.ascend.chip import BLOCK, FRACTAL, Space
+from npucc.dialects.ascend.chip import BIAS_COLUMNS, BLOCK, FRACTAL, Space
 from npucc.dialects.context import context
 
 Problems = Iterator[str]
@@ -545,5 +545,5 @@ def _bias_problems(bias: ir.Value, columns: int, sums: str) -> Problems:
         yield f"takes no {element_of(bias)} bias for {sums} sums"
     if shape_of(bias) != (1, columns) or not is_bias(bias):
         yield f"needs a whole buffer of 1x{columns} for its bias"
-    if columns > cube.BIAS_COLUMNS:
-        yield f"overflows the bias table with more than {cube.BIAS_COLUMNS} columns"
+    if columns > BIAS_COLUMNS:
+        yield f"overflows the bias table with more than {BIAS_COLUMNS} columns"

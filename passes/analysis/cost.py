@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import Index, total
@@ -10,10 +10,11 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 
 # In vector instructions. Anything else costs one.
+_FUNCTION, _NATIVE = 16, 2
 _OP_COSTS = {
     **dict.fromkeys(("const", "read", "holds", "bitcast"), 0),
     **dict.fromkeys(("div", "sqrt"), 6),
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "atan"), 16),
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "atan"), _FUNCTION),
     **dict.fromkeys(("pow", "sin", "cos", "atan2", "rem"), 40),
 }
 _POINTS_PER_CYCLE = 16  # for each instruction: two vector pipes of eight lanes
@@ -24,12 +25,22 @@ def instructions(nodes: Iterable[Scalar]) -> int:
     return sum(_OP_COSTS.get(node.op, 1) for node in nodes)
 
 
-def point_cost(stage: Stage) -> int:
-    """The instructions spent on one point of the stage, loads and the store included."""
+def point_cost(stage: Stage, native: Collection[str] = ()) -> int:
+    """The instructions spent on one point of the stage, loads and the store included.
+
+    `native` are the functions that the target has instructions for.
+    """
     if stage.kind is Kind.CONTRACT:
         return 1
     serial = stage.kind in (Kind.SCAN, Kind.SCATTER)
-    return (instructions(stage.nodes) + len(stage.reads) + 1) * (8 if serial else 1)
+    spared = sum(
+        _FUNCTION - _NATIVE
+        for node in stage.nodes
+        if node.op in native and _OP_COSTS.get(node.op) == _FUNCTION
+    )
+    if stage.combiner.states > 1:  # the other states are small beside the last
+        return _NATIVE + len(stage.reads) + 1
+    return (instructions(stage.nodes) - spared + len(stage.reads) + 1) * (8 if serial else 1)
 
 
 def work(kernel: Graph) -> Index:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from npucc.dialects import scalar
-from npucc.dialects.graph import Graph
-from npucc.dialects.index import Index
+from npucc.dialects.index import Index, at_best
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
+from npucc.dialects.tensor import Tensor
+
+Producers = Mapping[Tensor, Stage]
 
 
 @dataclass(frozen=True)
@@ -24,21 +27,17 @@ class Weights:
     """The reduction that finds that score."""
 
 
-def weights_of(stage: Stage | None, graph: Graph) -> Weights | None:
+def weights_of(stage: Stage | None, producers: Producers) -> Weights | None:
     if stage is None or stage.kind is not Kind.MAP or stage.term.op != "exp":
         return None
     difference = _unrounded(stage.term.args[0])
-    if difference.op == "neg" and difference.args[0].op == "abs":
-        difference = difference.args[0].args[0]
     if difference.op != "sub":
         return None
     score, shift = difference.args
-    found = _unrounded(seen_through(shift, graph))
-    if found.op == "select":  # a row of -inf may be shifted by a number instead
-        test, number, found = found.args
-        if number.op != "const" or test is not found.eq(-math.inf):
-            return None
-    top = graph.producers.get(found.detail.tensor) if found.op == "read" else None
+    found = _unrounded(seen_through(shift, producers))
+    if found.op == "max" and found.args[1].op == "const":  # which keeps a row of -inf from NaN
+        found = found.args[0]
+    top = producers.get(found.detail.tensor) if found.op == "read" else None
     if top is None or (top.kind, top.combiner, top.where) != (Kind.REDUCE, Combiner.MAX, ()):
         return None
     free = [n for n in range(stage.result.rank) if n not in found.detail.axes]
@@ -50,26 +49,43 @@ def weights_of(stage: Stage | None, graph: Graph) -> Weights | None:
     return Weights(stage, free[0], score, shift, top) if same is score else None
 
 
-def unmasked(score: Scalar, graph: Graph) -> list[Index]:
+def live_turns(stage: Stage, producers: Producers) -> list[Index]:
+    """For a reduction of the greatest score in each chunk, or of sums in those units: conditions
+    on its axes outside which a mask hides the whole chunk, which then changes nothing.
+    """
+    top = stage.values[0]
+    chunks = producers.get(top.detail.tensor) if top.op == "read" else None
+    if chunks is None or stage.combiner not in (Combiner.MAX, Combiner.SCALED_SUM):
+        return []
+    if (chunks.kind, chunks.combiner) != (Kind.REDUCE, Combiner.MAX):
+        return []
+    inside = range(chunks.result.rank, len(chunks.extents))
+    best = (at_best(condition, inside) for condition in _unmasked(chunks.term, producers))
+    return [
+        each.substitute(dict(enumerate(top.detail.indices))) for each in best if each is not None
+    ]
+
+
+def _unmasked(score: Scalar, producers: Producers) -> list[Index]:
     """Conditions on the axes outside which a mask makes the score -inf."""
-    score = _unrounded(seen_through(score, graph))
+    score = _unrounded(seen_through(score, producers))
     match score.op, score.args:
         case "select", [test, chosen, other] if _is_minus_infinity(other):
-            return _implied(test, True) + unmasked(chosen, graph)
+            return _implied(test, True) + _unmasked(chosen, producers)
         case "select", [test, chosen, other] if _is_minus_infinity(chosen):
-            return _implied(test, False) + unmasked(other, graph)
+            return _implied(test, False) + _unmasked(other, producers)
         case "add", [left, right]:
-            return unmasked(left, graph) + unmasked(right, graph)
+            return _unmasked(left, producers) + _unmasked(right, producers)
         case (("mul" | "div"), [value, factor]) if factor.op == "const" and factor.detail > 0:
-            return unmasked(value, graph)
+            return _unmasked(value, producers)
     return []
 
 
-def seen_through(value: Scalar, graph: Graph) -> Scalar:
+def seen_through(value: Scalar, producers: Producers) -> Scalar:
     """What `value` is made from, if it is a plain read of a map's result."""
     if value.op != "read" or value.args or value.detail.guards:
         return value
-    source = graph.producers.get(value.detail.tensor)
+    source = producers.get(value.detail.tensor)
     if source is None or source.kind is not Kind.MAP:
         return value
     term = source.term.narrow(source.result.dtype)

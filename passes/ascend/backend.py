@@ -18,11 +18,12 @@ from npucc.passes.ascend.double_buffer import DoubleBuffer
 from npucc.passes.ascend.emit_hivm import EmitHivm
 from npucc.passes.ascend.insert_dma import InsertDma
 from npucc.passes.ascend.keep_results import KeepResults
-from npucc.passes.ascend.legalize import Legalize
+from npucc.passes.ascend.legalize import WORKSPACES, Legalize
 from npucc.passes.ascend.load_matrices import LoadMatrices
 from npucc.passes.ascend.prepare_contracts import PrepareContracts
 from npucc.passes.ascend.reuse_buffers import ReuseBuffers
 from npucc.passes.ascend.select_instructions import SelectInstructions
+from npucc.passes.ascend.split_cores import SplitCores
 from npucc.passes.backend import Backend, Binary, Room
 from npucc.passes.base import Pass
 from npucc.passes.runner import as_unit, dump, run_passes
@@ -37,13 +38,14 @@ class AscendBackend(Backend):
     packager = "npucc.runtime.ascend.device_build:with_binaries"
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
-        return [PrepareContracts()]
+        return [PrepareContracts(target, weights)]
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [LoadMatrices(target)]
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
         staging = [
+            SplitCores(target, room.part, room.strip),
             KeepResults(target.set(scratchpad_bytes=room.nbytes)),
             SelectInstructions(),
             InsertDma(target, room.keeps_rows),
@@ -73,6 +75,7 @@ class AscendBackend(Backend):
             "cores": attributes["ascend.cores"].value,
             "size_arguments": [each.value for each in attributes["ascend.size_arguments"]],
             "messages": [each.value for each in attributes["ascend.messages"]],
+            "workspaces": [each.value for each in attributes.get(WORKSPACES, ())],
             "tile_sizes": list(largest),
             "scratch_bytes": _footprint(module).total(),
         }

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from npucc.dialects import scalar
 from npucc.dialects.ascend.chip import BLOCK
-from npucc.dialects.index import ZERO, Index
+from npucc.dialects.index import ZERO, Index, axes_of, conditions, within
 from npucc.dialects.tensor import Access, Tensor
+from npucc.dialects.tile import TileOp, filling, scratch
 from npucc.passes.ascend.bounds import Extents, static_steps, sweep
 
 _WASTE = 4  # a box may hold this many elements for each that is read
@@ -101,3 +103,12 @@ def _span_of(index: Index, extents: Extents) -> Span | None:
     steps = static_steps(index, extents)
     step = 1 if steps is None else math.gcd(*steps.values())
     return Span(swept[0], step, swept[1] // (step or 1) + 1)
+
+
+def load_of(box: Box, depth: int) -> TileOp:
+    """A map that copies the part of the box inside its tensor to a new buffer."""
+    buffer = scratch([span.count for span in box.spans], box.tensor.dtype)
+    own = axes_of(buffer.shape, depth)
+    indices = [span.first + at * span.step for span, at in zip(box.spans, own, strict=True)]
+    where = [c for index, extent in zip(indices, box.tensor.shape) for c in within(index, extent)]
+    return filling(buffer, scalar.read(box.tensor, indices), depth, conditions(where))

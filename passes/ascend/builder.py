@@ -17,9 +17,8 @@ from npucc.dialects import arithmetic
 from npucc.dialects.ascend.chip import Space
 from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Axis, IndexWalk, Quotient, Size, product, unflatten
-from npucc.dialects.index import axis as new_axis
-from npucc.dialects.tensor import Shape, Tensor
+from npucc.dialects.index import Axis, IndexWalk, Quotient, Size
+from npucc.dialects.tensor import Tensor
 
 Number: TypeAlias = int | ir.Value
 """An index that is known now, or one that the scalar unit computes."""
@@ -61,6 +60,8 @@ class Buffer:
     element: str
     length: int
     space: Space = Space.UNIFIED
+    base: Number = 0
+    """Where views count from: in a workspace, the start of the block's own part."""
 
 
 @dataclass
@@ -199,6 +200,15 @@ class Builder(IndexWalk[Number]):
             yield block.arguments[0]
 
     @contextmanager
+    def each_half(self) -> Iterator[ir.Value]:
+        """Add ops that both vector cores of a block run, and yield which of them does."""
+        op = self._create("ascend.each_half", (), [], {}, regions=1)
+        with self._inside(op, [ir.IndexType.get()]) as block:
+            end = self._scopes[-1].terminator
+            yield block.arguments[0]
+        end.erase()  # the region has no terminator
+
+    @contextmanager
     def when(self, margins: Sequence[Number]) -> Iterator[None]:
         """Add ops that run only if none of `margins` is negative."""
         unknown = [margin for margin in margins if not isinstance(margin, int) or margin < 0]
@@ -208,18 +218,6 @@ class Builder(IndexWalk[Number]):
         condition = self.at_most(0, self.fold("minsi", unknown))
         with self._inside(self._create("scf.if", (condition,), [], {}, regions=2), []):
             yield
-
-    @contextmanager
-    def grid(self, extents: Shape, cores: int) -> Iterator[int]:
-        """Deal the points of a grid to the cores in turn, and yield how many cores get one."""
-        tiles = product(extents)
-        if tiles.constant is not None and 0 < tiles.constant <= cores:
-            self._bind_grid(self.core(), extents)
-            yield tiles.constant
-            return
-        with self.loop(self.core(), self.index(tiles), cores) as tile:
-            self._bind_grid(tile, extents)
-            yield cores
 
     def alloc(self, element: str, *shape: int, space: Space = Space.UNIFIED) -> Buffer:
         segments = ir.DenseI32ArrayAttr.get([0, 0])
@@ -235,14 +233,17 @@ class Builder(IndexWalk[Number]):
         offset: Number = 0,
     ) -> ir.Value:
         """Any strided part of a flat buffer."""
+        offset = self.arith("addi", offset, buffer.base)
         if _static([offset, *sizes, *strides]) == [0, buffer.length, 1]:
             return buffer.memref
         layout = ir.StridedLayoutAttr.get(*_static([offset]), _static(strides))
         return self._slice("memref.reinterpret_cast", buffer, [offset], sizes, strides, layout)
 
-    def corner(self, matrix: Buffer, rows: Number, columns: Number) -> ir.Value:
-        layout = ir.StridedLayoutAttr.get(0, [matrix.memref.type.shape[1], 1])
-        return self._slice("memref.subview", matrix, [0, 0], [rows, columns], [1, 1], layout)
+    def part(self, matrix: Buffer, corner: Sequence[Number], sizes: Sequence[Number]) -> ir.Value:
+        pitch, (row, column) = matrix.memref.type.shape[1], corner
+        offset = self.arith("addi", self.arith("muli", row, pitch), column)
+        layout = ir.StridedLayoutAttr.get(*_static([offset]), [pitch, 1])
+        return self._slice("memref.subview", matrix, corner, sizes, [1, 1], layout)
 
     def _slice(
         self,
@@ -266,11 +267,6 @@ class Builder(IndexWalk[Number]):
                 **{f"static_{k}": ir.DenseI64ArrayAttr.get(_static(v)) for k, v in parts.items()},
             ),
         )
-
-    def _bind_grid(self, tile: Number, extents: Shape) -> None:
-        self.axes[0], self.tile_nesting = tile, len(self._scopes) - 1
-        point = unflatten(new_axis(0, product(extents)), extents)
-        self.axes.update(enumerate([self.index(coordinate) for coordinate in point]))
 
     def _size_argument(self, number: int) -> ir.Value:
         self._sizes.append(number)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
-from npucc.dialects.index import ONE, ZERO, Index, axes_of, conditions, within
+from npucc.dialects.index import ONE, ZERO, Index, axes_of, conditions
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.targets import Target
@@ -20,6 +20,7 @@ from npucc.dialects.tile import (
     Statement,
     TileKernel,
     TileOp,
+    Turns,
     filling,
     in_loops,
     ops_with_paths,
@@ -29,7 +30,7 @@ from npucc.dialects.tile import (
 )
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.ascend.bounds import Extents, cuts, linear_steps, loop_extents, own_extents
-from npucc.passes.ascend.boxes import Box, box_of, points
+from npucc.passes.ascend.boxes import Box, box_of, load_of, points
 from npucc.passes.ascend.tile_ops import is_on_cube
 from npucc.passes.base import TilePass
 
@@ -61,7 +62,7 @@ class InsertDma(TilePass):
         room = int(self.target.scratchpad.capacity * RESIDENT_SHARE) if self.resident else 0
         body = replace_ops(kernel.body, lambda op: [op.map_accesses(_without_repeats)])
         body = replace_ops(body, _update_by_update)
-        return _Loader(tuple(body), len(kernel.grid), room).body()
+        return _Loader(replace(kernel, body=tuple(body)), room).body()
 
 
 @dataclass(eq=False)
@@ -77,17 +78,22 @@ ReadBy = tuple[TileOp, Access]
 
 
 class _Loader:
-    def __init__(self, body: tuple[Statement, ...], grid_rank: int, room: int) -> None:
-        self._body, self._grid_rank = body, grid_rank
-        self._paths = dict(ops_with_paths(body))
+    def __init__(self, kernel: TileKernel, room: int) -> None:
+        self._body, self._grid_rank = kernel.body, len(kernel.grid)
+        self._paths = dict(ops_with_paths(kernel.body))
+        self._settled = {op for op in self._paths if is_on_cube(op) or _loads_workspace(op, kernel)}
         self._written = {op.result for op in self._paths}
         self._loads: dict[ReadBy, _Load] = {}
         self._exact: dict[Hashable, Tensor] = {}
         self._open: list[list[Statement]] = []
         reads: dict[Tensor, list[ReadBy]] = defaultdict(list)
-        for op in itertools.filterfalse(is_on_cube, self._paths):
+        for op in itertools.filterfalse(self._settled.__contains__, self._paths):
             for access in op.reads:
-                if access.tensor.space is Space.GLOBAL:
+                # A box could reach what the cube left undefined in a workspace.
+                if (
+                    access.tensor.space is Space.GLOBAL
+                    and access.tensor not in kernel.workspace_buffers
+                ):
                     reads[access.tensor].append((op, access))
         for tensor in sorted(reads, key=lambda tensor: -tensor.volume.hint):
             loads = _shared(self._whole_rows(reads[tensor]))
@@ -106,7 +112,7 @@ class _Loader:
     def _whole_rows(self, reads: Sequence[ReadBy]) -> dict[ReadBy, _Load]:
         """Loads outside all loops, if that saves several passes over the same elements."""
         passes = {(self._paths[op] or (op,))[0] for op, _ in reads}
-        if len(passes) < 2 or reads[0][1].tensor in self._written:
+        if len(passes) < 2 or reads[0][1].tensor in self._written or self._least_home(reads[0][0]):
             return {}
         loads = {}
         for op, access in reads:
@@ -121,17 +127,22 @@ class _Loader:
         loads = {}
         for op, access in reads:
             if box := _plain_box(op, access, own_extents(op)):
-                needed = max(0, max(box.axes, default=-1) + 1 - self._grid_rank)
+                needed = max(self._least_home(op), max(box.axes, default=-1) + 1 - self._grid_rank)
                 home = self._paths[op][: None if access.tensor in self._written else needed]
                 loads[op, access] = _Load(box, home)
         return loads
+
+    def _least_home(self, op: TileOp) -> int:
+        """How many loops a load must stay inside, to be on the same core as the op."""
+        loops = enumerate(self._paths[op], 1)
+        return max((count for count, loop in loops if loop.turns is Turns.APART), default=0)
 
     def _steps(self, body: Iterable[Statement]) -> tuple[Statement, ...]:
         self._open.append([])
         for step in body:
             if isinstance(step, Loop):
                 step = replace(step, body=self._steps(step.body))
-            elif not is_on_cube(step):
+            elif step not in self._settled:
                 step = self._with_loads(step)
             self._open[-1].append(step)
         return tuple(self._open.pop())
@@ -154,7 +165,7 @@ class _Loader:
 
     def _buffer(self, load: _Load) -> Tensor:
         if load.buffer is None:
-            copy = _copy(load.box, self._grid_rank + len(load.home))
+            copy = load_of(load.box, self._grid_rank + len(load.home))
             self._open[len(load.home)].append(copy)
             load.buffer = copy.result
         return load.buffer
@@ -182,7 +193,7 @@ class _Loader:
         counts, depth = [Index.of(own[p]) for p in looped], op.depth + len(looped)
         turns = dict(zip(looped, axes_of(counts, op.depth)))
         spans = tuple(replace(span, first=span.first.substitute(turns)) for span in box.spans)
-        copy = _copy(replace(box, spans=spans), depth)
+        copy = load_of(replace(box, spans=spans), depth)
         found = [scalar.substitute(self._computed(op, each, access), turns) for each in lookups]
         source = scalar.load(replace(copy.reads[0], lookups=access.lookups), *found)
         valid = (c.substitute(turns) for c in _about(op, frozenset(looped), access.guards))
@@ -235,6 +246,15 @@ def _update_by_update(op: TileOp) -> list[Statement]:
             Index.of(own[position]), (step,), tuple(c for c in store.where if turn in c.axes)
         )
     return [*fills, step]
+
+
+def _loads_workspace(op: TileOp, kernel: TileKernel) -> bool:
+    """Whether the op is a load that `split-cores` has placed."""
+    access = op.term.detail
+    copies = (
+        op.kind is Kind.MAP and op.term.op == "read" and access.tensor in kernel.workspace_buffers
+    )
+    return copies and op.result.strides is None and op.result.dtype is access.tensor.dtype
 
 
 def _without_repeats(access: Access) -> Access:
@@ -293,11 +313,3 @@ def _about(op: TileOp, axes: frozenset[int], guards: Iterable[Index]) -> tuple[I
     """The op's conditions and the guards that mention none of its own axes but `axes`."""
     unrelated = own_extents(op).keys() - axes
     return conditions(c for c in (*op.where, *guards) if c.axes.isdisjoint(unrelated))
-
-
-def _copy(box: Box, depth: int) -> TileOp:
-    buffer = scratch([span.count for span in box.spans], box.tensor.dtype)
-    own = axes_of(buffer.shape, depth)
-    indices = [span.first + at * span.step for span, at in zip(box.spans, own, strict=True)]
-    where = [c for index, extent in zip(indices, box.tensor.shape) for c in within(index, extent)]
-    return filling(buffer, scalar.read(box.tensor, indices), depth, conditions(where))

@@ -43,6 +43,8 @@ class KeepResults(TilePass):
 
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
         body = tuple(replace_ops(kernel.body, _without_resume))
+        if any(map(is_on_cube, kernel.ops)):
+            return body  # each vector core has only a part of the tile
         read = {
             tensor for op in ops_in(body) for tensor in op.operands if _is_back(op, tensor, body)
         }

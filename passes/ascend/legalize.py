@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from torch_mlir import ir
 
+from npucc.dialects.ascend import ops
+from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE
+from npucc.dialects.ascend.footprint import nested_ops
 from npucc.dialects.ascend.ops import ascend_context
-from npucc.dialects.index import bounds
+from npucc.dialects.attributes import integer
+from npucc.dialects.index import Index, axis, bounds, product, unflatten
 from npucc.dialects.reader import read_module
 from npucc.dialects.targets import Target
-from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp
-from npucc.passes.ascend.builder import Builder
+from npucc.dialects.tensor import Tensor
+from npucc.dialects.tile import Loop, Statement, TileKernel, Turns
+from npucc.passes.ascend.bounds import static
+from npucc.passes.ascend.builder import Buffer, Builder, Number
 from npucc.passes.ascend.cube_ops import CubeOps
-from npucc.passes.ascend.tile_ops import is_on_cube
+from npucc.passes.ascend.tile_ops import is_on_cube, runs
 from npucc.passes.ascend.vector_ops import VectorOps
 from npucc.passes.base import Pass
 from npucc.passes.levels import TILES
+
+WORKSPACES = "ascend.workspaces"
+"""The bytes of each, on the function of a kernel that has any."""
+
+_CACHE_LINE = 512
 
 
 @dataclass(frozen=True)
@@ -34,7 +46,7 @@ class Legalize(Pass):
         %to = memref.reinterpret_cast %y to offset: [%at], sizes: [8, 77], strides: [77, 1]
         "ascend.store"(%from, %to)
 
-    `load-matrices`, `select-instructions` and `insert-dma` come first.
+    `load-matrices`, `split-cores`, `select-instructions` and `insert-dma` come first.
     """
 
     takes = (TILES,)
@@ -51,29 +63,126 @@ class Legalize(Pass):
             self.add(module, kernel)
 
     def add(self, module: ir.Module, kernel: TileKernel) -> None:
-        kind = self.target.kind("cube" if any(map(is_on_cube, kernel.ops)) else "vector")
         with ascend_context():
-            builder = Builder(module, kernel.name)
-            arguments = {tensor: builder.argument(tensor) for tensor in kernel.arguments}
-            cube, vector = CubeOps(builder, arguments), VectorOps(builder, kernel, arguments)
-
-            def lower(op: TileOp) -> None:
-                (cube if is_on_cube(op) else vector).lower(op)
-
-            with vector.reporting(kind.count), builder.grid(kernel.grid, kind.count) as cores:
-                _statements(builder, kernel.body, len(kernel.grid), lower)
-            builder.finish(kind.name, cores, kernel.messages)
+            _Function(Builder(module, kernel.name), kernel, self.target).lower()
 
 
-def _statements(
-    builder: Builder, body: Iterable[Statement], depth: int, lower: Callable[[TileOp], None]
-) -> None:
-    for statement in body:
-        if not isinstance(statement, Loop):
-            lower(statement)
-            continue
-        starts, stops = bounds(statement.where, depth)
+class _Function:
+    def __init__(self, builder: Builder, kernel: TileKernel, target: Target) -> None:
+        self.builder, self.kernel = builder, kernel
+        sides = set(map(is_on_cube, kernel.ops))
+        self.core_type = "mix" if len(sides) > 1 else "cube" if True in sides else "vector"
+        self.blocks = target.kind("cube" if True in sides else "vector").count
+        given = (tensor for tensor in kernel.arguments if tensor not in kernel.workspace_buffers)
+        arguments = {tensor: builder.argument(tensor) for tensor in given}
+        self.workspaces = {tensor: self._workspace(tensor) for tensor in kernel.workspace_buffers}
+        arguments |= self.workspaces
+        self.cube, self.vector = CubeOps(builder, arguments), VectorOps(builder, kernel, arguments)
+
+    def lower(self) -> None:
+        builder, kernel, mixed = self.builder, self.kernel, self.core_type == "mix"
+        cores = self.blocks * (VECTOR_CORES_PER_CUBE if mixed else 1)
+        with self.vector.reporting(cores, mixed):
+            used = self._grid()
+        builder.finish(self.core_type, used, kernel.messages)
+        if mixed:
+            sizes = (each.length * t.dtype.bytes for t, each in self.workspaces.items())
+            builder.function.attributes[WORKSPACES] = ir.ArrayAttr.get(list(map(integer, sizes)))
+            _wrap_hoisted(builder.function.regions[0].blocks[0])
+
+    def _grid(self) -> int:
+        """Deal the tiles to the blocks in turn, and say how many blocks get one."""
+        builder, kernel, tiles = self.builder, self.kernel, product(self.kernel.grid)
+
+        def bind(tile: Number) -> None:
+            builder.axes[0] = tile
+            point = unflatten(axis(0, tiles), kernel.grid)
+            builder.axes.update(enumerate([builder.index(coordinate) for coordinate in point]))
+
+        if tiles.constant is None or not 0 < tiles.constant <= self.blocks:
+            # Staggered tiles overlap, so what one keeps must outlast a turn.
+            builder.tile_nesting = int(kernel.turns is Turns.IN_ORDER)
+            ends = builder.core(), builder.index(tiles), self.blocks
+            self._turns(kernel.body, len(kernel.grid), kernel.turns, bind, *ends)
+            return self.blocks
+        bind(builder.core())
+        self._statements(kernel.body, len(kernel.grid))
+        return tiles.constant
+
+    def _workspace(self, tensor: Tensor) -> Buffer:
+        """Each block has a part of its own, which it uses again for every tile."""
+        builder, line = self.builder, _CACHE_LINE // tensor.dtype.bytes
+        length = -(-static(tensor.span) // line) * line
+        whole = builder.argument(Tensor((Index.of(self.blocks * length),), tensor.dtype))
+        return replace(whole, base=builder.arith("muli", builder.core(), length))
+
+    def _statements(self, body: Iterable[Statement], depth: int) -> None:
+        for statement in body:
+            if isinstance(statement, Loop):
+                self._loop(statement, depth)
+            else:
+                (self.cube if is_on_cube(statement) else self.vector).lower(statement)
+
+    def _loop(self, loop: Loop, depth: int) -> None:
+        builder = self.builder
+        if loop.turns is Turns.APART:
+            with (
+                builder.each_half() as builder.axes[depth],
+                builder.when(list(map(builder.index, loop.where))),
+            ):
+                self._statements(loop.body, depth + 1)
+            return
+        starts, stops = bounds(loop.where, depth)
         first = builder.fold("maxsi", [*map(builder.index, starts), 0])
-        last = builder.fold("minsi", [*map(builder.index, (*stops, statement.count))])
-        with builder.loop(first, last) as builder.axes[depth]:
-            _statements(builder, statement.body, depth + 1, lower)
+        end = builder.fold("minsi", [*map(builder.index, (*stops, loop.count))])
+        self._turns(
+            loop.body, depth + 1, loop.turns, partial(builder.axes.__setitem__, depth), first, end
+        )
+
+    def _turns(
+        self,
+        body: Sequence[Statement],
+        depth: int,
+        turns: Turns,
+        bind: Callable[[Number], None],
+        first: Number,
+        end: Number,
+        step: int = 1,
+    ) -> None:
+        builder = self.builder
+        if turns is Turns.IN_ORDER:
+            with builder.loop(first, end, step) as turn:
+                bind(turn)
+                self._statements(body, depth)
+            return
+        early_cube, early, late_cube, late = (run for _, run in runs(body))
+        with builder.loop(first, builder.arith("addi", end, step), step) as turn:
+            before, last = builder.arith("subi", turn, step), builder.arith("subi", end, 1)
+            due = {
+                turn: builder.arith("subi", last, turn),
+                before: builder.arith("subi", before, first),
+            }
+            for run, at in ((early_cube, turn), (late_cube, before), (early, turn), (late, before)):
+                with builder.when([due[at]]):
+                    bind(at)
+                    self._statements(run, depth)
+
+
+def _wrap_hoisted(block: ir.Block) -> None:
+    """What is the same on every tile has left its region, but both vector cores still need it."""
+
+    def is_for_vector_cores(op: ir.OpView) -> bool:
+        inner = [each for region in op.regions for b in region.blocks for each in nested_ops(b)]
+        moving = [
+            x
+            for x in (op, *inner)
+            if isinstance(x, ops.Transfer | ops.VectorInstruction | ops.EachHalf | ops.Matmul)
+            or x.name in ("memref.load", "memref.store")
+        ]
+        return bool(moving) and not any(
+            ops.runs_on_cube(x) or isinstance(x, ops.EachHalf) for x in moving
+        )
+
+    for op in list(filter(is_for_vector_cores, block.operations)):
+        region = ir.Operation.create("ascend.each_half", regions=1, ip=ir.InsertionPoint(op))
+        ir.Block.create_at_start(region.regions[0], [ir.IndexType.get()]).append(op)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
@@ -11,45 +11,85 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.index import ZERO, Index, product, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
-from npucc.dialects.tensor import dense_strides
+from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.locality import walk_of
-from npucc.passes.analysis.roles import Roles, is_plain, roles_of, slowest_first
+from npucc.passes.analysis.roles import (
+    Roles,
+    is_plain,
+    roles_of,
+    slowest_first,
+    unit_of,
+    with_operand,
+)
 from npucc.passes.base import GraphPass
-from npucc.passes.graph.store_operands import stored, stored_as
+from npucc.passes.graph.operand_copies import dense_copy, edges_of
+from npucc.passes.graph.store_operands import stored
 
 _FEWEST_PRODUCTS = 512
+_SHORTEST_RUNS = 4, 16  # of a side and of the depth, if they have several
 
 
 @dataclass(frozen=True)
 class PrepareContracts(GraphPass):
-    """Leave only the contractions of plain matrices, which is what the cube unit takes.
+    """Leave only the contractions of strided matrices, which is what the cube unit takes.
 
-        %y = contract<8x30> over 4x3 { %x[d2, d1 + d3], %w[d0, d2, d3] }
+        contract<30x8> over 4x3 where ... {        %p = map<32x4> { %x[d1, d0 - 1] or zero }
+          %x[d2, d0 + d3 - 1], %w[d1, d2, d3] } -> %k = map<3x4x8> { %w[d2, d1, d0] }
+                                                   contract<30x8> over 4x3 {
+                                                     %p[d0 + d3, d2], %k[d3, d2, d1] }
 
-    becomes
-
-        %c = map<30x4x3> { %x[d1, d0 + d2] }
-        %y = contract<8x30> over 4x3 { %c[d1, d2, d3], %w[d0, d2, d3] }
-
-    One that is too thin to be worth it, such as a depthwise convolution, becomes a sum.
+    So a convolution reads a padded, channels-last image at a shift for each tap. Only windows that
+    no such image gives are written out. A contraction too small to be worth it becomes a sum.
+    `weights` are the positions of the constant inputs, whose copies cost a call nothing.
     """
 
+    target: Target
+    weights: tuple[int, ...] = ()
+
     def transform(self, graph: Graph) -> Graph:
-        stages = (_prepared(s) if s.kind is Kind.CONTRACT else [s] for s in graph.stages)
-        return graph.with_stages(stage for group in stages for stage in group)
+        constant = {graph.inputs[position] for position in self.weights}
+        stages: list[Stage] = []
+        for stage in graph.stages:
+            if constant.issuperset(stage.operands):
+                constant.add(stage.result)
+            free = {t for t in constant & {*stage.operands} if len(graph.consumers[t]) == 1}
+            stages += self._prepared(stage, free) if stage.kind is Kind.CONTRACT else [stage]
+        return graph.with_stages(stages)
+
+    def _prepared(self, stage: Stage, free: Collection[Tensor]) -> list[Stage]:
+        roles, unit = roles_of(stage), unit_of(stage, self.target)
+        if roles is not None and unit is not None and _pays(stage, roles):
+            copies, padded = _with_padded_images(stage, roles, unit.operands)
+            if (roles := roles_of(padded)) is not None and (operands := _guarded(padded)):
+                return [*copies, *_on_matrices(padded, roles, operands, unit.operands, free)]
+        return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
 
 
-def _prepared(stage: Stage) -> list[Stage]:
-    roles, operands = roles_of(stage), _guarded(stage)
-    if roles is None or not roles.rows or not operands:
-        return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
-    rows, columns = (_last_run(roles, stage.write.address, x) for x in (roles.rows, roles.columns))
-    depth = product(stage.reduced).hint
-    size = product(roles.extents[position] for position in (*rows, *columns)).hint * depth
-    if depth < 2 or size < _FEWEST_PRODUCTS:
-        return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
-    sides = [rows if value.detail == roles.left else columns for value in stage.values]
-    return list(_on_matrices(stage, roles, operands, sides))
+def _pays(stage: Stage, roles: Roles) -> bool:
+    rows, columns, depth = (
+        product(roles.extents[position] for position in side).hint
+        for side in (roles.rows, roles.columns, roles.depth)
+    )
+    return bool(roles.rows) and depth > 1 and rows * columns * depth >= _FEWEST_PRODUCTS
+
+
+def _with_padded_images(stage: Stage, roles: Roles, dtype: DType) -> tuple[list[Stage], Stage]:
+    copies = []
+    for access, side in ((roles.left, roles.rows), (roles.right, roles.columns)):
+        edges = edges_of(stage, side)
+        if not edges and _depth_order(roles, access, side):
+            continue
+        found = dense_copy(stage, access, edges, dtype) if edges or _slides(roles, access) else None
+        if found is not None and _depth_order(roles, found[1], side):
+            copies.append(found[0])
+            where = tuple(condition for condition in stage.where if condition not in edges)
+            stage = replace(with_operand(stage, access, found[1]), where=where)
+    return copies, stage
+
+
+def _slides(roles: Roles, access: Access) -> bool:
+    return any(at.axes & {*roles.depth} and at.axes - {*roles.depth} for at in access.indices)
 
 
 def _axes(value: Scalar) -> frozenset[int]:
@@ -80,33 +120,54 @@ def _last_run(roles: Roles, address: Index, axes: Sequence[int]) -> list[int]:
     return run
 
 
-def _is_matrix(roles: Roles, address: Index, *runs: list[int]) -> bool:
-    """Whether `address` steps evenly along both runs, by one element along either."""
-    if address.quotients or any(_last_run(roles, address, run) != run for run in runs):
-        return False
-    steps = [address.stride(run[-1]) or ZERO for run in runs]
-    return 1 in steps and all(step.nonnegative and step != 0 for step in steps)
+def _depth_order(roles: Roles, access: Access, side: Sequence[int]) -> list[int] | None:
+    """The depth as `access` holds it, if that ends in matrices that are worth a DMA each."""
+    address, depth = access.address, slowest_first(sorted(roles.depth), access)
+    steps = [address.stride(position) for position in (*side, *depth)]
+    if any(step is None or step == 0 or not step.nonnegative for step in steps):
+        return None
+    runs = [_last_run(roles, address, axes) for axes in (side, depth)]
+    lengths = [product(roles.extents[position] for position in run).hint for run in runs]
+    short = any(
+        run != axes and length < least
+        for run, axes, length, least in zip(runs, (side, depth), lengths, _SHORTEST_RUNS)
+    )
+    return None if short or 1 not in [address.stride(run[-1]) for run in runs] else depth
 
 
 def _on_matrices(
-    stage: Stage, roles: Roles, operands: Sequence[Scalar], sides: Sequence[list[int]]
+    stage: Stage, roles: Roles, operands: Sequence[Scalar], dtype: DType, free: Collection[Tensor]
 ) -> Iterator[Stage]:
-    dtypes = set(map(stored_as, operands))
-    dtype = dtypes.pop() if len(dtypes) == 1 else stage.result.dtype
-    depth, values = sorted(roles.depth), list(operands)
-
-    def is_ready(n: int, depth: list[int]) -> bool:
-        access = values[n].detail
-        plain = is_plain(values[n]) and access.tensor.dtype is dtype
-        return plain and _is_matrix(roles, access.address, sides[n], depth)
-
+    values, is_left = list(operands), [value.detail == roles.left for value in stage.values]
+    sides = [roles.rows if left else roles.columns for left in is_left]
+    tensors = [value.detail.tensor for value in stage.values]
+    orders = [
+        _depth_order(roles, value.detail, side)
+        if is_plain(value) and tensor.dtype is dtype
+        else None
+        for value, side, tensor in zip(values, sides, tensors)
+    ]
+    # The dearer operand to copy says in which order the depth goes, and how long its runs are.
+    dearest = max(
+        (0, 1),
+        key=lambda n: (orders[n] is not None, tensors[n] not in free, tensors[n].volume.hint),
+    )
+    depth = orders[dearest] or sorted(roles.depth)
+    run = (
+        _last_run(roles, stage.values[dearest].detail.address, depth) if orders[dearest] else depth
+    )
     for n, value in enumerate(values):
-        if value.op == "read" and is_ready(n, order := slowest_first(depth, value.detail)):
-            depth = order
-    for n, value in enumerate(values):
-        if not is_ready(n, depth):
-            matrix, values[n] = _laid_out(stage, value, dtype, sides[n], depth)
-            yield matrix
+        ready = orders[n] == depth and len(_last_run(roles, value.detail.address, depth)) >= len(
+            run
+        )
+        upright = ready and (value.detail.address.stride(depth[-1]) == 1) == is_left[n]
+        if not ready or (tensors[n] in free and not upright):
+            along_depth = is_left[n] if tensors[n] in free else _is_along(value, depth, sides[n])
+            matrix = [*sides[n], *depth] if along_depth else [*depth, *sides[n]]
+            positions = [*sorted(_axes(value) - {*matrix}), *matrix]
+            strides = dense_strides([stage.extents[position] for position in positions])
+            copy, values[n] = stored(stage, value, dtype, positions, strides)
+            yield copy
     contract = replace(stage, values=tuple(values), where=())
     if (points := product(stage.reduced) - 1).nonnegative:
         yield contract
@@ -118,14 +179,8 @@ def _on_matrices(
     yield Stage(Kind.MAP, stage.result, (total,), origins=stage.origins)
 
 
-def _laid_out(
-    stage: Stage, value: Scalar, dtype: DType, across: Sequence[int], depth: Sequence[int]
-) -> tuple[Stage, Scalar]:
-    """A map that writes `value` as a batch of matrices, and the read that takes its place."""
+def _is_along(value: Scalar, depth: Sequence[int], side: Sequence[int]) -> bool:
+    """Whether the memory that `value` reads runs along the depth, rather than along its side."""
     walks = [walk_of(node.detail.address).axes for node in scalar.walk(value) if node.op == "read"]
-    source = max(walks, key=len, default=[])
-    along_depth = depth[-1] in source[:1] and across[-1] not in source[:1]
-    matrix = [*across, *depth] if along_depth else [*depth, *across]
-    positions = [*sorted(_axes(value) - {*matrix}), *matrix]
-    strides = dense_strides([stage.extents[position] for position in positions])
-    return stored(stage, value, dtype, positions, strides)
+    fastest = max(walks, key=len, default=[])[:1]
+    return bool(fastest) and fastest[0] in depth and side[-1] not in fastest

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space
-from npucc.dialects.tile import TileOp, own_element, scratch
+from npucc.dialects.tile import Statement, TileOp, ops_in, own_element, scratch
 from npucc.passes.ascend.bounds import end_set_by
 
 
@@ -41,3 +42,9 @@ def in_two_steps(
 
 def is_on_cube(op: TileOp) -> bool:
     return any(t.space in (Space.OPERANDS, Space.SUMS) for t in (op.result, *op.operands))
+
+
+def runs(body: Iterable[Statement]) -> list[tuple[bool, tuple[Statement, ...]]]:
+    """Neighbouring statements, and whether the cube has a part in them."""
+    groups = itertools.groupby(body, key=lambda each: any(map(is_on_cube, ops_in([each]))))
+    return [(on_cube, tuple(run)) for on_cube, run in groups]

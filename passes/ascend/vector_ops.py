@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from npucc.dialects import scalar
-from npucc.dialects.ascend.chip import BLOCK, STATUS_WORDS
+from npucc.dialects.ascend.chip import BLOCK, STATUS_WORDS, VECTOR_CORES_PER_CUBE
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index, axis
 from npucc.dialects.scalar import Scalar
@@ -44,16 +44,19 @@ class VectorOps:
         self._shared = _written_in_parts(kernel)
 
     @contextmanager
-    def reporting(self, cores: int) -> Iterator[None]:
+    def reporting(self, cores: int, in_halves: bool) -> Iterator[None]:
         """Around the grid: each core keeps its worst failed check, and stores that at the end."""
         builder = self._builder
         if self._messages:
             status = builder.argument(Tensor((Index.of(cores * STATUS_WORDS),), DType.I32))
             self._failures = self._frame({}).dense(Constant(0, "i32"))
         yield
-        if self._messages:
+        if not self._messages:
+            return
+        with builder.each_half() if in_halves else nullcontext(0) as half:
+            core = builder.arith("muli", builder.core(), VECTOR_CORES_PER_CUBE if in_halves else 1)
             words = builder.view(self._failures.buffer, [STATUS_WORDS])
-            offset = builder.arith("muli", builder.core(), STATUS_WORDS)
+            offset = builder.arith("muli", builder.arith("addi", core, half), STATUS_WORDS)
             builder.emit("ascend.store", words, builder.view(status, [STATUS_WORDS], offset=offset))
 
     def lower(self, op: TileOp) -> None:

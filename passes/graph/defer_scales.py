@@ -36,13 +36,13 @@ def _deferred(stage: Stage, graph: Graph) -> Iterator[Stage]:
         tensor = operand.detail.tensor if operand.op == "read" else None
         if tensor is None or tensor in graph.outputs or graph.consumers[tensor] != [stage]:
             continue
-        scaled = seen_through(operand, graph)
+        scaled = seen_through(operand, graph.producers)
         scaled = scaled.args[0] if scaled.op == "narrow" else scaled
         if scaled.op not in ("mul", "div") or scaled.args[0].op != "read":
             continue
         weight, factor = scaled.args
         varies = max(scalar.axes_used(scalar.walk(factor)), default=-1) >= rank
-        if varies or not weights_of(graph.producers.get(weight.detail.tensor), graph):
+        if varies or not weights_of(graph.producers.get(weight.detail.tensor), graph.producers):
             continue
         values = [
             weight.narrow(tensor.dtype) if n == side else x for n, x in enumerate(stage.values)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Set
 from dataclasses import dataclass, replace
 
 from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.reader import Unit
-from npucc.dialects.stage import Kind
+from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import main_walk, points
 from npucc.passes.base import UnitPass
+from npucc.passes.graph import product_fusion
 from npucc.passes.graph.grouping import Group, Grouping
 from npucc.passes.graph.reshaping import Replacements
 from npucc.passes.graph.tied_fusion import on_its_part, with_tied_inputs
@@ -34,9 +35,22 @@ class Fuse(UnitPass):
     def apply(self, unit: Unit) -> list[Unit]:
         if not isinstance(unit, Graph) or unit.shared is not None:
             return [unit]
-        grouping = Grouping(unit, self.target)
+        alone: set[Stage] = set()
+        while True:
+            launches = dict(self._launches(unit, alone))
+            kernels = {launch.kernel for launch in launches.values()}
+            crowded = {each for each in kernels if not product_fusion.fits(each, self.target)}
+            if not crowded:
+                fused = tuple(launches.values())
+                return [FusedGraph(unit.inputs, fused, unit.outputs, unit.sizes, unit.name)]
+            members = (
+                s for g, each in launches.items() if each.kernel in crowded for s in g.members
+            )
+            alone.update(stage for stage in members if stage.kind is Kind.CONTRACT)
+
+    def _launches(self, unit: Graph, alone: Set[Stage]) -> Iterator[tuple[Group, Launch]]:
+        grouping = Grouping(unit, self.target, alone)
         kernels: dict[Hashable, Graph] = {}
-        launches = []
         for group in grouping.in_order():
             results = tuple(tensor for tensor in group.results if grouping.escapes(tensor, group))
             signature = replace(unit, inputs=tuple(group.operands), outputs=results, writes=())
@@ -48,8 +62,7 @@ class Fuse(UnitPass):
             name = f"{_label(group)}_{len(kernels)}"
             kernel = kernels.setdefault(kernel.fingerprint, replace(kernel, name=name))
             origins = dict.fromkeys(origin for stage in group.members for origin in stage.origins)
-            launches.append(Launch(kernel, tuple(group.operands), results, tuple(origins), offset))
-        return [FusedGraph(unit.inputs, tuple(launches), unit.outputs, unit.sizes, unit.name)]
+            yield group, Launch(kernel, tuple(group.operands), results, tuple(origins), offset)
 
 
 def _outline(group: Group, signature: Graph) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from graphlib import TopologicalSorter
@@ -73,8 +73,8 @@ class Group:
 class Grouping:
     """Merges each stage with its producers' groups, then with its siblings', while that pays."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self.graph, self.target = graph, target
+    def __init__(self, graph: Graph, target: Target, alone: Set[Stage] = frozenset()) -> None:
+        self.graph, self.target, self.alone = graph, target, alone
         self.outputs = set(graph.outputs)
         self.places = {stage: place for place, stage in enumerate(graph.stages)}
         self.groups: dict[Tensor, Group] = {}
@@ -168,6 +168,8 @@ class Grouping:
         target, members = self.target, merged.members
         if len(members) > _MOST_STAGES:
             return "the kernel would be too long"
+        if not self.alone.isdisjoint(members):
+            return "a product's kernel had no room for what it was fused with"
         if self._waits_through_another(first, second) or self._waits_through_another(second, first):
             return "another kernel must run between them"
         if refusal := tied_fusion.refusal(members):

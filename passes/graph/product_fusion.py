@@ -5,11 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
+from npucc.dialects.graph import Graph
 from npucc.dialects.index import product
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import points
 from npucc.passes.analysis.roles import product_of
+from npucc.passes.schedule.merge_axes import MergeAxes
+from npucc.passes.schedule.online_softmax import OnlineSoftmax
+from npucc.passes.schedule.search import best_tiling
 
 _NARROW = 256  # the widest head, or the shallowest product, whose other operand a tile can repack
 
@@ -22,7 +26,7 @@ def refusal(members: Mapping[Stage, Sequence[int]], target: Target) -> str | Non
     """
     products = {stage: found for stage in members if (found := product_of(stage, target))}
     for _, unit in products.values():
-        if not _reaches(unit.sums_in, target.core.scratchpad, target):
+        if not (_reaches(unit.sums_in, target.core.scratchpad, target) or target.cache_of(unit)):
             return "a product's sums cannot reach the memory of the other stages"
     later = itertools.dropwhile(lambda stage: stage not in products, members)
     reduces = any(stage.kind is Kind.REDUCE for stage in later)
@@ -42,3 +46,15 @@ def refusal(members: Mapping[Stage, Sequence[int]], target: Target) -> str | Non
 
 def _reaches(source: str, destination: str, target: Target) -> bool:
     return source == destination or target.rate(source, destination) > 0
+
+
+def fits(kernel: Graph, target: Target) -> bool:
+    """Whether a finished kernel leaves a scratchpad that cannot spill ample room beside a product.
+
+    That cannot be asked sooner: attention fits only once all of it is there to share a loop.
+    """
+    multiplies = any(stage.kind is Kind.CONTRACT for stage in kernel.stages)
+    if target.scratchpad.spills or not multiplies or len(kernel.stages) == 1:
+        return True
+    half = target.set(scratchpad_bytes=target.scratchpad.capacity // 2)
+    return best_tiling(OnlineSoftmax(half).transform(MergeAxes().transform(kernel)), half).resident

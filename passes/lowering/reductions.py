@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import dot
 from npucc.dialects.stage import Combiner, Kind
@@ -117,11 +118,10 @@ def safe_softmax(out: Out, x: Array, dim: int, dtype: Any) -> Array:
 def masked_softmax_parts(x: Array, dim: int) -> tuple[Array, Array, Array]:
     """Weights, the factor that normalizes them, and logsumexp. A row of -inf has no weight."""
     top = x.max(dim)
-    shift = where(top.eq(-math.inf), 0, top).stored()
-    weights = (-abs(x - shift)).exp().stored()  # exp is cheaper for what is plainly not positive
+    weights = Array.of(x.shape, scalar.exp_below(x.value, top.broadcast(x.shape).value)).stored()
     total = weights.sum(dim)
     total = where(total.eq(0), 1, total)
-    return weights, 1 / total, shift + total.log()
+    return weights, 1 / total, where(top.eq(-math.inf), 0, top) + total.log()
 
 
 @lowering("_log_softmax")

@@ -17,10 +17,13 @@ def at_most_zero(op: TileOp, earlier: Iterable[TileOp]) -> set[Scalar]:
     writers = {writer.result: writer for writer in earlier}
 
     def is_below_its_maximum(x: Scalar) -> bool:
-        if x.op != "sub" or x.args[1].op != "read":
+        if x.op != "sub":
             return False
-        writer = writers.get(x.args[1].detail.tensor)
-        return writer is not None and _takes_maximum_of(writer, op, *x.args)
+        value, top = x.args
+        while top.op == "max" and value not in top.args:
+            top = top.args[0]
+        writer = writers.get(top.detail.tensor) if top.op == "read" else None
+        return top.op == "max" or (writer is not None and _takes_maximum_of(writer, op, value, top))
 
     arguments = (node.args[0] for node in op.nodes if node.op == "exp")
     return {x for x in arguments if _sign(x, depth=4) < 0 or is_below_its_maximum(x)}

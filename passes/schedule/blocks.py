@@ -12,7 +12,7 @@ Sizes = dict[int, int]
 """The tile size of each axis that is cut."""
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_LONGEST_SIDE = 1024
+LONGEST_SIDE = 1024
 _BLOCKS_HELD = 4  # two of each operand: one in use, and one on its way
 
 
@@ -29,8 +29,8 @@ def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
     unit, block, sizes = product.unit, list(tile), Sizes()
     operands, sums = target.memory(unit.operands_in), target.memory(unit.sums_in)
     room = operands.capacity // _BLOCKS_HELD // unit.operands.bytes
-    rows = round_up(volume(tile, product.rows), unit.m)
-    free = [n for n in product.columns if n not in sketch.shared and (n,) != sketch.loop[:1]]
+    rows = product.rows.length(tile)
+    free = [n for n in product.columns.axes if n not in sketch.shared and (n,) != sketch.loop[:1]]
     granule = math.lcm(unit.n, unit.k)
 
     def cut(axes: Sequence[int], most: int, granule: int) -> None:
@@ -40,9 +40,10 @@ def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
     # Where the cut falls on the innermost loop, as on unpacked filters, that must stay long.
     deepest = unit.deepest * (3 if product.turned and not unit.flat else 1)
     if not sums.spills:
-        cut(free, sums.capacity // (rows * unit.sums.bytes) // unit.n * unit.n, product.width)
+        columns = min(LONGEST_SIDE, sums.capacity // (rows * unit.sums.bytes))
+        cut(free, columns // granule * granule, granule)
     if not operands.spills:
-        widest = max(rows, round_up(volume(block, product.columns), unit.n))
+        widest = max(rows, product.columns.length(block))
         deepest = min(deepest, room // widest // granule * granule)
     cut(product.depth, deepest, granule)
     if sums.spills:
@@ -58,7 +59,7 @@ def cuts(sketch: Sketch, axes: Sequence[int], granule: int, target: Target) -> l
         extent, inside = sketch.extents[position], volume(sketch.extents, axes[level + 1 :])
         for count in {*_COUNTS, *(math.ceil(extent / (granule * n)) for n in _COUNTS), extent}:
             sizes = _cut(sketch, axes, level, count, granule)
-            if sizes[position] * inside <= _LONGEST_SIDE:
+            if sizes[position] * inside <= LONGEST_SIDE:
                 found[level, -sizes[position]] = sizes
     return [found[key] for key in sorted(found)] or [{}]
 
@@ -72,7 +73,8 @@ def _levels(sketch: Sketch, axes: Sequence[int], target: Target) -> range:
     assert sketch.product is not None
     bounded = not target.memory(sketch.product.unit.operands_in).spills
     must_cut = (n for n, axis in enumerate(axes) if bounded and axis in sketch.dynamic)
-    first = len(axes) - 1 if sketch.product.unit.flat else max(must_cut, default=0)
+    flat = sketch.product.unit.flat and tuple(axes) == sketch.product.depth
+    first = len(axes) - 1 if flat else max(must_cut, default=0)
     return range(max(0, first), len(axes))
 
 

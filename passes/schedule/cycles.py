@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npucc.dialects.hardware import GLOBAL
 from npucc.dialects.index import ZERO
 from npucc.dialects.targets import Target
-from npucc.passes.schedule.blocks import block_of, round_up, volume
-from npucc.passes.schedule.footprint import WORD, footprint
+from npucc.passes.schedule.footprint import footprint
+from npucc.passes.schedule.pipes import pace
 from npucc.passes.schedule.sketch import Sketch
+from npucc.passes.schedule.strips import Sharing, matrix_core
+from npucc.passes.schedule.work import product_work, suits_its_unit, vector_cycles
 
 _RAGGED = 0.1  # the share of its missing points that a ragged tile still pays for
 _STRAGGLING = 0.15  # tiles that the slowest core is behind the others
 _CACHED = 0.2  # the cost of reading from the scratchpad, as a share of reading from memory
-_ARRANGING = 0.5  # cycles to move one element into a panel
+_UNFIT = 1e15  # for each point, so that the smallest of the tiles that do not fit is best
 
 
 @dataclass(frozen=True)
@@ -36,55 +38,51 @@ def estimate(sketches: Sequence[Sketch], sizes: tuple[int, ...], target: Target)
     tiles = [sketch.tile(sizes) for sketch in sketches]
     needs = footprint(sketches, tiles, target)
     held = needs.pop(target.scratchpad.name)
-    resident = held <= target.scratchpad.capacity
-    if any(nbytes > target.memory(name).capacity for name, nbytes in needs.items()):
-        return Tiling(sizes, math.inf, resident)
-    nearest = target.memory(target.core.nearest).capacity
-    again = 1 if not resident else _CACHED if held > nearest else 0
+    overflows = any(nbytes > target.memory(name).capacity for name, nbytes in needs.items())
+    if overflows or not all(map(suits_its_unit, sketches, tiles, itertools.repeat(target))):
+        return Tiling(sizes, math.inf, resident=False)
+    turns, cores = _turns(sketches, sizes), target.core.count
+    if (core := matrix_core(sketches, target)) is not None:
+        if (sharing := Sharing.of(sketches, sizes, target)).room <= target.scratchpad.capacity / 3:
+            return Tiling(sizes, _UNFIT * math.prod(sharing.part), resident=False)
+        (each, ends), resident, cores = (
+            pace(sketches, sharing, sizes, turns, target),
+            True,
+            core.count,
+        )
+    else:
+        resident, ends = held <= target.scratchpad.capacity, 0.0
+        nearest = target.memory(target.core.nearest).capacity
+        again = 1 if not resident else _CACHED if held > nearest else 0
+        each = _in_turn(sketches, tiles, turns, again, target)
 
-    each, seen, turns = 0.0, set[int](), _turns(sketches, sizes)
-    for sketch, tile in zip(sketches, tiles, strict=True):
-        computing = (_product_cycles if sketch.product else _vector_cycles)(sketch, tile, target)
-        moving = _traffic(sketch, tile, again, seen, target) / target.bytes_per_cycle
-        each += (target.step_cycles + computing + moving) * (turns if sketch.loop else 1)
-
-    kinds = (target.kind(s.product.unit.core) for s in sketches if s.product is not None)
-    cores, first = next(kinds, target.core).count, sketches[0]
+    first = sketches[0]
     shares = [first.extents[position] / tiles[0][position] for position in first.shared]
     count = math.prod(map(math.ceil, shares))
     average = each * (_RAGGED + (1 - _RAGGED) * math.prod(shares) / count)
-    spread = max(each, math.ceil(count / cores) * average) + _STRAGGLING * each
-    alone = count * average + target.solo_cycles
+    spread = max(each, math.ceil(count / cores) * average) + (ends or _STRAGGLING * each)
+    alone = count * average + ends + target.solo_cycles
     return Tiling(sizes, min(target.launch_cycles + spread, alone), resident)
 
 
-def _vector_cycles(sketch: Sketch, tile: Sequence[int], target: Target) -> float:
-    lanes = target.core.vector_bytes // WORD
-    return math.ceil(sketch.points(tile) / lanes) * sketch.instructions / 2
-
-
-def _product_cycles(sketch: Sketch, tile: Sequence[int], target: Target) -> float:
-    """The unit works on one block while the next is fetched."""
-    product = sketch.product
-    assert product is not None
-    unit, right, block = product.unit, product.right, block_of(sketch, tile, target)
-    rows, depth = round_up(volume(tile, product.rows), unit.m), volume(tile, product.depth)
-    columns = volume(tile, product.columns[:-1]) * round_up(tile[product.columns[-1]], unit.n)
-    passes = math.ceil(volume(tile, product.columns) / volume(block, product.columns))
-    moved = (rows * passes + columns) * unit.operands.bytes
-
-    working = (rows + 1) * columns * unit.cycles / (unit.m * unit.n * unit.k)
-    working += moved / unit.feed_bytes_per_cycle
-    if not product.ready:
-        run = right.walk.measure(block)[1] * right.element_bytes
-        waiting = right.element_bytes / unit.feed_bytes_per_cycle * target.burst_bytes / run
-        working += columns * (_ARRANGING + waiting)
-    # A block that outgrows its share of the memory is fetched again for each few rows.
-    held = volume(block, product.depth) * volume(block, product.columns) * unit.operands.bytes
-    excess = min(1, max(0, 4 * held / target.memory(unit.operands_in).capacity - 1))
-    working += excess * rows / unit.rows * columns * unit.operands.bytes / unit.feed_bytes_per_cycle
-    fetching = moved / target.rate(GLOBAL, unit.operands_in)
-    return depth * max(working, fetching) * volume(tile, product.batch)
+def _in_turn(
+    sketches: Sequence[Sketch],
+    tiles: Sequence[Sequence[int]],
+    turns: float,
+    again: float,
+    target: Target,
+) -> float:
+    """The cycles of one tile on a core that runs every stage."""
+    total, seen = 0.0, set[int]()
+    for sketch, tile in zip(sketches, tiles, strict=True):
+        if sketch.product is None:
+            computing = vector_cycles(sketch, tile, target)
+        else:
+            work = product_work(sketch, tile, target)
+            computing = max(work.multiplying + work.feeding, work.fetching)
+        moving = _traffic(sketch, tile, again, seen, target) / target.bytes_per_cycle
+        total += (target.step_cycles + computing + moving) * (turns if sketch.loop else 1)
+    return total
 
 
 def _traffic(

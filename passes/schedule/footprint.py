@@ -29,10 +29,12 @@ def footprint(
     held: dict[int, float] = {}
     busiest = 0
     for sketch, tile in zip(sketches, tiles, strict=True):
+        if sketch.absorbed:
+            continue
         if (product := sketch.product) is not None:
             unit, block = product.unit, block_of(sketch, tile, target)
-            rows = round_up(volume(block, product.rows), unit.m)
-            columns = round_up(volume(block, product.columns), unit.n)
+            rows = product.rows.length(block)
+            columns = product.columns.length(block)
             operands = target.memory(unit.operands_in)
             if operands is not scratchpad:
                 depth = round_up(volume(block, product.depth), unit.k) * unit.operands.bytes

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import Index, at_best, axes_of, conditions, within
+from npucc.dialects.index import Index, axes_of, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
-from npucc.passes.analysis.softmax import Weights, unmasked, weights_of
+from npucc.passes.analysis.cost import instructions
+from npucc.passes.analysis.softmax import Weights, weights_of
 from npucc.passes.base import GraphPass
 from npucc.passes.levels import KERNELS
 from npucc.passes.schedule.search import best_tiling
@@ -29,8 +30,8 @@ class OnlineSoftmax(GraphPass):
         %y = contract<8x4> over 4096 { %w, %v }  %yc = contract<8x4x16> over 256 { %w, %v }
                                                  %y  = reduce<8x4> scaled_sum over 16 { %mc, %yc }
 
-    What makes the scores joins the loop, so they are never held whole. Chunks that a mask hides
-    take no part, and `tile` leaves their turns out. The scheduler's costs choose the chunk.
+    What makes the scores joins the loop, so they are never held whole. `tile` leaves out the turns
+    whose chunks a mask hides. The scheduler's costs choose the chunk.
     """
 
     takes = (KERNELS,)
@@ -39,7 +40,9 @@ class OnlineSoftmax(GraphPass):
     def transform(self, graph: Graph) -> Graph:
         if graph.shared is None or any(stage.tiles or stage.loop for stage in graph.stages):
             return graph
-        found = (_Attention.around(weights_of(stage, graph), graph) for stage in graph.stages)
+        found = (
+            _Attention.around(weights_of(stage, graph.producers), graph) for stage in graph.stages
+        )
         if (attention := next(filter(None, found), None)) is None:
             return graph
         longest = attention.keys.limit
@@ -50,9 +53,10 @@ class OnlineSoftmax(GraphPass):
                 continue
             kernel = graph if whole else attention.in_chunks(chunk)
             cost = best_tiling(kernel, self.target).rank(self.target)
-            if least is not None and cost >= least and not least[0]:
+            if least is None or cost < least:
+                best, least = kernel, cost
+            elif not least[0]:
                 break
-            best, least = kernel, cost
         return best
 
 
@@ -99,15 +103,20 @@ class _Attention:
 
     def in_chunks(self, chunk: int) -> Graph:
         weights, rows = self.weights, self.weights.axis
-        tops = self._per_chunk(weights.top, chunk)
-        *row, key = weights.stage.axes
-        value = scalar.exp_below(weights.score, scalar.read(tops.result, [*row, key // chunk]))
         loop = [replace(stage, loop=(axis, chunk)) for stage, axis in self.sources.items()]
+        score, like = weights.score, weights.stage.result
+        if instructions(scalar.walk(score)) > 1:  # too much to compute twice
+            scores = Tensor(like.shape, score.dtype, like.strides)
+            loop.append(replace(weights.stage, result=scores, values=(score,), loop=(rows, chunk)))
+            score = _element(loop[-1])
+        tops = self._per_chunk(replace(weights.top, values=(score,)), chunk)
+        *row, key = weights.stage.axes
+        value = scalar.exp_below(score, scalar.read(tops.result, [*row, key // chunk]))
         loop += [tops, replace(weights.stage, values=(value,), loop=(rows, chunk))]
         loop += (replace(stage, loop=(rows, chunk)) for stage in self.copies)
         parts = [self._per_chunk(stage, chunk) for stage in self.sums]
-        merges = [self._merge(part, tops, chunk) for part in parts]
-        top = replace(self._merge(tops, tops, chunk), result=weights.top.result)
+        merges = [self._merge(part, tops) for part in parts]
+        top = replace(self._merge(tops, tops), result=weights.top.result)
         loop += [*parts, top, *merges]
         # Each sum is now in units of exp(top), and what follows expects those of the old shift.
         unit = scalar.apply("exp", scalar.read(top.result, row) - weights.shift)
@@ -136,20 +145,16 @@ class _Attention:
             loop=(rank, 1),
         )
 
-    def _merge(self, part: Stage, tops: Stage, chunk: int) -> Stage:
+    def _merge(self, part: Stage, tops: Stage) -> Stage:
         rows, rank = self.weights.axis, part.result.rank - 1
         shape, order = part.result.shape[:-1], [dim for dim in part.result.order if dim != rank]
         top = scalar.read(tops.result, [*part.axes[:rows], part.axes[rank]])
-        live = unmasked(self.weights.score, self.graph)
-        live = [each.substitute({rows: part.axes[rank] * chunk + part.axes[-1]}) for each in live]
-        anywhere = (at_best(condition, [rank + 1]) for condition in live)
         return Stage(
             Kind.REDUCE,
             Tensor(shape, part.result.dtype, dense_strides(shape, order)),
             (top,) if part is tops else (top, _element(part)),
             reduced=part.result.shape[-1:],
             combiner=Combiner.MAX if part is tops else Combiner.SCALED_SUM,
-            where=conditions(c for c in anywhere if c is not None and rank in c.axes),
             origins=part.origins,
             loop=(rank, 1),
         )

@@ -40,7 +40,10 @@ def _product_tiles(sketch: Sketch, target: Target) -> Iterator[tuple[int, ...]]:
     assert product is not None
     rows, columns = (
         cuts(sketch, [position for position in side if position in sketch.shared], granule, target)
-        for side, granule in ((product.rows, product.unit.rows), (product.columns, product.width))
+        for side, granule in (
+            (product.rows.axes, product.unit.rows),
+            (product.columns.axes, product.width),
+        )
     )
     for tall, wide in itertools.product(rows, columns):
         sizes = dict.fromkeys(product.batch, 1) | tall | wide

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from npucc.dialects.graph import Graph
@@ -12,9 +13,12 @@ from npucc.dialects.index import Index
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
+from npucc.passes.analysis.bands import Side
 from npucc.passes.analysis.cost import point_cost
+from npucc.passes.analysis.finishes import Finish, finish_of
 from npucc.passes.analysis.locality import Walk, hints, points, walk_of
 from npucc.passes.analysis.roles import Roles, packed_width, product_of, slowest_first
+from npucc.passes.analysis.softmax import live_turns
 
 _DYNAMIC = 128  # a product's dynamic axis is scheduled for at least this: examples are often tiny
 
@@ -38,8 +42,8 @@ class ProductSketch:
 
     unit: MatrixUnit
     batch: tuple[int, ...]
-    rows: tuple[int, ...]
-    columns: tuple[int, ...]
+    rows: Side
+    columns: Side
     depth: tuple[int, ...]
     width: int
     """The columns in one of the unit's blocks."""
@@ -48,6 +52,10 @@ class ProductSketch:
     """Whether the unit can take the right operand as it lies."""
     turned: bool
     """Whether the two operands hold the axes of the depth in different orders."""
+    operand_bytes: int
+    """Of both whole operands."""
+    biased: bool
+    """Whether its sums start from a bias."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Sketch:
     where: tuple[Index, ...] = ()
     """The conditions under which it takes part in a turn of its loop."""
     product: ProductSketch | None = None
+    absorbed: bool = False
+    """Whether the product before it does its work."""
 
     def tile(self, sizes: Sequence[int]) -> list[int]:
         """Its extents on a tile of the shared axes, in one turn of its loop. Zero is whole."""
@@ -88,6 +98,8 @@ def sketch(
     """`members` gives each stage's shared axes; `local` tensors never leave the core."""
     numbers: dict[Tensor, int] = {}
     products = {stage: found for stage in members if (found := product_of(stage, target))}
+    producers = {stage.result: stage for stage in members}
+    finishes = dict(_finishes(products, members, local))
 
     def use(access: Access) -> Use:
         tensor = access.tensor
@@ -95,22 +107,28 @@ def sketch(
         walk = walk_of(access.address)
         return Use(number, walk, nbytes, tensor.volume.hint * nbytes, tensor in local)
 
-    def product(roles: Roles, unit: MatrixUnit) -> ProductSketch:
+    def product(stage: Stage, roles: Roles, unit: MatrixUnit) -> ProductSketch:
+        extents = list(map(_typical, stage.extents))
         return ProductSketch(
             unit,
             tuple(roles.batch),
-            tuple(roles.rows),
-            tuple(roles.columns),
+            Side.rows(roles, unit, extents),
+            Side.columns(roles, unit, extents),
             tuple(roles.depth),
             width=unit.width(roles.extents[roles.vector].constant),
             right=use(roles.right),
             ready=not unit.panels or packed_width(roles, unit) is not None,
             turned=slowest_first(roles.depth, roles.left) != roles.depth,
+            operand_bytes=sum(t.volume.hint * t.dtype.bytes for t in stage.operands),
+            biased=stage in finishes and finishes[stage][1].bias is not None,
         )
 
     def one(stage: Stage, shared: Sequence[int]) -> Sketch:
         reads = () if stage in products else stage.reads
-        uses = (*dict.fromkeys(map(use, reads)), use(stage.write))
+        uses = (
+            *dict.fromkeys(map(use, reads)),
+            use((finishes[stage][0] if stage in finishes else stage).write),
+        )
         extents = list(map(_typical, stage.extents)) if products else hints(stage.extents)
         scatters = stage.kind is Kind.SCATTER
         busy = min(1, points(stage) / max(1, stage.result.volume.hint)) if scatters else 1
@@ -118,15 +136,31 @@ def sketch(
             tuple(extents),
             frozenset(n for n, extent in enumerate(stage.extents) if extent.constant is None),
             tuple(shared),
-            point_cost(stage) * busy,
+            point_cost(stage, target.native_math) * busy,
             uses,
             (*stage.along, stage.result.rank) if scatters else (),
             stage.loop,
-            stage.where if stage.loop and stage.loop[0] >= stage.result.rank else (),
-            product(*products[stage]) if stage in products else None,
+            (*stage.where, *live_turns(stage, producers))
+            if stage.loop and stage.loop[0] >= stage.result.rank
+            else (),
+            product(stage, *products[stage]) if stage in products else None,
+            any(stage is last for last, _ in finishes.values()),
         )
 
     return tuple(one(*member) for member in members.items())
+
+
+def _finishes(
+    products: Mapping[Stage, tuple[Roles, MatrixUnit]],
+    stages: Collection[Stage],
+    local: Collection[Tensor],
+) -> Iterator[tuple[Stage, tuple[Stage, Finish]]]:
+    """Each product whose unit does the work of the one map that reads it."""
+    for stage, following in itertools.pairwise(stages):
+        if stage in products and stage.result in local and following.extents == stage.result.shape:
+            alone = sum(stage.result in each.operands for each in stages) == 1
+            if alone and (finish := finish_of(following, stage.write, *products[stage])):
+                yield stage, (following, finish)
 
 
 def sketch_kernel(kernel: Graph, target: Target) -> Sketches:

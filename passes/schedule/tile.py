@@ -12,10 +12,11 @@ from npucc.dialects.reader import Unit
 from npucc.dialects.stage import Computation, Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Space, Tensor, dense_strides
 from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp, in_loops
+from npucc.passes.analysis.softmax import live_turns
 from npucc.passes.base import UnitPass
 from npucc.passes.levels import KERNELS
 from npucc.passes.schedule import pieces
-from npucc.passes.schedule.states import with_states
+from npucc.passes.schedule.states import States
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,11 @@ class _Tiler:
 
     def _alone(self, stage: Stage, outer: list[int], one_turn: bool = False) -> Sequence[Statement]:
         """A stage with loops of its own, inside those over `outer`."""
-        starts, updates = self._parts(stage, _goes_in_turns(stage), one_turn)
-        rank, starts = stage.result.rank, [replace(each, loop=stage.loop) for each in starts]
+        starts, updates, rank = [], [stage], stage.result.rank
+        if _goes_in_turns(stage):
+            (states := States()).add(stage, len(self.grid))
+            starts, updates = [replace(s, loop=stage.loop) for s in states.starts], states.updates
+        self._allocate(updates, one_turn)
         if len(updates) > 1:
             serial = list(range(rank, len(stage.extents)))
             turn = self._each(updates, outer + serial)
@@ -89,40 +93,36 @@ class _Tiler:
         return [statement for stage in stages for statement in self._statements(stage, outer)]
 
     def _shared_loop(self, stages: Sequence[Stage]) -> Iterator[Statement]:
+        """The reductions over the loop's axis come last in each turn."""
         body: list[Statement] = []
-        skips: list[set[Index]] = []
+        states, live = States(), list[set[Index]]()
         for stage in stages:
-            position, rank = stage.loop[0], stage.result.rank
+            if stage.loop[0] >= stage.result.rank:
+                states.add(stage, len(self.grid))
+                live.append(self._live_turns(stage))
+                continue
             readers = self.graph.consumers[stage.result]
             lasts = stage.result in self.graph.outputs or not {*readers} <= {*stages}
-            if position < rank:
-                body += self._alone(stage, [position], one_turn=not lasts)
-                skips += [set()] * lasts
-                continue
-            starts, updates = self._parts(stage, in_turns=True)
-            yield from self._each(starts, [])
-            body += self._each(updates, [position])
-            skips.append(self._idle_turns(stage))
-        where = sorted(set.intersection(*skips), key=str) if skips else ()
+            body += self._alone(stage, [stage.loop[0]], one_turn=not lasts)
+            live += [set()] * lasts
+        self._allocate(states.updates)
+        yield from self._each(states.starts, [])
+        body += (each for s in states.updates for each in self._statements(s, s.loop[:1]))
         (turns,) = _counts(stages[0], stages[0].loop[:1])
-        yield Loop(turns, tuple(body), tuple(where))
+        yield Loop(turns, tuple(body), tuple(sorted(set.intersection(*live), key=str)))
 
-    def _idle_turns(self, stage: Stage) -> set[Index]:
-        """Bounds on the turns in which any point of a reduction's tile takes part."""
-        op, turn = self._op(stage, stage.loop[:1]), len(self.grid)
-        own = range(op.depth, op.depth + len(op.extents))
-        best = (at_best(condition, own) for condition in op.where)
-        return {*conditions(c for c in best if c is not None and is_bound(c, turn))}
+    def _live_turns(self, stage: Stage) -> set[Index]:
+        """Bounds on the turns that change any element of a reduction's tile."""
+        where = (*stage.where, *live_turns(stage, self.graph.producers))
+        points = self._points(stage, stage.loop[:1])
+        own = {n for point in points for n in point.axes if n > len(self.grid)}
+        best = (at_best(each.substitute(dict(enumerate(points))), own) for each in where)
+        return {*conditions(c for c in best if c is not None and is_bound(c, len(self.grid)))}
 
-    def _parts(
-        self, stage: Stage, in_turns: bool, one_turn: bool = False
-    ) -> tuple[list[Stage], list[Stage]]:
-        """The maps that start a reduction which goes in turns, and what each turn then does."""
-        starts, updates = with_states(stage) if in_turns else ([], [stage])
-        for each in updates:
-            if each.result not in self.windows:
-                self.windows[each.result] = self._window(each, one_turn)
-        return starts, updates
+    def _allocate(self, stages: Sequence[Stage], one_turn: bool = False) -> None:
+        for stage in stages:
+            if stage.result not in self.windows:
+                self.windows[stage.result] = self._window(stage, one_turn)
 
     def _window(self, stage: Stage, one_turn: bool) -> _Window:
         tensor, tiles = stage.result, axes_of(self.grid)
@@ -164,16 +164,18 @@ class _Tiler:
             return pieces.accumulating(self._op(start, outer), op, counts)
         return in_loops(counts, op)
 
-    def _op(self, stage: Stage, looped: Sequence[int]) -> TileOp:
-        sizes, counts = _cut(stage)
-        outer, rank = [*range(len(self.grid)), *looped], stage.result.rank
-        single = stage.loop[:1] if stage.loop[1:] == (1,) else ()
-        kept = [position for position in range(len(sizes)) if position not in single]
+    def _points(self, stage: Stage, looped: Sequence[int]) -> list[Index]:
+        """Each of the stage's axes, in terms of the grid's, those loops' and an op's own."""
+        (sizes, counts), outer, kept = _cut(stage), [*range(len(self.grid)), *looped], _own(stage)
         own = dict(zip(kept, axes_of([sizes[position] for position in kept], len(outer))))
-        points = [
+        return [
             own.get(n, ZERO) + size * (axis(outer.index(n), counts[n]) if n in outer else ZERO)
             for n, size in enumerate(sizes)
         ]
+
+    def _op(self, stage: Stage, looped: Sequence[int]) -> TileOp:
+        sizes, kept, points = _cut(stage)[0], _own(stage), self._points(stage, looped)
+        outer, rank = [*range(len(self.grid)), *looped], stage.result.rank
         ragged = [stage.extents[position] - 1 - points[position] for position in outer]
         moved = stage.substitute(dict(enumerate(points))).map_accesses(self._buffered)
         write = self._buffered(Access(stage.result, tuple(points[:rank])))
@@ -190,6 +192,11 @@ class _Tiler:
         if stage.kind is Kind.MAP:  # one that updates a state has its turns as reduced axes
             common["reduced"] = ()
         return TileOp(at=write.indices, depth=len(outer), **common)
+
+
+def _own(stage: Stage) -> list[int]:
+    """The axes that its op has: not that of a shared loop which takes one element a turn."""
+    return [position for position in range(len(stage.extents)) if stage.loop != (position, 1)]
 
 
 def _goes_in_turns(stage: Stage) -> bool:

@@ -59,7 +59,7 @@ def shared_loops(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("target", TARGETS[:1])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", CAUSAL | OTHERS)
 def test_attention_streams(name, target, shared_loops):
     function, args = (CAUSAL | OTHERS)[name], (noise(1, 2, 150, 16), *noise(2, 1, 2, 700, 16))

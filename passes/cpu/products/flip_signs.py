@@ -12,9 +12,9 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor, dense_strides
 from npucc.passes.analysis.roles import Roles, roles_of, unit_of, with_operand
 from npucc.passes.base import GraphPass
-from npucc.passes.cpu.products.copy_operands import dense_copy, edges_of
 from npucc.passes.cpu.products.instructions import OTHER_SIGN
 from npucc.passes.graph.inline_maps import InlineMaps
+from npucc.passes.graph.operand_copies import dense_copy, edges_of
 
 
 @dataclass(frozen=True)

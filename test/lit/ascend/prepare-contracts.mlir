@@ -1,12 +1,14 @@
-// RUN: npucc-opt %s --prepare-contracts | FileCheck %s
+// RUN: npucc-opt %s --prepare-contracts=target=ascend910b | FileCheck %s
 
-// The windows of the input become a matrix. The weights are one already.
+// The input becomes channels-last, and is read at a shift for each tap. The weights follow suit.
 // CHECK-LABEL: func.func @convolution
-// CHECK: %[[COLUMNS:.*]] = "npu.map"
-// CHECK: -> tensor<4x3x30xf32
+// CHECK: %[[IMAGE:.*]] = "npu.map"
+// CHECK: -> tensor<32x4xf32
+// CHECK: %[[FILTERS:.*]] = "npu.map"
+// CHECK: -> tensor<8x3x4xf32
 // CHECK: "npu.contract"
-// CHECK-NEXT: "npu.read"(%[[COLUMNS]])
-// CHECK-NEXT: "npu.read"(%arg1)
+// CHECK-NEXT: "npu.read"(%[[IMAGE]]) {{.*}}d1 + d3, d2
+// CHECK-NEXT: "npu.read"(%[[FILTERS]])
 func.func @convolution(%x: tensor<4x32xf32>, %w: tensor<8x4x3xf32>) -> tensor<8x30xf32> {
   %y = "npu.contract"() ({
     %a = "npu.read"(%x) {at = affine_map<(d0, d1, d2, d3) -> (d2, d1 + d3)>} : (tensor<4x32xf32>) -> f32

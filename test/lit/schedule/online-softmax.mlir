@@ -12,8 +12,8 @@
 // CHECK: combiner = "max", loop = [1, 1]
 // CHECK: "npu.contract"
 // CHECK: loop = [2, 1]
-// CHECK: combiner = "scaled_sum", loop = [1, 1]{{.*}}where
-// CHECK: combiner = "scaled_sum", loop = [2, 1]{{.*}}where
+// CHECK: combiner = "scaled_sum", loop = [1, 1]
+// CHECK: combiner = "scaled_sum", loop = [2, 1]
 
 // No buffer holds a whole row, and the loop stops at the diagonal.
 // TILE-NOT: "scratch"{{.*}}x2048xf32

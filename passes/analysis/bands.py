@@ -1,0 +1,61 @@
+"""How a side of a product with several axes, such as an image's rows and columns, becomes one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from npucc.dialects.hardware import MatrixUnit
+from npucc.dialects.index import ZERO
+from npucc.passes.analysis.roles import Roles
+
+_WASTE = 1.35  # the rows that one copy may move for each that is wanted
+
+
+@dataclass(frozen=True)
+class Side:
+    """The rows or columns of the unit's matrix that a step along each of `axes` moves by."""
+
+    axes: tuple[int, ...]
+    pitches: tuple[int, ...]
+    granule: int
+    banded: tuple[int, ...]
+    """The axes on which each step needs a copy of its own."""
+
+    @staticmethod
+    def rows(roles: Roles, unit: MatrixUnit, extents: Sequence[int] | dict[int, int]) -> Side:
+        """If the gaps between its bands are small, one copy takes them all, gaps included."""
+        address, axes = roles.left.address, roles.rows
+        steps = [(address.stride(position) or ZERO).constant or 0 for position in axes]
+        upright = roles.depth and address.stride(roles.depth[-1]) == 1
+        return _side(axes, extents, unit, steps if upright else None, unit.m)
+
+    @staticmethod
+    def columns(roles: Roles, unit: MatrixUnit, extents: Sequence[int] | dict[int, int]) -> Side:
+        return _side(roles.columns, extents, unit, None, unit.n)
+
+    def length(self, tile: Sequence[int] | dict[int, int]) -> int:
+        """Padded to whole instructions."""
+        last = sum([(tile[axis] - 1) * pitch for axis, pitch in zip(self.axes, self.pitches)])
+        return (last // self.granule + 1) * self.granule
+
+
+def _side(
+    axes: Sequence[int],
+    extents: Sequence[int] | dict[int, int],
+    unit: MatrixUnit,
+    steps: Sequence[int] | None,
+    granule: int,
+) -> Side:
+    """Without `steps`, each band must start on a whole instruction."""
+    granule = max(granule, unit.k) if unit.flat else granule
+    pitches, banded = [1] * len(axes), list[int]()
+    for level in reversed(range(len(axes) - 1)):
+        span = extents[axes[level + 1]] * pitches[level + 1]
+        pitch, rest = divmod(steps[level], steps[-1]) if steps and steps[-1] else (0, 0)
+        if unit.flat and not banded and not rest and span <= pitch <= span * _WASTE:
+            pitches[level] = pitch
+        else:
+            pitches[level] = span if steps else -(-span // granule) * granule
+            banded.append(axes[level])
+    return Side(tuple(axes), tuple(pitches), granule, tuple(banded) if unit.flat else ())

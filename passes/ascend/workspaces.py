@@ -1,0 +1,116 @@
+"""Moves what passes between the cube and the vector cores into global memory, their only link."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import conditions
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind
+from npucc.dialects.tensor import Access, Space, Tensor
+from npucc.dialects.tile import (
+    EnclosingLoops,
+    Statement,
+    TileKernel,
+    TileOp,
+    ops_with_paths,
+    replace_ops,
+)
+from npucc.passes.ascend.bounds import loop_extents, own_extents
+from npucc.passes.ascend.boxes import Box, box_of, load_of, points
+from npucc.passes.ascend.tile_ops import is_on_cube, ragged_edges
+
+
+def with_workspaces(kernel: TileKernel) -> TileKernel:
+    cube = [op for op in kernel.ops if is_on_cube(op)]
+    vector = [op for op in kernel.ops if not is_on_cube(op)]
+    crossing = (t for op in cube for t in (*op.operands, op.result) if t.space is Space.SCRATCH)
+    far = {t: replace(t, space=Space.GLOBAL, dtype=_narrowest(t, kernel)) for t in crossing}
+    # What vector ops both write and read stays near them too.
+    kept = far.keys() & {op.result for op in vector} & {t for op in vector for t in op.operands}
+
+    def moved(op: TileOp) -> Iterator[TileOp]:
+        def placed(access: Access) -> Access:
+            stays = access.tensor not in far or (access.tensor in kept and not is_on_cube(op))
+            return access if stays else replace(access, tensor=far[access.tensor])
+
+        yield replace(op.map_accesses(placed), result=placed(op.write).tensor)
+        if op.result in kept:
+            copy = replace(
+                op, kind=Kind.MAP, reduced=(), along=(), resume=False, where=ragged_edges(op)
+            )
+            yield replace(copy, result=far[op.result], values=(scalar.load(op.write),))
+
+    arguments = (*kernel.arguments, *far.values())
+    wider = replace(kernel, arguments=arguments, workspaces=len(far))
+    return wider.with_body(replace_ops(kernel.body, moved))
+
+
+def with_early_loads(
+    body: Sequence[Statement], workspaces: Collection[Tensor], depth: int
+) -> tuple[Statement, ...]:
+    """Load all that a vector core takes from a workspace before its strips, and not in each.
+
+    The cube may fill it again as soon as the last load is over.
+    """
+    reads: dict[Tensor, list[tuple[Box, TileOp] | None]] = defaultdict(list)
+    for op, path in ops_with_paths(body):
+        for access in (each for each in op.reads if each.tensor in workspaces):
+            reads[access.tensor].append(_early_load(op, access, path, depth))
+    boxes = {
+        tensor: first
+        for tensor, (first, *others) in reads.items()
+        if first and all(x and (x[0], x[1].where) == (first[0], first[1].where) for x in others)
+    }
+
+    def near(access: Access) -> Access:
+        if access.tensor not in boxes:
+            return access
+        box, load = boxes[access.tensor]
+        return replace(access, tensor=load.result, indices=box.place_of(access))
+
+    loads = (load for _, load in boxes.values())
+    return (*loads, *replace_ops(body, lambda op: [op.map_accesses(near)]))
+
+
+def _early_load(
+    op: TileOp, access: Access, path: EnclosingLoops, depth: int
+) -> tuple[Box, TileOp] | None:
+    """The box that a read reaches in all its loops, and a load of what the cube wrote of that."""
+    extents = (loop_extents(path, depth) or {}) | own_extents(op)
+    box = box_of(access, extents, points(access, extents))
+    if box is None or max(box.axes, default=-1) >= depth or access.lookups:
+        return None
+    load = load_of(box, depth)
+    shifts = zip(access.indices, load.reads[0].indices)
+    ends = [(c + at, new) for at, new in shifts for c in op.where if at.axes & c.axes & {*extents}]
+    edges = (end - new for end, new in ends if end.axes.isdisjoint(extents))
+    outer = (condition for condition in op.where if condition.axes.isdisjoint(extents))
+    return box, replace(load, where=conditions((*load.where, *edges, *outer)))
+
+
+def _narrowest(tensor: Tensor, kernel: TileKernel) -> DType:
+    """Sums that every reader first rounds are rounded by the cube, which halves its stores."""
+    if not all(is_on_cube(op) for op in kernel.ops if op.result is tensor):
+        return tensor.dtype
+
+    def is_read(node: Scalar) -> bool:
+        return node.op == "read" and node.detail.tensor is tensor
+
+    readers = [op for op in kernel.ops if tensor in op.operands]
+    users = (node for op in readers for node in op.nodes if any(map(is_read, node.args)))
+    dtypes = {node.detail if node.op == "narrow" else tensor.dtype for node in users}
+    dtypes |= {
+        op.result.dtype if op.kind is Kind.MAP else tensor.dtype
+        for op in readers
+        if any(map(is_read, op.values))
+    }
+    return (
+        dtypes.pop()
+        if dtypes in ({DType.F16}, {DType.BF16}) and tensor.dtype.is_float
+        else tensor.dtype
+    )

@@ -1,0 +1,106 @@
+"""Products on the cube: what fuses with them, and what they keep out of global memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from programs import assert_close, checked, compiled, noise
+
+from npucc.tools.profiling import profile
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def half(*shape):
+    return noise(*shape, dtype=torch.float16) / 4
+
+
+def core_types(program):
+    return [
+        program.plan.kernels[each.kernel].properties["core_type"] for each in program.plan.launches
+    ]
+
+
+def written(program, *args):
+    return [each.measurement.bytes_written for each in profile(program, args).launches]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_bias_relu_and_narrowing_stay_on_the_cube(dtype):
+    w, b = (noise(300, 700) / 16).to(dtype), noise(300, dtype=dtype)
+    x = noise(150, 700, dtype=dtype)
+    program = compiled(lambda x: F.linear(x, w, b).relu(), x)
+    assert core_types(program) == ["cube"]
+    assert_close(program(x), lambda x: F.linear(x, w.to(x.dtype), b.to(x.dtype)).relu(), (x,))
+
+
+EPILOGUES = {
+    "gelu": lambda x, w, r: F.gelu(F.linear(x, w, r[0])),
+    "residual": lambda x, w, r: F.linear(x, w) + r,
+    "two products": lambda x, w, r: F.silu(F.linear(x, w)) * F.linear(x.flip(0).flip(0), w),
+    "both results": lambda x, w, r: (y := F.linear(x, w), y.tanh() * r),
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_an_epilogue_shares_the_kernel_of_its_product(name):
+    program, _ = checked(EPILOGUES[name], half(1001, 90), half(530, 90), half(1001, 530))
+    assert core_types(program) == ["mix"]
+
+
+@pytest.mark.parametrize(("causal", "heads", "tokens"), [(True, 2, 700), (False, 30, 100)])
+def test_attention_is_one_kernel_with_a_small_workspace(causal, heads, tokens):
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    program, _ = checked(attend, *half(3, 1, heads, tokens, 40))
+    (kernel,) = program.plan.kernels
+    assert kernel.properties["core_type"] == "mix"
+    assert sum(kernel.properties["workspaces"]) <= 24 * 256 * 1024
+
+
+def test_causal_attention_does_about_half_the_work():
+    def multiply_adds(causal):
+        args = tuple(half(3, 1, 4, 2048, 64))
+        program = compiled(
+            lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=causal), *args
+        )
+        return profile(program, args).launches[0].measurement.multiply_adds
+
+    assert multiply_adds(True) < 0.65 * multiply_adds(False)
+
+
+def test_a_softmax_too_long_to_share_a_kernel_with_its_product_is_left_apart():
+    program, _ = checked(lambda q, k: (q @ k.mT).softmax(-1), noise(20, 16), noise(9000, 16))
+    assert "mix" not in core_types(program)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize(("taps", "stride", "dilation"), [(3, 1, 1), (3, 2, 1), (5, 3, 2)])
+def test_a_convolution_writes_no_windows_to_memory(taps, stride, dilation, layout):
+    def convolve(x, w):
+        return F.conv2d(x, w, None, stride, taps // 2, dilation)
+
+    x, w = half(2, 32, 19, 22).to(memory_format=layout), half(24, 32, taps, taps) / 4
+    program, _ = checked(convolve, x, w)
+    copies = [n for n, kind in zip(written(program, x, w), core_types(program)) if kind == "vector"]
+    assert sum(copies) < 1.6 * x.nbytes + w.nbytes
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16])
+def test_few_rows_read_the_weights_once(rows):
+    args = half(rows, 1024), half(3072, 1024)
+    launches = profile(compiled(F.linear, *args), args).launches
+    assert sum(each.measurement.bytes_read for each in launches) < 1.2 * args[1].nbytes
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_cube_multiplies_int8_exactly(transposed):
+    a = torch.randint(-128, 128, (70, 1300), dtype=torch.int8)
+    b = torch.randint(-128, 128, (1300, 45), dtype=torch.int8)
+    b = b.T.contiguous().T if transposed else b
+    program = compiled(torch._int_mm, a, b)
+    assert core_types(program) == ["cube"]
+    assert torch.equal(program(a, b), a.int() @ b.int())
