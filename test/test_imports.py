@@ -26,9 +26,7 @@ ORDER = """
     __main__ cli tools npu backend dynamo aot compiler capture program ops tensors
     torch_internals
 """.split()  # noqa: SIM905
-# These are free of torch's private API.
-PUBLIC_TORCH_ONLY = ["backend.py", "dynamo", "tensors"]
-PRIVATE = re.compile(r"(?<!self)(?<!aten)\._[a-zA-Z]")
+PRIVATE = re.compile(r"(?<!self)(?<!cls)(?<!aten)\._(?!fields\b)[a-zA-Z]")
 
 
 def imports(path):
@@ -71,13 +69,16 @@ def test_the_parts_of_the_package_import_only_what_lies_below_them():
     assert not strays
 
 
-@pytest.mark.parametrize("entry", PUBLIC_TORCH_ONLY)
+@pytest.mark.parametrize("entry", ORDER[:-1])
 def test_torchs_private_api_stays_in_one_folder(entry):
     strays = []
-    for path in sources(ROOT / "npucc" / entry):
+    (found,) = (ROOT / "npucc").glob(entry if (ROOT / "npucc" / entry).is_dir() else f"{entry}.py")
+    for path in sources(found):
         tree = ast.parse(path.read_text(encoding="utf-8"))
         names = [name for name in imports(path) if name.startswith("torch.")]
-        names += [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+        own = {node.attr for node in attributes if ast.unparse(node.value) == "self"}
+        names += [ast.unparse(node) for node in attributes if node.attr not in own]
         strays += [f"{path.name}: {name}" for name in names if PRIVATE.search(name)]
     assert not strays
 

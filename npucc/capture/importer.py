@@ -29,6 +29,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.passes.lowering.torch_to_npu import NAMES, SIZE_OP, TYPE, TYPES, VALUE
 from npucc.runtime.errors import UnsupportedError
+from npucc.tensors.overlap import may_repeat
 from npucc.torch_internals.schemas import result_count
 from npucc.torch_internals.size_expressions import has_dynamic_layout, symbolic_sqrt
 
@@ -111,12 +112,7 @@ def _overlaps(tensor: torch.Tensor, sizes: SizeTable) -> bool:
     """Whether two elements may share an address, so that a kernel cannot write the tensor."""
     steps = [sizes.stride(step).hint for step in tensor.stride()]
     extents = [sizes.index(extent).hint for extent in tensor.shape]
-    span = 1
-    for step, extent in sorted(zip(steps, extents)):
-        if extent > 1 and step < span:
-            return True
-        span += step * max(extent - 1, 0)
-    return False
+    return may_repeat(extents, steps)
 
 
 class _Importer(GraphNodeImporter):

@@ -15,8 +15,10 @@ from npucc.dynamo.fallback import eager_when, hidden_state, report_failure, repo
 from npucc.dynamo.single_ops import OpByOp
 from npucc.dynamo.tracing import OverlappingInputs, compile_module
 from npucc.dynamo.unused import keep_unused_effects
-from npucc.tensors.overlap import writes_overlap
+from npucc.tensors.overlap import may_repeat, writes_overlap
+from npucc.torch_internals.aot_autograd import dense_gradients
 from npucc.torch_internals.dynamo import guard_on_dual_level, with_flat_inputs
+from npucc.torch_internals.size_expressions import has_dynamic_layout
 from npucc.torch_internals.tensor_kinds import in_dual_level, was_written
 
 Function = Callable[..., Any]
@@ -85,7 +87,8 @@ def _compile(
         return op_by_op
     check_aliases = custom_ops.may_hide_a_write(source.graph)
     try:
-        traced = compile_module(flat, inputs, target, fallback, check_aliases)
+        with dense_gradients() if _has_repeated_elements(source) else nullcontext():
+            traced = compile_module(flat, inputs, target, fallback, check_aliases)
     except OverlappingInputs:
         return op_by_op
     except Exception as error:
@@ -101,6 +104,17 @@ def _compile(
     if in_dual_level():
         function = eager_when(_first_hidden_state, function, flat, fallback)
     return function
+
+
+def _has_repeated_elements(module: GraphModule) -> bool:
+    """Whether a gradient, if laid out like its tensor, could lose values: as for an `unfold`."""
+    ends = [*module.graph.find_nodes(op="placeholder"), *module.graph.output_node().all_input_nodes]
+    tensors = (x for x in examples.tensors(ends) if x.requires_grad and x.layout == torch.strided)
+    return any(
+        may_repeat(x.shape, x.stride())
+        for x in tensors
+        if not (x.is_nested or has_dynamic_layout(x))
+    )
 
 
 def _unless_overlapping(compiled: Function, op_by_op: Function, written: frozenset) -> Function:

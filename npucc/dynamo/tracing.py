@@ -21,6 +21,7 @@ from npucc.dynamo import custom_ops
 from npucc.dynamo.backward import compile_backward
 from npucc.dynamo.host import compile_graph
 from npucc.dynamo.saved import copy_overwritten
+from npucc.dynamo.writes import view_inputs_directly
 from npucc.tensors.overlap import writes_overlap
 from npucc.torch_internals.aot_autograd import Effects, mark_dynamic, trace
 from npucc.torch_internals.dispatcher import is_autocast_on, without_modes
@@ -71,6 +72,8 @@ def compile_module(
             if writes_overlap(inputs, written):
                 raise OverlappingInputs
         _add_guards(graph.graph)
+        if is_plain:
+            view_inputs_directly(graph.graph, effects.aliases)
         if check_aliases:
             custom_ops.check_results(graph.graph)
         function = compile_graph(graph, target, fallback, in_place)

@@ -1,7 +1,11 @@
 """Hand a graph's writes to its inputs over to the kernels of its last region."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from npucc.capture import nodes
 from npucc.capture.support import obstacle
@@ -34,6 +38,34 @@ def move_writes_last(graph: Graph, target: Target) -> set[Node]:
         graph.output_node().prepend(write)
         write.update_arg(1, value)
     return set(values.values())
+
+
+def view_inputs_directly(graph: Graph, aliases: Sequence[int]) -> None:
+    """Have these results look at a written input, and not at a whole tensor of its new values."""
+    writes = (node for node in graph.nodes if is_write(node) and not is_rebinding(node))
+    inputs = {
+        write.args[1]: nodes.parent(write) for write in writes if _lies_alike(*write.args[:2])
+    }
+    results: list[Any] = list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+    def moved(node: Node) -> Node:
+        if node in inputs or not nodes.is_view(node):
+            return inputs.get(node, node)
+        if (parent := moved(nodes.parent(node))) is nodes.parent(node):
+            return node
+        view = graph.node_copy(node)
+        view.update_arg(0, parent)
+        return view
+
+    with graph.inserting_before(graph.output_node()):
+        for position in aliases if inputs else ():
+            results[position] = moved(results[position])
+    graph.output_node().args = (tuple(results),)
+
+
+def _lies_alike(*pair: Any) -> bool:
+    old, new = ((*x.shape, *x.stride()) for x in map(nodes.value, pair))
+    return len(old) == len(new) and statically_known_true(sym_eq(old, new))
 
 
 def are_the_only_ways_in(written: list[Node], operands: list[Node]) -> bool:

@@ -27,6 +27,16 @@ def writes_overlap(inputs: Sequence[Any], written: Container[int]) -> bool:
     return False
 
 
+def may_repeat(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether two elements may share an address."""
+    reach = 1
+    for step, extent in sorted(zip(strides, shape)):
+        if extent > 1 and step < reach:
+            return True
+        reach += step * max(extent - 1, 0)
+    return False
+
+
 def span(x: torch.Tensor) -> int:
     """The bytes from the start of the tensor's first element to the end of its last."""
     if x.is_contiguous():  # as every empty tensor is

@@ -154,6 +154,7 @@ def profile(
 
 def _medians(program: Program, memory: CallMemory, progress: Progress) -> list[Measurement]:
     def run(launches: Any) -> list[Measurement]:
+        memory.rewind()
         sizes, measure = memory.layout.sizes, program.executor.measure
         return [measure(launch.kernel, memory.buffers(launch), sizes) for launch in launches]
 

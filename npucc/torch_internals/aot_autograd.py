@@ -26,6 +26,7 @@ with relying_on("AOTAutograd"):
 
 __all__ = [
     "Effects",
+    "dense_gradients",
     "is_gradient",
     "mark_dynamic",
     "trace",
@@ -41,6 +42,7 @@ class Effects:
 
     input_count: int
     written: frozenset[int]
+    aliases: tuple[int, ...]  # results that are made anew as views of inputs
     dynamic_dims: dict[int, set[int]]  # by the position of the result
     needs_wrappers: bool  # if not, they only mark those dims, and cost microseconds a call
 
@@ -95,6 +97,11 @@ def trace(
     return (lambda *arguments: function(list(arguments))) if takes_a_list(module) else function
 
 
+def dense_gradients() -> contextlib.AbstractContextManager[None]:
+    """Have `trace` take gradients that are dense, and not copy them to their results' strides."""
+    return config.patch(guess_tangent_strides_as_outputs=False)
+
+
 def _metadata() -> Any:
     return TracingContext.get().fw_metadata
 
@@ -115,7 +122,10 @@ def _effects(training: bool) -> Effects:
         or found.grad_enabled_mutation is not None
     )
     dynamic_dims = {n: x.dynamic_dims for n, x in enumerate(outputs) if x.dynamic_dims}
-    return Effects(len(inputs), frozenset(written), dynamic_dims, needs_wrappers)
+    first = len(found.tokens) + len(found.mutated_inp_runtime_indices)
+    of_inputs = (OutputType.alias_of_input, OutputType.is_input)
+    aliases = tuple(n for n, x in enumerate(outputs, first) if x.output_type in of_inputs)
+    return Effects(len(inputs), frozenset(written), aliases, dynamic_dims, needs_wrappers)
 
 
 @contextlib.contextmanager

@@ -11,15 +11,25 @@ from aot.stored.make import Products, ramp
 
 import npucc
 from npucc.cli.main import main
+from npucc.runtime import container
 from npucc.runtime.artifact import Artifact
-from npucc.runtime.errors import IncompatibleHostError, InputError, KernelError
+from npucc.runtime.container import FORMAT_VERSION
+from npucc.runtime.errors import (
+    ArtifactVersionError,
+    IncompatibleHostError,
+    InputError,
+    KernelError,
+)
 
 STORED = Path(__file__).parent / "stored"
 ON_X86 = platform.machine() == "x86_64"
 needs_x86 = pytest.mark.skipif(not ON_X86, reason="the stored code is for x86-64-v2")
-CPU, ASCEND = (STORED / f"format-1-products-{name}.npu" for name in ("cpu", "ascend"))
+VERSIONS = range(1, FORMAT_VERSION + 1)
+CPU, ASCEND = (
+    [STORED / f"format-{n}-products-{name}.npu" for n in VERSIONS] for name in ("cpu", "ascend")
+)
 products = pytest.mark.parametrize(
-    "path", [pytest.param(CPU, marks=needs_x86, id="cpu"), pytest.param(ASCEND, id="ascend")]
+    "path", [*(pytest.param(path, marks=needs_x86) for path in CPU), *ASCEND], ids=lambda x: x.stem
 )
 
 
@@ -32,8 +42,9 @@ def printed_json(capsys, *command):
     return json.loads(capsys.readouterr().out)
 
 
-def test_keywords_nested_results_and_buffers():
-    path = STORED / "format-1.npu"
+@pytest.mark.parametrize("version", VERSIONS)
+def test_keywords_nested_results_and_buffers(version):
+    path = STORED / f"format-{version}.npu"
     assert Artifact.read(path).plan.sizes[0].range == "1..64"
     if not ON_X86:
         with pytest.raises(IncompatibleHostError):
@@ -69,7 +80,7 @@ def test_products_refuse_bad_sizes_and_indices(path):
     np.testing.assert_array_equal(program.buffers["total"], ramp(20))
 
 
-@pytest.mark.parametrize("path", [CPU, ASCEND], ids=["cpu", "ascend"])
+@pytest.mark.parametrize("path", [*CPU, *ASCEND], ids=lambda x: x.stem)
 def test_products_are_inspected(path, capsys):
     facts = printed_json(capsys, "inspect", path)
     assert [each["name"] for each in facts["inputs"]] == ["x", "ids", "total"]
@@ -79,8 +90,9 @@ def test_products_are_inspected(path, capsys):
     assert "x: float32[s0, 24]" in capsys.readouterr().out
 
 
-def test_the_ascend_one_has_the_hivm_of_cube_and_vector_kernels(tmp_path):
-    assert main(["inspect", str(ASCEND), "--hivm", str(tmp_path)]) == 0
+@pytest.mark.parametrize("path", ASCEND, ids=lambda x: x.stem)
+def test_the_ascend_one_has_the_hivm_of_cube_and_vector_kernels(path, tmp_path):
+    assert main(["inspect", str(path), "--hivm", str(tmp_path)]) == 0
     sources = [file.read_text() for file in tmp_path.iterdir()]
     assert {"mmadL1" in source for source in sources} == {True, False}
 
@@ -101,3 +113,12 @@ def test_products_are_checked(path):
     assert npucc.check(npucc.load(path), model, arguments(5)).passed
     model.bias.data[3] += 0.5
     assert not npucc.check(npucc.load(path), model, arguments(5)).passed
+
+
+def test_a_field_from_a_later_release_asks_for_an_upgrade(tmp_path):
+    _, entries = container.read(ASCEND[-1])
+    manifest = json.dumps(json.loads(entries["manifest"].tobytes()) | {"novelty": 1}).encode()
+    kept = {name: data for name, data in entries.items() if not name.startswith("padding/")}
+    container.write(tmp_path / "later.npu", kept | {"manifest": manifest})
+    with pytest.raises(ArtifactVersionError, match="'novelty'.*upgrade npucc"):
+        npucc.load(tmp_path / "later.npu")

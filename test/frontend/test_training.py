@@ -65,3 +65,21 @@ def train_as_one_of_two(rank, rendezvous):
 
 def test_distributed_data_parallel(tmp_path):
     torch.multiprocessing.spawn(train_as_one_of_two, (str(tmp_path / "rendezvous"),), nprocs=2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x * 2).select(0, 1).unfold(0, 3, 1),
+        lambda x: (x * 2).as_strided((4, 3), (2, 1), 1),
+        lambda x: (x * 2)[:, None].expand(2, 3, 5).unfold(2, 2, 1),
+    ],
+    ids=["unfold", "as_strided", "expand"],
+)
+def test_the_gradient_of_a_result_whose_elements_share_memory(function):
+    gradients = []
+    for run in (function, torch.compile(function, backend="npucc")):
+        result = run(x := torch.ones(2, 5, requires_grad=True))
+        result.backward(torch.arange(float(result.numel())).view(result.shape))
+        gradients.append(x.grad)
+    torch.testing.assert_close(*gradients)

@@ -1,12 +1,14 @@
 """Writes to inputs and buffers happen in place, cost what they write, and are all or nothing."""
 
 import signal
+import warnings
 
 import pytest
 import torch
 
 import npucc
-from npucc.runtime.errors import KernelError
+from npucc.dynamo import regions
+from npucc.runtime.errors import InputError, KernelError
 from npucc.runtime.simulator.executor import Simulator
 from npucc.tools.profiling import profile
 
@@ -187,3 +189,32 @@ def test_autograd_sees_a_write():
     torch.compile(lambda x: x.add_(1).sum(), backend="npucc")(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_returning_the_input_or_a_view_of_it_copies_nothing(monkeypatch):
+    def function(x, y, at, v):
+        return x.index_copy_(1, at, v), x[:, 2:5]
+
+    plans, build = [], regions.executor_for
+    monkeypatch.setattr(
+        regions, "executor_for", lambda plan, _: plans.append(plan) or build(plan, {})
+    )
+    assert_as_eager(compiled := torch.compile(function, backend="npucc"), function)
+    ours = arguments()
+    assert compiled(*ours)[1].data_ptr() == ours[0][:, 2:5].data_ptr()
+    program = npucc.compile(lambda *args: function(*args)[0], tuple(ours))
+    assert program(*ours) is ours[0]
+    assert [plan.outputs for plan in (*plans, program.plan)] == [(0,), (0,)]
+
+
+def test_an_argument_that_is_one_of_the_buffers_is_refused():
+    program = npucc.compile(Cache(3), (at := torch.arange(3), arguments()[3], at))
+    with pytest.raises(InputError, match="writes to keys, which overlaps v"):
+        program(at.numpy(), program.buffers["keys"], at.numpy())
+
+
+def test_a_nested_tensor_is_refused_after_a_good_call():
+    program = npucc.compile(lambda a: a + 1, (x := torch.ones(2, 3),))
+    program(x)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(InputError):
+        program(torch.nested.nested_tensor([x[0], x[0, :2]]))

@@ -34,6 +34,17 @@ func.func @f(%x: tensor<8xi1>) -> tensor<8xi1> {
 
 // -----
 
+// CHECK: only a map or a scatter can be tied
+func.func @f(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %new = "npu.reduce"(%x) ({
+    %0 = arith.constant 1.0 : f32
+    "npu.yield"(%0) : (f32) -> ()
+  }) {combiner = "sum", reduced = [4]} : (tensor<8xf32>) -> tensor<8xf32>
+  return %new : tensor<8xf32>
+}
+
+// -----
+
 // CHECK: must start from what it is tied to
 func.func @f(%x: tensor<8xf32>) -> tensor<8xf32> {
   %new = "npu.scatter"(%x) ({
