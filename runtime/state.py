@@ -104,9 +104,9 @@ def _require_writable(
         arrays.require_dtype(buffer.name, value, buffer.dtype)
     inputs = list(map(arrays.as_numpy, given))
     for name, data in zip(names[len(given) :], state):
-        for other, array in zip(names, inputs):
+        for argument, array in zip(names, inputs):
             if np.may_share_memory(data, array):
-                raise InputError(f"the model writes to {name}, which overlaps {other}")
+                raise InputError(f"the model writes to {name}, which overlaps {argument}")
     for position in mutated:
         name, array = names[position], inputs[position]
         repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides))

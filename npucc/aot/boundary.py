@@ -148,7 +148,7 @@ def plan_results(exported: ExportedProgram) -> list[Result]:
     results: list[Result] = []
     arguments = set()
     for value, spec in itertools.zip_longest(values, signature.output_specs):
-        if spec is not None and spec.kind != OutputKind.USER_OUTPUT:
+        if spec is not None and spec.target is not None:
             is_argument = spec.kind == OutputKind.USER_INPUT_MUTATION
             results.append((value, inputs[is_argument, spec.target]))
             arguments.update([value] * is_argument)

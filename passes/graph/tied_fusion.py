@@ -70,9 +70,8 @@ def on_its_part(update: Stage) -> tuple[Stage, Index | None]:
     if not data:
         values = (update.combiner.combine(initial, value),)
         return Stage(Kind.MAP, part, values, origins=update.origins, tied=update.tied), offset
-    values_and_places = (initial, value, *data.values())
-    fields = {"result": part, "values": values_and_places, "reduced": reduced, "along": tuple(data)}
-    return replace(update, **fields), offset
+    update = replace(update, values=(initial, value, *data.values()), along=tuple(data))
+    return replace(update, result=part, reduced=reduced), offset
 
 
 def with_tied_inputs(kernel: Graph) -> Graph:

@@ -15,7 +15,7 @@ import npucc
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.ascend.device import Device
 from npucc.runtime.errors import DeviceError, KernelError
-from npucc.runtime.plan import Buffer, Kernel, Launch, Plan, Size, Slot
+from npucc.runtime.plan import Buffer, Kernel, Launch, Part, Plan, Size, Slot
 from npucc.runtime.simulator.executor import SimulatedKernel
 
 WEIGHT = np.array([10], np.float32)
@@ -52,7 +52,9 @@ def chip(fake, code, cores, words):
     def floats(address, count=length):
         return fake.memory(address, 4 * count).view(np.float32)
 
-    if code == b"scale":
+    if code == b"negate":
+        np.negative(floats(*pointers, 2), out=floats(*pointers, 2))
+    elif code == b"scale":
         x, weight, y = pointers
         assert cores == 24
         floats(y)[:] = floats(x) * floats(weight, 1)
@@ -216,3 +218,20 @@ def test_no_toolkit(monkeypatch, tmp_path):
     monkeypatch.setattr(ctypes, "CDLL", lambda name: real(tmp_path / name))
     with pytest.raises(DeviceError, match="needs libascendcl.so from Huawei's CANN toolkit"):
         load()
+
+
+def test_a_write_to_a_part_of_an_input_comes_back(fake):
+    plan = replace(
+        PLAN,
+        buffers=(vector("x"), vector("new"), Buffer("part", "float32", (2,), (1,), 8)),
+        outputs=(0,),
+        constants=(),
+        arena=(),
+        parts=(Part(1, 0, 0), Part(2, 0, 32)),
+        kernels=(kernel("negate", "vector", 1, []),),
+        launches=(Launch(0, (2,), (1,), ties=((1, 2),)),),
+    )
+    device, x = Device(plan, {}), np.ones(11, np.float32)
+    device.run(plan.layout((0, 11)), [x.view(np.uint8)] * 2)
+    device.launch(0, [x[:2].view(np.uint8)], (0, 11))
+    assert np.flatnonzero(x == -1).tolist() == [0, 1, 8, 9]

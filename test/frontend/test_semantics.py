@@ -296,7 +296,7 @@ def test_a_dimension_stays_dynamic_after_a_graph_break():
 
 
 def test_a_fault_in_the_compiler_leaves_both_passes_to_eager(monkeypatch):
-    monkeypatch.setattr(host, "compile_captured", lambda *_: {}["lost"])
+    monkeypatch.setattr(host, "compile_region", lambda *_: {}["lost"])
     x = leaf(3)
     with pytest.warns(FallbackWarning, match="KeyError: 'lost'") as caught:
         compile_(lambda x: x.sin() + x.sort().values)(x).sum().backward()

@@ -65,13 +65,13 @@ FAMILIES = {
 @pytest.fixture
 def runs(monkeypatch):
     """The target of each run of compiled code."""
-    runs, compile_captured = [], host.compile_captured
+    runs, compile_region = [], host.compile_region
 
     def recording(captured, target):
-        function = compile_captured(captured, target)
+        function = compile_region(captured, target)
         return lambda *arguments: (runs.append(target.backend), function(*arguments))[1]
 
-    monkeypatch.setattr(host, "compile_captured", recording)
+    monkeypatch.setattr(host, "compile_region", recording)
     single_ops.compiled_op.cache_clear()
     return runs
 
