@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import re
+import weakref
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -46,6 +47,8 @@ class Linker:
     def __init__(self) -> None:
         self._jit = llvm.create_lljit_compiler(use_jit_link=True)
         self._libraries: list[llvm.ResourceTracker] = []
+        # Not `__del__`: in a cycle of garbage, the JIT's own could run first.
+        weakref.finalize(self, _unload, self._libraries, self._jit).atexit = False
 
     def link(self, code: bytes, *symbols: str) -> list[int]:
         """Load an object file and return the addresses of `symbols`."""
@@ -60,6 +63,7 @@ class Linker:
         for handle in (*self._libraries, self._jit):
             handle.detach()
 
-    def __del__(self) -> None:
-        for library in self._libraries:  # they must go before their JIT does
-            library.close()
+
+def _unload(libraries: list[llvm.ResourceTracker], jit: llvm.LLJIT) -> None:
+    for handle in (*libraries, jit):
+        handle.close()
