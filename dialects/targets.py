@@ -48,6 +48,8 @@ class Target:
     """What it takes to start one op on one tile."""
     native_math: frozenset[str] = EXACT_MATH
     refused_dtypes: frozenset[DType] = frozenset()
+    spare_bytes: int = 0
+    """What must be left free after each buffer in global memory."""
     architecture: str = ""
     """That of the host whose own cores run the code; empty for an accelerator."""
     features: tuple[str, ...] = ()
@@ -116,7 +118,7 @@ class Target:
     def parse(text: str) -> Target:
         """A target's name, then any settings to change: `cpu,scratchpad_bytes=4096`."""
         name, *settings = text.split(",")
-        if name != "cpu" and name not in TARGETS:
+        if name != "cpu" and name not in TARGETS and name not in _with_installed_targets():
             raise ValueError(f"unknown target {name!r}: choose from cpu, {', '.join(TARGETS)}")
         target = host() if name == "cpu" else TARGETS[name]
         for field, _, value in (setting.partition("=") for setting in settings):
@@ -127,6 +129,15 @@ class Target:
                 )
             target = target.set(**{field: int(value)})
         return target
+
+
+def _with_installed_targets() -> Collection[str]:
+    """Each entry point names a module that registers a back end as it is imported."""
+    from importlib.metadata import entry_points  # which takes 15 ms
+
+    for entry_point in entry_points(group="npucc.backends"):
+        entry_point.load()
+    return TARGETS
 
 
 def _with_setting(target: Target, name: str, value: int) -> Target:
@@ -230,6 +241,7 @@ def _ascend(name: str) -> Target:
         step_cycles=ascend.STEP_CYCLES,
         native_math=EXACT_MATH | {"exp", "log"},
         refused_dtypes=frozenset({DType.F64}),
+        spare_bytes=32,  # as aclrtMalloc asks of memory that is cut up
     )
 
 

@@ -17,6 +17,8 @@ def migrate(version: int, manifest: Json, entries: Entries) -> None:
     """Change both in place. Fields that format 2 added have defaults that suit format 1."""
     if version == 1:
         plan = manifest["plan"]
+        if plan["target"].startswith("ascend"):
+            plan["spare_bytes"] = 32
         for number, kernel in enumerate(plan["kernels"]):
             if _overruns_l0b(plan, number, entries):
                 source = kernel["files"]["ascend.mlir"]

@@ -156,6 +156,8 @@ class Plan:
     machine: Machine | None = None
     """Set if, and only if, the kernels are native code."""
     parts: tuple[Part, ...] = extension(())
+    spare_bytes: int = extension(0)
+    """What the target wants left free after each buffer."""
 
     @property
     def first_write(self) -> int:
@@ -178,8 +180,8 @@ class Plan:
         return tuple(sizes)
 
     def room_for(self, nbytes: int) -> int:
-        """What a buffer takes of an allocation that it shares. An Ascend needs 32 bytes spare."""
-        return aligned(nbytes if self.machine else nbytes + 32)
+        """What a buffer takes of an allocation that it shares."""
+        return aligned(nbytes + self.spare_bytes)
 
     def layout(self, free_sizes: Sequence[int] = ()) -> Layout:
         """Place every buffer."""

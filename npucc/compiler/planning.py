@@ -58,6 +58,7 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
         kernels=tuple(map(_kernel, graph.kernels, binaries)),
         launches=tuple(launches),
         machine=Machine(target.architecture, features) if target.architecture else None,
+        spare_bytes=target.spare_bytes,
         parts=tuple(parts),
     )
 

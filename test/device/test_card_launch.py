@@ -42,6 +42,7 @@ PLAN = Plan(
     arena=(Slot(2, ()),),
     kernels=(kernel("scale", "cube", 24, []), kernel("root", "vector", 48, ["other", "negative"])),
     launches=(Launch(0, (0, 1), (2,)), Launch(1, (2,), (3,))),
+    spare_bytes=32,
 )
 
 

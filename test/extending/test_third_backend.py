@@ -8,6 +8,7 @@ import toy_chip
 from torch import nn
 
 import npucc
+from npucc.dialects.targets import TARGETS
 from npucc.runtime.errors import DeviceError
 from npucc.runtime.executors import executor_for
 from npucc.tools.profiling import profile
@@ -84,3 +85,32 @@ def test_the_chip_enforces_the_size_of_its_scratchpad():
     with pytest.raises(DeviceError, match="overflow a scratchpad of 1024"):
         executor = executor_for(replace(plan, kernels=smaller), {})
         executor.launch(launch.kernel, [buffers[each] for each in launch.buffers], ())
+
+
+def stamped(plan):
+    kernels = (replace(each, files={**each.files, "stamp": b"toy"}) for each in plan.kernels)
+    return replace(plan, kernels=tuple(kernels))
+
+
+def test_a_saved_program_has_what_its_packager_added(monkeypatch, tmp_path):
+    monkeypatch.setattr(toy_chip.ToyBackend, "packager", f"{__name__}:stamped")
+    npucc.compile(torch.neg, torch.ones(3), target="toy").save(tmp_path / "toy.npu")
+    (kernel,) = npucc.load(tmp_path / "toy.npu").plan.kernels
+    assert bytes(kernel.files["stamp"]) == b"toy"
+
+
+def test_only_a_target_that_asks_gets_spare_bytes():
+    plans = (npucc.compile(torch.neg, torch.ones(3), target=x).plan for x in ("toy", "ascend910b"))
+    assert [plan.room_for(64) for plan in plans] == [64, 128]
+
+
+def test_an_installed_back_end_is_found_by_its_entry_point(monkeypatch, tmp_path):
+    (tmp_path / "toy-1.dist-info").mkdir()
+    (tmp_path / "toy-1.dist-info" / "METADATA").write_text("Name: toy\nVersion: 1\n")
+    (tmp_path / "toy-1.dist-info" / "entry_points.txt").write_text("[npucc.backends]\ntoy = toy_1")
+    (tmp_path / "toy_1.py").write_text(
+        "import toy_chip\ntoy_chip.register_backend(toy_chip.ToyBackend())"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(TARGETS, "toy")
+    assert npucc.compile(torch.neg, torch.ones(3), target="toy").plan.target == "toy"
