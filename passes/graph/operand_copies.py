@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import ZERO, Index, axes_of, total
+from npucc.dialects.index import ZERO, Index, axes_of, total, within
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.roles import slowest_first
@@ -40,7 +40,10 @@ def dense_copy(
     if len(found) < len(moved):
         return None
     rank = access.tensor.rank
-    value = scalar.guarded(found[rank:], scalar.read(access.tensor, found[:rank]), 0)
+    # The box around a window may hold places that the stage never reads.
+    inside = [c for at, extent in zip(found, access.tensor.shape) for c in within(at, extent)]
+    conditions = list(dict.fromkeys([*found[rank:], *inside]))
+    value = scalar.guarded(conditions, scalar.read(access.tensor, found[:rank]), 0)
     result = Tensor(shape, dtype, dense_strides(shape))
     indices = tuple(dim - low for dim, (low, _) in zip(dims, bounds))
     return Stage(Kind.MAP, result, (value,), origins=stage.origins), Access(result, indices)

@@ -53,13 +53,19 @@ def footprint(
     return needs
 
 
-def local_bytes(sketches: Sequence[Sketch], sizes: Sequence[int]) -> float:
+def local_bytes(sketches: Sequence[Sketch], sizes: Sequence[int], target: Target) -> float:
     """The bytes of the tensors that stay in the scratchpad, even when stages stream."""
-    written = ((each.tile(sizes), each.uses[-1]) for each in sketches if each.uses[-1].local)
-    return sum(use.walk.measure(tile)[0] * max(WORD, use.element_bytes) for tile, use in written)
+    nbytes = 0.0
+    for each in sketches:
+        if (use := each.uses[-1]).local:
+            tile = each.tile(sizes)
+            row = next((tile[axis] for axis in use.walk.axes if tile[axis] > 1), 1)
+            padded = round_up(row * max(WORD, use.element_bytes), target.scratchpad.alignment)
+            nbytes += use.walk.measure(tile)[0] / row * padded
+    return nbytes
 
 
 def locals_fit(sketches: Sequence[Sketch], sizes: Sequence[int], target: Target) -> bool:
     """A memory that cannot spill must keep room to stream everything else."""
     share = 2 if target.scratchpad.spills else 1 / 4
-    return local_bytes(sketches, sizes) <= share * target.scratchpad.capacity
+    return local_bytes(sketches, sizes, target) <= share * target.scratchpad.capacity

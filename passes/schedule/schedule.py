@@ -49,7 +49,7 @@ class Schedule(GraphPass):
             sizes = self._with_headroom(graph.stages[0], sketches, sizes)
         while self.most_points and math.prod(filter(None, sizes)) > self.most_points:
             sizes[sizes.index(max(sizes))] //= 2
-        room = target.scratchpad.capacity - local_bytes(sketches, sizes)
+        room = target.scratchpad.capacity - local_bytes(sketches, sizes, target)
         stages = []
         for stage, each in zip(graph.stages, sketches, strict=True):
             tile, own = each.tile(sizes), range(len(sizes), len(stage.extents))

@@ -104,3 +104,18 @@ def test_the_cube_multiplies_int8_exactly(transposed):
     program = compiled(torch._int_mm, a, b)
     assert core_types(program) == ["cube"]
     assert torch.equal(program(a, b), a.int() @ b.int())
+
+
+def test_the_gradient_of_a_strided_convolution_copies_only_what_there_is():
+    def gradient(y, w):
+        return torch.nn.grad.conv2d_input((1, 12, 15, 8), w, y, stride=2, padding=1)
+
+    checked(gradient, half(1, 17, 8, 4), half(17, 12, 3, 3))
+
+
+def test_fusion_counts_the_padding_of_short_rows():
+    def chain(x, w, v, u):
+        return u @ F.linear(1 - x, v).relu(), x @ w
+
+    shapes = (2, 64, 9), (2, 9, 6), (2, 9), (33, 64)
+    checked(chain, *(torch.randint(-9, 9, s, dtype=torch.int32) for s in shapes), scratchpad=16384)

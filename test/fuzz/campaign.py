@@ -29,9 +29,9 @@ class Campaign:
     def failure(self, case):
         return self._isolated(failure, case)
 
-    def report(self, seed, simulator=False, shrinks=True):
+    def report(self, seed, simulator=False, shrinks=True, products=False):
         """The shortest program that fails as this seed's does; None if that passes."""
-        case = self._isolated(draw_case, seed, simulator)
+        case = self._isolated(draw_case, seed, simulator, products)
         if case == _CRASH or not (first := self.failure(case)):
             return None  # drawing runs only eager, so a crash there is not ours
         if shrinks:

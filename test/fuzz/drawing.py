@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fuzz import reference
 from fuzz.cases import DTYPES, Case, Input, names_in
-from fuzz.expressions import KINDS
+from fuzz.expressions import KINDS, attention, convolution, product
 from npucc.dialects.dot_products import DOT_PRODUCTS
 
 # Lanes and register blocks of each CPU, as settings that any host can run.
@@ -18,6 +18,7 @@ CPUS = ["cpu"] + [
 # Plain code can stand in for a dot product that the host lacks.
 UNITS = [f",{name}=1,plain_units=1" for name in DOT_PRODUCTS]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130, 257, 1100]
+_PRODUCT_KINDS = KINDS + [product] * 14 + [attention] * 8 + [convolution] * 14
 _MOST_TRIES = 60
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -37,13 +38,18 @@ class Value:
         return self.name
 
 
-def draw_case(seed, simulator=False):
-    return _Draw(random.Random(seed), simulator).case()
+def draw_case(seed, simulator=False, products=False):
+    """With `products`, the program has a product, a convolution or attention."""
+    source = random.Random(seed)
+    while True:
+        case = _Draw(source, simulator, _PRODUCT_KINDS if products else KINDS).case()
+        if not products or re.search("@|linear|conv|attention", case.source):
+            return case
 
 
 class _Draw:
-    def __init__(self, source, simulator):
-        self.source, self.simulator = source, simulator
+    def __init__(self, source, simulator, kinds):
+        self.source, self.simulator, self.kinds = source, simulator, kinds
         self.calls = 3 if self.chance(0.3) else 1
         self.most = self.pick(600, 6_000) if simulator else self.pick(2_000, 40_000, 300_000)
         self.inputs, self.values = [], []
@@ -75,7 +81,7 @@ class _Draw:
         """`case` with one more statement, if eager takes the one that is drawn."""
         self.inputs, name = list(case.inputs), f"v{len(case.lines)}"
         x = self.values[-1] if self.chance(0.8) else self.value()
-        line = f"{name} = {self.source.choice(KINDS)(self, x)}"
+        line = f"{name} = {self.source.choice(self.kinds)(self, x)}"
         if "_(" in line and re.search("unfold|expand", case.source):
             return case  # torch leaves a write through a view that overlaps itself undefined
         if "pixel" in line and any(0 in sizes for sizes in x.sizes):
