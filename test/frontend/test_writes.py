@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import vendor
 
 import npucc
 from npucc.dynamo import regions
@@ -60,6 +61,11 @@ def around_a_product(x, y, at, v):
     return before + v @ x.mT
 
 
+def from_a_product(x, y, at, v):
+    v.copy_(x[:, :3] @ y[:, :WIDTH] + 1)
+    x[:, 2:5] = y[:, :3] @ y[:, :WIDTH]
+
+
 def checked_afterwards(x, y, at, v):
     x[0, 0, :3] = at
     y[:, 3] = 0
@@ -67,7 +73,7 @@ def checked_afterwards(x, y, at, v):
 
 
 PARTIAL = [data_positions, slices, views, swap]
-ALL = [*PARTIAL, whole, around_a_product, checked_afterwards]
+ALL = [*PARTIAL, whole, around_a_product, from_a_product, checked_afterwards]
 
 
 def arguments(rows=ROWS, dtype=torch.float32):
@@ -94,6 +100,9 @@ def test_under_torch_compile(function):
 def test_on_the_simulator(function):
     program = npucc.compile(function, tuple(arguments()), target="ascend910b")
     assert_as_eager(program, function)
+    if function is data_positions:
+        for launch in (each for each in program.plan.launches if each.ties):
+            vendor.accepted(program.plan.kernels[launch.kernel])
 
 
 @pytest.mark.parametrize(("target", "dtype"), [("cpu", torch.bfloat16), ("ascend910b", torch.half)])
