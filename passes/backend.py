@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -85,13 +85,12 @@ def register_backend(backend: Backend) -> None:
 
 
 def backend_of(target: Target) -> Backend:
-    return _registered.get(target.backend) or _built_in()[target.backend]
+    return _registered.get(target.backend) or _built_in(target.backend)
 
 
 @cache
-def _built_in() -> dict[str, Backend]:
-    """The `BACKEND` of each folder of passes that has a module called `backend`."""
+def _built_in(name: str) -> Backend:
+    """The `BACKEND` of the folder of passes that the name starts with. No other is imported."""
     folders = (each.name for each in pkgutil.iter_modules(npucc.passes.__path__) if each.ispkg)
-    names = (f"npucc.passes.{folder}.backend" for folder in folders)
-    found = (importlib.import_module(n).BACKEND for n in names if importlib.util.find_spec(n))
-    return {backend.name: backend for backend in found}
+    folder = next(filter(name.startswith, folders))
+    return importlib.import_module(f"npucc.passes.{folder}.backend").BACKEND
