@@ -25,17 +25,30 @@ def always_refused() -> Iterator[None]:
         if function.__name__ == "CompiledFunction":
             with relying_on("refusal of double backward"):
                 function._double_backward = functools.partial(_tied, function._double_backward)
+                function.forward = staticmethod(_anchoring(function.forward))
+
+
+class _Anchor(torch.autograd.Function):
+    """An empty tensor with the history of the inputs, which does not keep their memory."""
+
+    @staticmethod
+    def forward(node: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def _anchoring(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def anchored(node: Any, *inputs: Any) -> Any:
+        computed = [x for x in inputs if getattr(x, "grad_fn", None) is not None]
+        if computed:  # leaves can be found later, at no cost to an ordinary step
+            with torch.enable_grad():
+                node.anchor = _Anchor.apply(*computed)
+        return forward(node, *inputs)
+
+    return anchored
 
 
 def _tied(refuse: Callable[..., Any], node: Any, backward: Any, operands: list[Any]) -> Any:
-    return refuse(node, backward, [*operands, *_leaves_under(node)])
-
-
-def _leaves_under(node: Any) -> list[torch.Tensor]:
-    seen, pending = {node}, [node]
-    while pending:
-        for source, _ in pending.pop().next_functions:
-            if source is not None and source not in seen:
-                seen.add(source)
-                pending.append(source)
-    return [each.variable for each in seen if each.name() == "torch::autograd::AccumulateGrad"]
+    sources = (source for source, _ in node.next_functions)
+    leaves = [each.variable for each in sources if hasattr(each, "variable")]
+    return refuse(node, backward, [*operands, *leaves, getattr(node, "anchor", None)])
