@@ -31,6 +31,11 @@ from npucc.torch_internals.pytree import tree_map_only
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
+_STALE = (
+    "the program's buffers are not the model's, as after a call of only one of them. "
+    "The other rows compare a call that starts from the model's"
+)
+
 
 class _Effects(NamedTuple):
     """What one call returned, and what its array arguments and buffers held afterwards."""
@@ -51,19 +56,21 @@ def check(
 ) -> Report:
     """Run `program` and `model` on the same arguments, and change none of the three.
 
-    The report passes if the results, the inputs and the buffers then match. Each element must be
-    within `tolerance` of eager's, relative to its own size and its neighbours', give or take
-    eager's own rounding. The default tolerance goes by dtype.
+    The report passes if the buffers match before, and the results, inputs and buffers after. Each
+    element must be within `tolerance` of eager's, relative to its own size and its neighbours',
+    give or take eager's own rounding. The default tolerance goes by dtype.
     """
     _require_meaningful(program, model, kwargs, tolerance)
     arguments = _as_exported(program, exporting.as_tuple(args), kwargs or {})
     eager = model.module() if isinstance(model, ExportedProgram) else model
     twin = _with_buffers_of(eager, program)
-    notes = [
-        f"the program's {name} differs from the model's; both started from the model's"
+    starts = (
+        compare(
+            f"{name} before the call", ours, Tensors().from_numpy(twin.buffers[name]), tolerance
+        )
         for name, ours in program.buffers.items()
-        if not compare(name, ours, Tensors().from_numpy(twin.buffers[name]), None).passed
-    ]
+    )
+    stale = [each for each in starts if not each.passed]
     with torch.no_grad():
         memory = CallMemory(twin, *arguments)
         with _blaming_the_model():
@@ -81,7 +88,7 @@ def check(
             twin(*args, **kwargs), twin.signature.flatten(args, kwargs)[0], twin.buffers
         )
         outputs = tuple(_outputs(twin, ours, theirs, *_noise(exported, reference), tolerance))
-    return Report(outputs, kernels, notes)
+    return Report((*stale, *outputs), kernels, [_STALE] if stale else [])
 
 
 def _require_meaningful(program: Any, model: Any, kwargs: Any, tolerance: Any) -> None:

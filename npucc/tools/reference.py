@@ -12,6 +12,9 @@ from torch.fx.node import map_aggregate
 
 from npucc.aot import exporting
 
+_SHAKE = 2.0**-30
+_FEW = 32  # among more values than this, a zero is judged by its neighbours
+
 
 class Reference:
     """Runs a functional graph op by op, and again in another precision, to measure its rounding.
@@ -36,6 +39,31 @@ class Reference:
             # Some graphs have no other precision, such as one that looks at a float's bits.
             with contextlib.suppress(RuntimeError, IndexError):
                 self._run(self._measure, precision)
+        if bare := [node for node, value in self.values.items() if _has_bare_zeros(value)]:
+            with contextlib.suppress(RuntimeError, IndexError):
+                self._measure_by_shaking(bare)
+
+    def _measure_by_shaking(self, nodes: Collection[Node]) -> None:
+        """A zero may be exact in both precisions by luck. See what each op's rounding could do."""
+
+        def shaken(amount: float, seed: int) -> dict[Node, torch.Tensor]:
+            generator, found = torch.Generator().manual_seed(seed), dict[Node, torch.Tensor]()
+
+            def shake(value: torch.Tensor) -> torch.Tensor:
+                factors = torch.empty_like(value).normal_(1, amount, generator=generator)
+                return value * factors
+
+            self._run(found.__setitem__, torch.float64, shake)
+            return found
+
+        still = shaken(0, 0)
+        for seed in range(2):
+            little, much = shaken(_SHAKE / 1024, seed), shaken(_SHAKE, seed)
+            for node in (each for each in nodes if much[each].shape == self.values[each].shape):
+                near, far = ((each[node] - still[node]).abs() for each in (little, much))
+                far = far.where(far > 16 * near, 0)  # a step, as of floor, is no rounding
+                eps = min(torch.finfo(self.values[node].dtype).eps, torch.finfo(torch.float32).eps)
+                self.noise[node] = (far * (eps / _SHAKE)).fmax(self.noise.get(node, far * 0))
 
     def _measure(self, node: Node, other: torch.Tensor) -> None:
         value = self.values[node]
@@ -51,7 +79,10 @@ class Reference:
                 self.noise[node] = noise.float()
 
     def _run(
-        self, record: Callable[[Node, torch.Tensor], None], precision: torch.dtype | None
+        self,
+        record: Callable[[Node, torch.Tensor], None],
+        precision: torch.dtype | None,
+        shake: Callable[[torch.Tensor], torch.Tensor] = lambda operand: operand,
     ) -> None:
         wanted = self._wanted
 
@@ -61,9 +92,13 @@ class Reference:
             is_float_type = isinstance(value, torch.dtype) and value.is_floating_point
             return precision if precision and is_float_type else value
 
+        def operand(value: Any) -> Any:
+            is_float = isinstance(value, torch.Tensor) and value.is_floating_point()
+            return shake(converted(value)) if is_float else converted(value)
+
         class Recorder(Interpreter):
             def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-                return super().call_function(target, *map_aggregate((args, kwargs), converted))
+                return super().call_function(target, *map_aggregate((args, kwargs), operand))
 
             def run_node(self, node: Node) -> Any:
                 value = super().run_node(node)
@@ -76,3 +111,8 @@ class Reference:
 
 def _other_precision(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 else torch.float64
+
+
+def _has_bare_zeros(value: torch.Tensor) -> bool:
+    zeros = int((value == 0).sum()) if value.is_floating_point() else 0
+    return zeros > 0 and (zeros == value.numel() or value.numel() <= _FEW)

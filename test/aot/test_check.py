@@ -194,6 +194,16 @@ def test_results_that_are_mostly_rounding_pass_and_say_so(dtype):
     assert not npucc.check(program, model, (x,)).passed
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_zero_that_is_exact_by_luck_allows_rounding_and_no_more(dtype):
+    x, eps = torch.tensor([1.0, 2.0, -3.0], dtype=dtype), torch.finfo(dtype).eps
+    for offset, passes in [(2 * eps, True), (1e4 * eps, False)]:
+        program = npucc.compile((lambda by: lambda x: x.sum() + by)(offset), (x,))
+        assert npucc.check(program, lambda x: x.sum(), (x,)).passed == passes
+    program = npucc.compile(lambda x: x - x.floor() + 1e-3, (x,))
+    assert not npucc.check(program, lambda x: x - x.floor(), (x,)).passed
+
+
 def test_results_are_matched_by_name_and_structure():
     x = torch.arange(3.0)
     program = npucc.compile(lambda x: {"a": x + 1, "b": x + 2}, (x,))
@@ -230,7 +240,9 @@ def test_wrong_buffers_are_found():
             assert model.total is total and not total.any()
     programs[1](x)
     report = npucc.check(programs[1], Tally(1), (x,))
-    assert report.passed and "total differs from the model's" in str(report)
+    assert [each.name for each in report.outputs if not each.passed] == ["total before the call"]
+    (model := Tally(1))(x)
+    assert npucc.check(programs[1], model, (x,)).passed
     assert (programs[1].buffers["total"] == 1).all()
     with pytest.raises(InputError, match="buffer total, but the model has none"):
         npucc.check(programs[1], lambda x: x * 2, (x,))
