@@ -2,23 +2,28 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.nodes import lowering_name
-from npucc.capture.refusals import OF_ONE_DTYPE, mixes_dtypes
+from npucc.capture.refusals import hidden_refusal
 from npucc.passes.lowering import LOWERINGS
+from npucc.runtime.errors import UnsupportedError
 from npucc.torch_internals.decomposition_tables import (
+    BEFORE_AUTOGRAD,
     Decompositions,
     composite_decompositions,
     core_decompositions,
+    used_before_autograd,
 )
 from npucc.torch_internals.exported_programs import with_graph
-from npucc.torch_internals.operators import OpOverload
+from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE, OpOverload
 
 aten = torch.ops.aten
 
@@ -65,18 +70,51 @@ _KEPT_WHOLE = [aten.bernoulli, aten.isin, aten.mvlgamma, aten.special_log_ndtr]
 def decompositions() -> Decompositions:
     """The table for tracing. An op that has a lowering at most gets operands of other dtypes."""
     table = {
-        op: function
+        op: functools.partial(_unless_refused, op, function)
         for op, function in core_decompositions(_ALSO_DECOMPOSED).items()
         if lowering_name(op) not in LOWERINGS and op.overloadpacket not in _KEPT_WHOLE
     }
-    for op in [op for op in table if op.overloadpacket in OF_ONE_DTYPE]:
-        table[op] = functools.partial(_unless_mixed, op, table[op])
+    table[aten.softshrink.default] = functools.partial(_softshrink, table[aten.softshrink.default])
+    table[aten.native_group_norm_backward.default] = _without_channels
+    table[aten.index_select.default] = _check_idle_index
+    table[aten.embedding.default] = lambda x, index, *_: _check_idle_index(x, 0, index)
     table |= {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
     return table | {op: functools.partial(_in_default_dtype, op) for op in _COMPARISONS}
 
 
-def _unless_mixed(op: OpOverload, decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if mixes_dtypes(op, args) else decompose(*args, **kwargs)
+def _unless_refused(
+    op: OpOverload, decompose: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if (refusal := hidden_refusal(op, args, kwargs)) and op in BEFORE_AUTOGRAD:
+        raise UnsupportedError(f"{op}: {refusal}")
+    return NotImplemented if refusal else decompose(*args, **kwargs)
+
+
+def _softshrink(decompose: Callable[..., Any], x: torch.Tensor, threshold: Any = 0.5) -> Any:
+    """In 16 bits, eager rounds the threshold for the gradient alone."""
+    rounded = decompose(x, threshold)
+    if x.itemsize >= 4:
+        return rounded
+    y = decompose(x.float(), threshold).to(x.dtype)
+    return y.where(x.abs() > threshold, y.detach())
+
+
+def _without_channels(grad: torch.Tensor, x: torch.Tensor, *arguments: Any) -> Any:
+    """torch divides by the size of a group merely to find the shapes of these gradients."""
+    if not statically_known_true(math.prod(x.shape[1:]) == 0):
+        return NotImplemented
+    *_, weight, _, channels, _, _, wanted = arguments
+    like = x if weight is None else weight
+    zeros = torch.zeros_like(x), like.new_zeros(channels), like.new_zeros(channels)
+    return tuple(each if is_wanted else None for each, is_wanted in zip(zeros, wanted))
+
+
+def _check_idle_index(x: torch.Tensor, dim: int, index: torch.Tensor) -> Any:
+    """Eager checks an index even if the slices are empty, when no kernel of ours would read it."""
+    if statically_known_true(x.numel() == 0) and not statically_known_true(index.numel() == 0):
+        valid = (index >= 0) & (index < x.shape[dim])
+        ASSERT_WITH_MESSAGE(valid.all(), "index out of range")
+    return NotImplemented
 
 
 def _in_default_dtype(op: OpOverload, x: torch.Tensor, y: Any) -> Any:
@@ -100,4 +138,5 @@ def functionalize(program: ExportedProgram) -> ExportedProgram:
     graph = copy.deepcopy(program.graph)
     if remove_idle_dropout(graph):
         program = with_graph(program, graph)
-    return program.run_decompositions(composite_decompositions() | decompositions())
+    with used_before_autograd(decompositions()):
+        return program.run_decompositions(composite_decompositions() | decompositions())

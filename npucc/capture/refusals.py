@@ -17,7 +17,7 @@ from torch.fx.node import map_aggregate
 from npucc.capture import nodes
 from npucc.passes.lowering import LOWERINGS
 from npucc.torch_internals.dispatcher import as_at_top_level
-from npucc.torch_internals.operators import OpOverload
+from npucc.torch_internals.operators import OpOverload, writes_an_operand
 from npucc.torch_internals.schemas import named_arguments
 from npucc.torch_internals.size_expressions import Symbolic, Symbols, expression_of
 
@@ -31,9 +31,8 @@ _ORDINARY = ({torch.float32}, {torch.float64})
 _WANTS_INTEGERS = re.compile(r"bitwise|shift|index|gather|scatter|embedding|nll|unpool|mask|where")
 
 # torch's decompositions of these promote operands of different dtypes, which their kernels refuse.
-OF_ONE_DTYPE = (
+_OF_ONE_DTYPE = (
     aten.addmv,
-    aten.binary_cross_entropy,
     aten.dot,
     aten.grid_sampler_2d,
     aten.linalg_cross,
@@ -42,10 +41,13 @@ OF_ONE_DTYPE = (
 )
 
 
-def mixes_dtypes(op: OpOverload, args: Sequence[Any]) -> bool:
-    """Whether the op takes only one dtype and is given several, so that it must be kept whole."""
-    dtypes = (each.dtype for each in args if isinstance(each, torch.Tensor))
-    return op.overloadpacket in OF_ONE_DTYPE and len(set(dtypes)) > 1
+def hidden_refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """An objection of eager's that decomposing the op would lose, so that it must be kept whole."""
+    dtypes = {each.dtype for each in args if isinstance(each, torch.Tensor)}
+    if op.overloadpacket in _OF_ONE_DTYPE and len(dtypes) > 1:
+        return "its operands must have one dtype"
+    is_tried = op.namespace == "aten" and not writes_an_operand(op) and "device" not in kwargs
+    return dtype_refusal(op, args, kwargs) if is_tried else None
 
 
 def dtype_refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
@@ -60,7 +62,8 @@ def dtype_refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     is_ordinary = dtypes in _ORDINARY and not _WANTS_INTEGERS.search(name)
     if is_ordinary or not dtypes or op.is_view or "backward" in name:
         return None
-    has_geometry = LOWERINGS[name].family in ("norms", "pooling") or op is aten.convolution.default
+    family = LOWERINGS[name].family if name in LOWERINGS else None
+    has_geometry = family in ("norms", "pooling") or op is aten.convolution.default
     if has_geometry and len(dtypes) == 1 and all(each.is_floating_point for each in dtypes):
         return None
 

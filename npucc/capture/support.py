@@ -9,7 +9,8 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from npucc.capture import nodes
-from npucc.capture.refusals import dtype_refusal, mixes_dtypes, size_refusal
+from npucc.capture.decompositions import decompositions
+from npucc.capture.refusals import dtype_refusal, hidden_refusal, size_refusal
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.passes.lowering import LOWERINGS
@@ -34,8 +35,9 @@ def obstacle(node: Node, target: Target) -> str | None:
                 return problem
     op = node.target
     if not isinstance(op, OpOverload) or nodes.lowering_name(op) not in LOWERINGS:
-        is_mixed = isinstance(op, OpOverload) and mixes_dtypes(op, nodes.values(node.args))
-        return "its operands must have one dtype" if is_mixed else "no lowering"
+        if isinstance(op, OpOverload) and op in decompositions():
+            return hidden_refusal(op, *nodes.values((node.args, node.kwargs))) or "no lowering"
+        return "no lowering"
     if any(isinstance(nodes.value(source), torch.SymBool) for source in node.all_input_nodes):
         return "an argument is a symbolic bool"
     args, kwargs = nodes.values((node.args, node.kwargs))

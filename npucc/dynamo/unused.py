@@ -1,7 +1,7 @@
 """Keep the ops whose results nothing uses, but whose absence would show.
 
-Eager raises for an index out of range or an integer division by zero wherever it stands, and every
-random op moves the generator on. Tracing drops what no result depends on, so these become results.
+Eager raises for a bad index or probability or an integer division by zero wherever it stands, and
+every random op moves the generator on. Tracing drops what nothing uses, so these become results.
 """
 
 import re
@@ -58,4 +58,4 @@ def _shows(node: Node, name: str, result: torch.Tensor) -> bool:
         return not all(x.is_floating_point() for x in examples.tensors(indices))
     if _DIVIDES.fullmatch(name):
         return not result.is_floating_point()
-    return bool(_DRAWS.fullmatch(name))
+    return name == "binary_cross_entropy" or bool(_DRAWS.fullmatch(name))

@@ -10,6 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from npucc.torch_internals import double_backward, relying_on
+from npucc.torch_internals.decomposition_tables import used_before_autograd
 from npucc.torch_internals.dynamo import compile_lock, takes_a_list
 
 with relying_on("AOTAutograd"):
@@ -83,7 +84,11 @@ def trace(
     # By default it traces the backward pass under the autocast of the forward one, unlike eager.
     autocast = config.backward_pass_autocast
     autocast = "off" if autocast == "same_as_forward" else autocast
-    with config.patch(backward_pass_autocast=autocast), double_backward.always_refused():
+    with (
+        config.patch(backward_pass_autocast=autocast),
+        double_backward.always_refused(),
+        used_before_autograd(decompositions),
+    ):
         function = aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs,

@@ -1,7 +1,11 @@
 """How torch rewrites its operators in terms of others."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
+
+import torch
 
 from npucc.torch_internals import relying_on
 from npucc.torch_internals.operators import OpOverload
@@ -9,6 +13,11 @@ from npucc.torch_internals.operators import OpOverload
 with relying_on("tables of decompositions"):
     from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
     from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+
+    _AUTOGRAD = torch._C.DispatchKey.Autograd
+
+BEFORE_AUTOGRAD = (torch.ops.aten.hardshrink.default, torch.ops.aten.softshrink.default)
+"""Tracing decomposes these in its own way, before it looks at any table."""
 
 Decompositions = dict[OpOverload, Callable[..., Any]]
 
@@ -22,3 +31,13 @@ def core_decompositions(others: Sequence[Any]) -> Decompositions:
 def composite_decompositions() -> Decompositions:
     """For the ops that have no kernel of their own, such as `linear`, which export keeps whole."""
     return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def used_before_autograd(table: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Have tracing follow `table` for those ops too."""
+    with contextlib.ExitStack() as stack:
+        for op in BEFORE_AUTOGRAD:
+            stack.enter_context(mock.patch.dict(op.py_kernels, {_AUTOGRAD: table[op]}))
+            stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
+        yield

@@ -6,7 +6,7 @@ from typing import Any
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import ZERO, Index, conditions, product
+from npucc.dialects.index import ONE, ZERO, Index, conditions, product
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tensor import Shape
@@ -198,6 +198,9 @@ def scatter_reduce(
 @lowering("index_add")
 def index_add(out: Out, x: Array, dim: int, index: Array, source: Array, alpha: Operand) -> Array:
     update = source * as_array(alpha, x.dtype)
+    width = product(replaced(x.shape, dim, ONE)).constant if x.rank else 1
+    if x.dtype.is_float and width is not None and width < 16:
+        update = update.cast(x.dtype)  # eager fuses the product only in whole vectors
     return _write_slices(Combiner.SUM, x, dim, index, update, "index_add")
 
 

@@ -1,12 +1,27 @@
-"""Negative log likelihood, the second half of cross entropy. Other losses are decomposed."""
+"""The losses that refuse some data. Others are decomposed."""
 
 from typing import Any
 
-from npucc.passes.lowering.array import Array, Int, as_array, positions, where
+from npucc.passes.lowering.array import Array, Int, as_array, checked, positions, where
 from npucc.passes.lowering.indexing import in_range, lookup, take
 from npucc.passes.lowering.registry import Out, lowering
 
 _NONE, _MEAN, _SUM = range(3)
+
+
+@lowering("binary_cross_entropy")
+def binary_cross_entropy(
+    out: Out, x: Array, target: Array, weight: Array | None, reduction: int
+) -> Array:
+    x, target = _probability(x, "input"), _probability(target, "target").reshape(x.shape)
+    losses = (target - 1) * (-x).log1p().maximum(-100) - target * x.log().maximum(-100)
+    losses = losses if weight is None else losses * weight
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+def _probability(x: Array, name: str) -> Array:
+    message = f"binary_cross_entropy: all elements of {name} should be between 0 and 1"
+    return where(checked((x >= 0) & (x <= 1), message), x, 0)
 
 
 @lowering("nll_loss_forward", "nll_loss2d_forward")

@@ -90,7 +90,7 @@ def div(x: Array, y: Operand, rounding: str | None = None) -> Array:
     # Only for a power of two does multiplying by the reciprocal give the same bits.
     exact = isinstance(y, int | float) and math.frexp(y)[0] == 0.5 and 1e-30 < y < 1e30
     quotient = x * (1 / y) if exact and isinstance(y, int | float) else x / y
-    return apply("trunc", quotient) if rounding else quotient
+    return apply("trunc", quotient.cast(_precision(x, y))) if rounding else quotient
 
 
 @elementwise("floor_divide", "floor_divide.Scalar", rounds_numbers=False)
@@ -100,8 +100,16 @@ def floor_divide(x: Array, divisor: Operand) -> Array:
     step = as_array(_signs_differ(rest, y), x.dtype.compute)
     if not x.dtype.is_float:
         return x / y - step
-    whole = apply("round", (x - rest) / y - step)
+    dtype = _precision(x, divisor)
+    near = (((x - rest).cast(dtype) / y).cast(dtype) - step).cast(dtype)
+    below = apply("floor", near)
+    whole = where(near - below > 0.5, below + 1, below)
     return where(y.eq(0), x / y, where(whole.eq(0), apply("copysign", 0, x / y), whole))
+
+
+def _precision(x: Array, divisor: Operand) -> DType:
+    """Eager rounds each step of a division to 16 bits, unless the divisor is a single number."""
+    return divisor.dtype if isinstance(divisor, Array) and divisor.count() != 1 else x.dtype
 
 
 @elementwise("fmod.Tensor", "fmod.Scalar")
@@ -178,6 +186,20 @@ def logarithm(base: float, x: Array) -> Array:
 
 elementwise("log2")(lambda x: logarithm(2, x))
 elementwise("log10")(lambda x: logarithm(10, x))
+
+
+def _times_logarithm(op: str, out: Out, x: Operand, y: Operand) -> Array:
+    x, y = as_array(x, out.dtype), as_array(y, out.dtype)
+    product = x * apply(op, y).cast(out.dtype)
+    return where(x.eq(0) & ~y.isnan(), 0, product).broadcast(out.shape)
+
+
+lowering("xlogy.Tensor", "xlogy.Scalar_Self", "xlogy.Scalar_Other")(
+    lambda *arguments: _times_logarithm("log", *arguments)
+)
+lowering("special_xlog1py", "special_xlog1py.self_scalar", "special_xlog1py.other_scalar")(
+    lambda *arguments: _times_logarithm("log1p", *arguments)
+)
 
 
 @elementwise("hypot")

@@ -324,3 +324,29 @@ def test_integers_meet_python_floats_in_the_default_dtype():
         assert_agrees(function, x)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16])
+def test_numbers_and_steps_round_to_16_bits_as_in_eager(dtype):
+    def function(x, y, index):
+        quotients = 77.7 // x, y // x, x // 0.013, torch.div(y, x, rounding_mode="trunc")
+        products = torch.xlogy(x, 1.3), torch.xlogy(x, 1e6), torch.special.xlog1py(x, 1.3)
+        return F.softshrink(x, 0.3), x.index_add(0, index, y, alpha=0.3), quotients, products
+
+    args = (noise(500) * 3).to(dtype), (noise(500) * 90).to(dtype), torch.arange(500)
+    torch.testing.assert_close(compiled(function)(*args), function(*args), rtol=0, atol=0)
+
+
+def test_softshrink_has_no_gradient_at_its_rounded_threshold():
+    x = torch.tensor([0.3, -0.3, 0.1, 2]).bfloat16()
+    assert_gradients_agree(lambda x: F.softshrink(x, 0.3), x)
+
+
+@pytest.mark.parametrize("shape", [(2, 0, 3), (0, 4, 3)])
+def test_the_gradient_of_an_empty_group_norm(shape):
+    args = noise(*shape), noise(shape[1]), noise(shape[1])
+    assert_gradients_agree(lambda x, weight, bias: F.group_norm(x, 2, weight, bias), *args)
+
+
+def test_the_softmax_of_nothing_may_have_any_dtype():
+    assert_agrees(lambda x: (x.softmax(0), x.log_softmax(1)), torch.zeros(3, 0, dtype=torch.bool))

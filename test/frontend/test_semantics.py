@@ -145,6 +145,10 @@ def test_a_second_derivative_is_refused_and_never_taken_for_zero():
     assert_same(*gradients)
     with pytest.raises(RuntimeError, match="double backward"):
         torch.autograd.functional.hessian(run, x)
+    inner = x.exp()
+    (gradient,) = torch.autograd.grad(run(inner * 2), inner, create_graph=True)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad((gradient * inner).sum(), inner)
 
 
 @scenario
@@ -218,6 +222,10 @@ def test_custom_ops_share_memory_as_in_eager(function):
         lambda table, ids: table[ids].sum(),
         lambda table, ids: table.gather(0, ids).mul_(2),
         lambda table, ids: ids // (ids - 7),
+        lambda table, ids: F.binary_cross_entropy(ids / 4, ids / 8),
+        lambda table, ids: F.binary_cross_entropy(ids / 8, ids / 4),
+        lambda table, ids: table[:, None][:, :0].index_select(0, ids),
+        lambda table, ids: F.embedding(ids, table[:, None][:, :0]),
         lambda table, ids: torch._assert_async(ids.max() < 3),
     ],
 )
