@@ -13,6 +13,8 @@ from npucc.runtime.plan import Plan
 
 Kind = Literal["array", "argument", "size", "constant", "tuple", "list", "dict", "named", "record"]
 _LEAVES = ("array", "argument", "size", "constant")
+_NOT_AN_ARRAY = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+"""What an unfit argument may raise when it is measured. The call then says what is wrong."""
 
 
 class Record(dict[str, Any]):
@@ -103,11 +105,14 @@ def _integer(path: str, value: Any) -> int:
 
 
 def _require_layout(path: str, array: Any, order: Sequence[int], at_start: bool) -> None:
-    shape = getattr(array, "shape", ())
-    if len(shape) != len(order) or 0 in shape:
-        return  # the call refuses a wrong shape
     is_tensor = hasattr(array, "storage_offset")
-    strides, step = (array.stride(), 1) if is_tensor else (array.strides, array.itemsize)
+    try:
+        shape = array.shape
+        strides, step = (array.stride(), 1) if is_tensor else (array.strides, array.itemsize)
+        if len(shape) != len(order) or 0 in shape:
+            return
+    except _NOT_AN_ARRAY:
+        return
     fits = not (at_start and is_tensor and array.storage_offset())
     for axis in reversed(order):
         fits &= shape[axis] == 1 or strides[axis] == step
@@ -208,11 +213,11 @@ class Signature:
             if source.axis is None:
                 extent = integers[source.position]
             else:
-                shape = getattr(arrays[source.position], "shape", ())
-                if len(shape) <= source.axis:
+                try:
+                    extent = operator.index(arrays[source.position].shape[source.axis])
+                except _NOT_AN_ARRAY:
                     sizes.append(source.example)
                     continue
-                extent = shape[source.axis]
             sizes.append((extent - source.offset) // source.scale)
         return tuple(sizes)
 

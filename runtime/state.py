@@ -118,9 +118,11 @@ def _require_writable(
 
 
 def _is_frozen(value: Any) -> bool:
-    """A NumPy scalar is, and so is an inference tensor outside inference mode."""
+    """A NumPy scalar is, and so are lazy zeros, and an inference tensor outside its mode."""
     if isinstance(value, np.ndarray | np.generic):
         return isinstance(value, np.generic)
+    if value.numel() and not value.data_ptr():
+        return True
     return value.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
 
 

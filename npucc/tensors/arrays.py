@@ -68,6 +68,8 @@ class Tensors(Arrays):
     def dtype_of(self, name: str, value: Any) -> str:
         if not isinstance(value, torch.Tensor):
             raise InputError(f"{name} must be a tensor, not {type(value).__name__}")
+        if torch.nn.parameter.is_lazy(value):
+            raise InputError(f"{name} is an uninitialized parameter or buffer")
         if not value.is_cpu:
             raise InputError(f"{name} is on {value.device}, but the program takes CPU tensors")
         if not is_dense(value):
@@ -114,7 +116,8 @@ class Tensors(Arrays):
         torch.autograd.graph.increment_version(values)
 
     def as_numpy(self, value: Any) -> np.ndarray:
-        value = value.resolve_neg()  # not by `.numpy()`, after which a tensor can never be resized
+        # Not by `.numpy()`, after which a tensor can never be resized.
+        value = value.clone() if is_lazy_zero(value) else value.resolve_neg()
         shape, strides, nbytes = tuple(value.shape), value.stride(), span(value)
         form = Form("", dtype_name(value.dtype), shape, strides, nbytes)
         return viewed(bytes_at(value.data_ptr(), nbytes, owner=value), form)

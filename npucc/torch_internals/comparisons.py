@@ -1,18 +1,24 @@
-"""Overhears the comparisons that a model makes of its dynamic sizes while it is traced.
+"""Overhears what a model asks about dynamic sizes and about layouts while it is traced.
 
-Tracing takes each size to be 2 or more, so it answers `tokens > 1` without recording a guard.
+Tracing takes each size to be 2 or more, so it answers `tokens > 1` without recording a guard. Nor
+does an exported graph show that the model asked `x.is_contiguous()`.
 """
 
 import contextlib
+import functools
 import operator
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensor
+
+from npucc.torch_internals.dispatcher import without_modes
 
 Relation = Callable[[Any, Any], Any]
 Listener = Callable[[Relation, Any, Any], bool | None]
@@ -47,3 +53,51 @@ def overheard(listener: Listener) -> Iterator[None]:
                 method = replacement(getattr(kind, name), relation)
                 stack.enter_context(mock.patch.object(kind, name, method))
         yield
+
+
+class Question(NamedTuple):
+    """A call of a tensor's `method`, and the `place` in the model's code that made it."""
+
+    place: tuple[Any, int]
+    method: str
+    ask: Callable[[torch.Tensor], Any]
+
+
+@contextlib.contextmanager
+def layouts_overheard(listener: Callable[[Question, torch.Tensor], Any]) -> Iterator[None]:
+    """As `overheard` does. The model gets the listener's answer unless that is None."""
+    thread = threading.get_ident()
+
+    def replacement(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            caller, answer = sys._getframe(1), None
+            if is_models(caller):
+                place = caller.f_code, caller.f_lasti
+                question = Question(place, name, lambda x: original(x, *args, **kwargs))
+                answer = listener(question, tensor)
+            return original(tensor, *args, **kwargs) if answer is None else answer
+
+        return method
+
+    def contiguous(tensor: torch.Tensor, **options: Any) -> torch.Tensor:
+        """The method leaves no op in the graph if it has nothing to do in this layout."""
+        is_heard = is_models(sys._getframe(1))
+        function: Any = torch.ops.aten.contiguous.default if is_heard else torch.Tensor.contiguous
+        return function(tensor, **options)
+
+    def is_models(caller: FrameType) -> bool:
+        return not caller.f_code.co_filename.startswith(_TORCH) and threading.get_ident() == thread
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(FakeTensor, "contiguous", contiguous))
+        for name in ("is_contiguous", "stride", "storage_offset", "dim_order"):
+            method = replacement(name, getattr(FakeTensor, name))
+            stack.enter_context(mock.patch.object(FakeTensor, name, method))
+        yield
+
+
+def make_contiguous(fake: torch.Tensor) -> None:
+    """Change a traced tensor's strides without leaving an op in the graph."""
+    with without_modes(), torch._C.DisableTorchFunction():
+        fake.data = fake.new_empty(fake.shape)

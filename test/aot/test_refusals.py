@@ -1,6 +1,7 @@
 """What eager refuses, npucc refuses too, and each misuse of `npucc.compile` has a clear error."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +33,8 @@ REFUSED_BY_EAGER = {
     "softmax_of_integers": (lambda x: x.long().softmax(0), "dtype"),
     "bits_of_floats": (lambda x: x & x, "dtype"),
     "bits_of_halves": (lambda x: x.half() & x.half(), "dtype"),
+    "activation_of_integers": (lambda x: F.hardswish(x.long()), "dtype"),
+    "threshold": (lambda x: F.hardshrink(x.half(), 1e6), "overflow"),
     "overflow": (lambda x: x.half().masked_fill(x > 0, -1e9), "overflow"),
     "extreme_of_nothing": (lambda x: x[:0].max(), "no elements"),
     "short_source": (lambda x: x.index_add(0, INDEX, x[:2, :1]), "shape"),
@@ -90,8 +93,13 @@ def write_through_reshape(x):
         lambda x: x.as_strided((4, 3), (1, 1)).sum(1),
         lambda x: (x * 2).as_strided((4, 3), (1, 1)).sum(1),
         write_through_reshape,
+        lambda x: x + 1 if (x * 2).is_contiguous() else x - 1,
+        lambda x: x * x.stride(0),
+        lambda x: x + x.dim_order()[0],
+        lambda x: (x if x.is_contiguous() else x.contiguous()).mul_(2) + 1,
+        lambda x: x.contiguous().mul_(2) + 1,
     ],
-    ids=["argument", "result", "write"],
+    ids=["argument", "result", "write", "branch", "stride", "order", "branch_and_write", "copy"],
 )
 def test_an_argument_whose_layout_the_model_sees_must_lie_like_the_example(function):
     program = npucc.compile(function, X)
@@ -99,6 +107,21 @@ def test_an_argument_whose_layout_the_model_sees_must_lie_like_the_example(funct
     for other in (X.t().contiguous().t(), np.asfortranarray(X.numpy())):
         with pytest.raises(InputError, match="how x lies in memory"):
             program(x=other)
+
+
+def test_a_model_that_asks_only_to_copy_takes_any_layout():
+    def flat(x, y):
+        x = x if x.is_contiguous() else x.contiguous()
+        return (
+            (x * 2).contiguous().relu_().view(-1)
+            + x.view(-1)
+            + (y.view(-1) if y.is_contiguous() else y.reshape(-1))
+        )
+
+    other = X.t().contiguous().t()
+    assert_close(npucc.compile(flat, (X, X))(other, other), flat(other, other))
+    program = npucc.compile(lambda x, y: y * x.stride(0), (X, X))
+    assert_close(program(X, other), other * 3)
 
 
 def test_an_offset_into_storage_needs_an_argument_at_its_start():
@@ -140,3 +163,14 @@ def test_threads_compile_at_once():
     with ThreadPoolExecutor(4) as pool:
         programs = list(pool.map(lambda model: npucc.compile(model, X), models))
     assert_close([program(X) for program in programs], [model(X) for model in models])
+
+
+@pytest.mark.parametrize("function", [lambda x: x.mul_(2) + 1, lambda x: x.mul_(x.stride(1)) + 1])
+def test_what_only_looks_like_an_array_is_refused(function):
+    program = npucc.compile(function, X.clone(), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    unfit = [SimpleNamespace(shape=shape) for shape in (None, 3, ("a", "b"), (None, 3), (4, 3))]
+    unfit += [torch.nn.UninitializedParameter(), torch._efficientzerotensor(4, 3), X.to_sparse()]
+    for value in unfit:
+        program(X.clone())
+        with pytest.raises(InputError):
+            program(value)

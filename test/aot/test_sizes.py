@@ -45,6 +45,11 @@ def attend(x):
     return F.scaled_dot_product_attention(x, x, x, is_causal=bool(x.shape[2] > 1)).flatten(2)
 
 
+def flat_transpose(x):
+    y = x.t()
+    return (y if y.is_contiguous() else y.contiguous()).view(-1) * 2
+
+
 def resample(x):
     ramp = x[0][None, None]
     return F.interpolate(ramp, size=x.shape[0], mode="linear", align_corners=True)
@@ -64,6 +69,10 @@ FEWEST_ROWS = {
     "branch_at_one": (lambda x: x * 2 if x.shape[0] > 1 else x - 1, 2),
     "branch_at_zero": (lambda x: x.sum(0) if x.numel() else x.new_ones(4), 1),
     "branch_of_constants": (lambda x: x * torch.tensor(2.0 if x.size(0) >= 2 else 3.0), 2),
+    "branch_on_layout": (lambda x: x * 2 if x.t().is_contiguous() else x - 1, 2),
+    "branch_on_stride": (lambda x: x * 2 if x.t().contiguous().stride(1) == 4 else x - 1, 2),
+    "write_to_a_copy": (lambda x: (y := x + 1).t().reshape(-1).mul_(2).sum() + y, 2),
+    "branch_that_only_copies": (flat_transpose, 0),
     "branch_that_changes_nothing": (attend, 1),
 }
 
