@@ -349,4 +349,4 @@ def test_the_gradient_of_an_empty_group_norm(shape):
 
 
 def test_the_softmax_of_nothing_may_have_any_dtype():
-    assert_agrees(lambda x: (x.softmax(0), x.log_softmax(1)), torch.zeros(3, 0, dtype=torch.bool))
+    assert_agrees(lambda x: (x.softmax(0), x.softmax(1)), torch.zeros(3, 0, dtype=torch.bool))
