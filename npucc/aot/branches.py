@@ -152,15 +152,21 @@ def _are_alike(first: ExportedProgram, second: ExportedProgram, values: Values) 
 
 
 def _steps(module: GraphModule, values: Values) -> Iterator[str]:
-    """Each op and its arguments, without names, arithmetic on sizes or unseen copies."""
+    """Each op and its arguments, without names, arithmetic on sizes or idle ops."""
     labels: dict[Node, Any] = {}
     count, seen = 0, layouts.seen_in(module)
+    small = {symbol: value for symbol, value in values.items() if value in (0, 1)}
+
+    def shape(node: Node) -> list[Any]:
+        return [expression_of(size).xreplace(small) for size in nodes.value(node).shape]
+
     for node in module.graph.nodes:
         if isinstance(nodes.value(node), Symbolic) and not node.meta.get("unbacked_bindings"):
-            labels[node] = expression_of(nodes.value(node))
+            labels[node] = expression_of(nodes.value(node)).xreplace(small)
             continue
         is_unseen = seen.keys().isdisjoint(node.all_input_nodes)
-        if node.target is aten.contiguous.default and is_unseen:
+        is_idle = node.target is aten.expand.default and shape(node) == shape(nodes.parent(node))
+        if is_idle or (node.target is aten.contiguous.default and is_unseen):
             labels[node] = labels[nodes.parent(node)]
             continue
         labels[node], count = f"%{count}", count + 1

@@ -50,6 +50,12 @@ def flat_transpose(x):
     return (y if y.is_contiguous() else y.contiguous()).view(-1) * 2
 
 
+def expanded_if_needed(x):
+    row = torch.arange(4.0)[None]
+    row = row if x.shape[0] == 1 else row.expand(x.shape[0], -1)
+    return x + row.view(row.shape[0], 2, 2).flatten(1)
+
+
 def resample(x):
     ramp = x[0][None, None]
     return F.interpolate(ramp, size=x.shape[0], mode="linear", align_corners=True)
@@ -72,6 +78,7 @@ FEWEST_ROWS = {
     "branch_on_layout": (lambda x: x * 2 if x.t().is_contiguous() else x - 1, 2),
     "branch_on_stride": (lambda x: x * 2 if x.t().contiguous().stride(1) == 4 else x - 1, 2),
     "write_to_a_copy": (lambda x: (y := x + 1).t().reshape(-1).mul_(2).sum() + y, 2),
+    "branch_that_only_expands": (expanded_if_needed, 0),
     "branch_that_only_copies": (flat_transpose, 0),
     "branch_that_changes_nothing": (attend, 1),
 }
