@@ -23,6 +23,7 @@ _DRAWS = re.compile(
     r"rand(n|int|perm|om)?(_like)?|\w*dropout\w*|bernoulli|multinomial|normal|uniform|poisson"
     r"|exponential|geometric|cauchy|log_normal|rrelu|gumbel_softmax"
 )
+_TAKES_ONLY_A_SHAPE = re.compile(r"\w+_like|new_(empty|zeros|ones|full)|size|numel")
 
 
 def keep_unused_effects(graph: Graph) -> int:
@@ -43,7 +44,7 @@ def keep_unused_effects(graph: Graph) -> int:
                     kept.append(graph.call_method("detach", (holder,)))
             elif not node.is_impure():
                 continue
-        used.update(node.all_input_nodes)
+        used.update(node.all_input_nodes[bool(_TAKES_ONLY_A_SHAPE.fullmatch(name)) :])
         seen_memory.update(map(storage_of, examples.tensors(node.all_input_nodes)))
     if kept:
         output.args = ((*output.args[0], *kept),)  # type: ignore[misc]

@@ -237,6 +237,11 @@ def test_an_unused_op_still_refuses_bad_data(unused):
         run(table, torch.tensor([0, 7]))
 
 
+def test_an_op_that_gives_only_its_shape_still_refuses_bad_data():
+    with pytest.raises(RuntimeError, match="out of range"):
+        compiled(lambda table, ids: torch.ones_like(table[ids]))(noise(3), torch.tensor([7]))
+
+
 @scenario
 def test_an_unused_random_op_still_draws(prepare):
     return prepare(lambda x: (torch.rand(3), F.dropout(x), x + torch.rand(3))[2])(noise(3))
