@@ -4,11 +4,18 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import vendor
 
 from npucc.runtime.simulator.executor import Simulator
 
 os.environ.setdefault("NPUCC_VERIFY", "1")
+
+
+@pytest.fixture(autouse=True)
+def fresh_start():
+    torch.compiler.reset()
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

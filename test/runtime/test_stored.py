@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from aot.stored.make import Products, ramp
+from stored.make import Products, ramp
 
 import npucc
 from npucc.cli.main import main
@@ -21,7 +21,7 @@ from npucc.runtime.errors import (
     KernelError,
 )
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 ON_X86 = platform.machine() == "x86_64"
 needs_x86 = pytest.mark.skipif(not ON_X86, reason="the stored code is for x86-64-v2")
 VERSIONS = range(1, FORMAT_VERSION + 1)

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("columns", [144, 400])
 
 
 def path_of(columns):
-    return Path(__file__).parent / "stored" / f"format-1-linear-{columns}.npu"
+    return Path(__file__).parents[1] / "stored" / f"format-1-linear-{columns}.npu"
 
 
 def stored(columns):

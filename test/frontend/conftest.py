@@ -1,8 +1,0 @@
-import pytest
-import torch
-
-
-@pytest.fixture(autouse=True)
-def fresh_start():
-    torch.compiler.reset()
-    torch.manual_seed(0)
