@@ -51,7 +51,7 @@ def weights_of(stage: Stage | None, producers: Producers) -> Weights | None:
 
 def live_turns(stage: Stage, producers: Producers) -> list[Index]:
     """For a reduction of the greatest score in each chunk, or of sums in those units: conditions
-    on its axes outside which a mask hides the whole chunk, which then changes nothing.
+    on its axes outside which a mask hides the whole chunk, whose weights are then all zero.
     """
     top = stage.values[0]
     chunks = producers.get(top.detail.tensor) if top.op == "read" else None

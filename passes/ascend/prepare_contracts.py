@@ -175,7 +175,7 @@ def _on_matrices(
     # A sum of nothing is zero, but the cube writes its result only once it has multiplied.
     result = replace(stage.result, name=None)
     yield replace(contract, result=result)
-    total = scalar.select(scalar.holds(points), scalar.read(result, stage.write.indices), 0)
+    total = scalar.guarded([points], scalar.read(result, stage.write.indices), 0)
     yield Stage(Kind.MAP, stage.result, (total,), origins=stage.origins)
 
 

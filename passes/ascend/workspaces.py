@@ -83,7 +83,7 @@ def _early_load(
     """The box that a read reaches in all its loops, and a load of what the cube wrote of that."""
     extents = (loop_extents(path, depth) or {}) | own_extents(op)
     box = box_of(access, extents, points(access, extents))
-    if box is None or max(box.axes, default=-1) >= depth or access.lookups:
+    if box is None or max(box.axes, default=-1) >= depth or access.lookups or access.guards:
         return None
     load = load_of(box, depth)
     shifts = zip(access.indices, load.reads[0].indices)

@@ -21,7 +21,8 @@ class DeferScales(GraphPass):
         %p = map<8x64> { %w[d0, d1] / %sum[d0] }          %s = contract<8x4> over 64 { %w, %v }
         %y = contract<8x4> over 64 { %p, %v }        ->   %y = map<8x4> { %s[d0, d1] / %sum[d0] }
 
-    The product then need not wait for the sum. The weights are at most one, so nothing overflows.
+    The product then need not wait for the sum. The weights are at most one, so it stays below the
+    number of keys times the largest value.
     """
 
     takes = (GRAPH, KERNELS)
@@ -49,6 +50,8 @@ def _deferred(stage: Stage, graph: Graph) -> Iterator[Stage]:
         ]
         sums = Tensor(stage.result.shape, stage.result.dtype)
         value = scalar.apply(scaled.op, scalar.read(sums, stage.write.indices), factor)
+        # With no keys the scale is 1 / 0, and a sum of nothing is still zero.
+        value = scalar.guarded([extent - 1 for extent in stage.reduced], value, 0)
         yield replace(stage, result=sums, values=tuple(values))
         yield Stage(Kind.MAP, stage.result, (value,), origins=stage.origins)
         return

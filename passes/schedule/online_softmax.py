@@ -82,13 +82,15 @@ class _Attention:
             if source.result in graph.outputs:
                 return None
             for reader in graph.consumers[source.result]:
-                if reader.kind is Kind.MAP and reader.term is scalar.load(_own(source, reader)):
+                if _is_copy(reader, source):
                     copies.append(reader)
                     waiting.append(reader)
                 elif _is_weighted_sum(reader, source):
                     sums.append(reader)
                 else:
                     return None
+        if len({*sums}) < len(sums):  # a product of two forms of the weights
+            return None
         later = _downstream(weights.top, graph) - {weights.stage, *copies}
         if any(graph.producers.get(t) in later for each in sums for t in each.operands):
             return None
@@ -167,6 +169,11 @@ def _element(stage: Stage) -> Scalar:
 def _own(weights: Stage, reader: Stage) -> Access:
     """The weight at the reader's own row and key."""
     return Access(weights.result, (*reader.axes[: weights.result.rank - 1], reader.axes[-1]))
+
+
+def _is_copy(stage: Stage, weights: Stage) -> bool:
+    whole = stage.kind is Kind.MAP and stage.extents == weights.extents
+    return whole and stage.term is scalar.load(_own(weights, stage))
 
 
 def _is_weighted_sum(stage: Stage, weights: Stage) -> bool:

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from agreement import TARGETS, assert_same, compiled, noise
 
+import npucc
 from npucc.dialects.tile import Loop, ops_in
 from npucc.passes import pipeline
 
 attend = F.scaled_dot_product_attention
+HALF = {"rtol": 4e-3, "atol": 4e-3}  # four roundings to float16
 
 
 def _future(q, k):
@@ -83,3 +85,37 @@ def test_one_compile_serves_any_number_of_keys(target):
     for tokens in 9, 2, 130, 515:
         args = tuple(noise(3, 1, 2, tokens, 16))
         assert_same(function(*args), CAUSAL["flag"](*args))
+
+
+def _without_the_last_key(q, k, v):
+    return (q @ k.mT).softmax(-1, dtype=torch.float32)[:, :-1].to(v.dtype) @ v
+
+
+def _with_a_sink(q, k, v):
+    scores = torch.cat([q @ k[:-1].mT, q[:, :1]], -1)
+    return scores.softmax(-1, dtype=torch.float32)[:, :-1].to(v.dtype) @ v
+
+
+def _with_squared_weights(q, k, v):
+    scores = (q @ k[:-1].mT).float()
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    return (weights.half() @ v).float() / (weights * weights.half()).sum(-1, keepdim=True)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("function", [_without_the_last_key, _with_a_sink, _with_squared_weights])
+def test_what_only_looks_like_attention(function, target):
+    args = [each.half() for each in (noise(64, 16) / 2, noise(1025, 16), noise(1024, 64))]
+    torch.testing.assert_close(compiled(function, target)(*args), function(*args), **HALF)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_keys_give_zeros(target):
+    keys = torch.export.Dim("keys", min=0, max=300)
+    program = npucc.compile(
+        lambda s, v: s.softmax(-1) @ v,
+        (noise(8, 50), noise(50, 16)),
+        dynamic_shapes=({1: keys}, {0: keys}),
+        target=target,
+    )
+    assert torch.equal(program(noise(8, 0), noise(0, 16)), torch.zeros(8, 16))
