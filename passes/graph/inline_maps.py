@@ -36,7 +36,7 @@ class InlineMaps(GraphPass):
         graph = _inline(graph, lambda stage, readers: _is_view(stage))
         # A check that stands alone can run before the first write to an input.
         kept = {*graph.outputs, *(s.result for s in graph.stages if graph.writes and s.may_fail)}
-        return _inline(graph, lambda s, readers: s.result not in kept and _pays(s, readers))
+        return _inline(graph, lambda s, readers: s.result not in kept and _pays(s, readers, graph))
 
 
 def _inline(graph: Graph, wanted: Callable[[Stage, Sequence[Stage]], bool]) -> Graph:
@@ -70,12 +70,21 @@ def _is_view(stage: Stage) -> bool:
     return not value.args
 
 
-def _pays(stage: Stage, readers: Sequence[Stage]) -> bool:
+def _narrows_a_product(stage: Stage, graph: Graph) -> bool:
+    sources = (graph.producers.get(tensor) for tensor in stage.operands)
+    sums = (source.result for source in sources if source and source.kind is Kind.CONTRACT)
+    return any(t.shape == stage.extents and t.dtype.bytes > stage.result.dtype.bytes for t in sums)
+
+
+def _pays(stage: Stage, readers: Sequence[Stage], graph: Graph) -> bool:
     if len(stage.nodes) > _LARGEST_BODY or any(r.kind is Kind.CONTRACT for r in readers):
         return False
     size = points(stage)
     evaluations: dict[bool, float] = defaultdict(float)
     taps = max((sum(a.tensor is stage.result for a in r.reads) for r in readers), default=0)
+    # Such readers cannot share the product's kernel, so its wide sums would go through memory.
+    if (taps > 1 or any(points(r) != size for r in readers)) and _narrows_a_product(stage, graph):
+        return False
     for reader in readers:
         for access in reader.reads:
             if access.tensor is stage.result:

@@ -44,3 +44,27 @@ func.func @dear_and_shared(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
   }) : () -> tensor<4x8xf32>
   return %y : tensor<4x8xf32>
 }
+
+// A product's sums are rounded beside it, since a reader of two of them could not share its kernel.
+// CHECK-LABEL: func.func @rounded_sums
+// CHECK: "npu.contract"
+// CHECK: %[[ROUNDED:.*]] = "npu.map"
+// CHECK-COUNT-2: "npu.read"(%[[ROUNDED]])
+func.func @rounded_sums(%x: tensor<8x8xf16>) -> tensor<8x8xf16> {
+  %s = "npu.contract"() ({
+    %a = "npu.read"(%x) {at = affine_map<(d0, d1, d2) -> (d0, d2)>} : (tensor<8x8xf16>) -> f32
+    %b = "npu.read"(%x) {at = affine_map<(d0, d1, d2) -> (d2, d1)>} : (tensor<8x8xf16>) -> f32
+    "npu.yield"(%a, %b) : (f32, f32) -> ()
+  }) {reduced = [8]} : () -> tensor<8x8xf32>
+  %r = "npu.map"() ({
+    %0 = "npu.read"(%s) : (tensor<8x8xf32>) -> f32
+    "npu.yield"(%0) : (f32) -> ()
+  }) : () -> tensor<8x8xf16>
+  %y = "npu.map"() ({
+    %0 = "npu.read"(%r) : (tensor<8x8xf16>) -> f32
+    %1 = "npu.read"(%r) {at = affine_map<(d0, d1) -> (d1, d0)>} : (tensor<8x8xf16>) -> f32
+    %2 = arith.addf %0, %1 : f32
+    "npu.yield"(%2) : (f32) -> ()
+  }) : () -> tensor<8x8xf16>
+  return %y : tensor<8x8xf16>
+}
