@@ -86,7 +86,7 @@ class OrientContracts(GraphPass):
     def _cost(self, stage: Stage, vector: int, unit: MatrixUnit) -> float:
         """Cycles for each element of the result, counting idle lanes and turning it round."""
         lanes, strides = unit.n, stage.result.strides
-        columns = stage.extents[vector].constant or lanes
+        columns = max(1, stage.extents[vector].hint)
         padded = math.ceil(columns / lanes) * lanes / columns
         turned = strides is not None and strides[vector] != 1
         multiplying = product(stage.reduced).hint * unit.cycles_per_product
