@@ -26,6 +26,7 @@ from npucc.passes.ascend.select_instructions import SelectInstructions
 from npucc.passes.ascend.split_cores import SplitCores
 from npucc.passes.backend import Backend, Binary, Room
 from npucc.passes.base import Pass
+from npucc.passes.graph.merge_products import MergeProducts
 from npucc.passes.runner import as_unit, dump, run_passes
 from npucc.passes.schedule.footprint import Overflow
 
@@ -38,7 +39,7 @@ class AscendBackend(Backend):
     packager = "npucc.runtime.ascend.device_build:with_binaries"
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
-        return [PrepareContracts(target, weights)]
+        return [MergeProducts(weights), PrepareContracts(target, weights)]
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [LoadMatrices(target)]
