@@ -24,7 +24,10 @@ class Memory:
     copies: int = 1
     """How many it holds of each tile that is moved, so that moving overlaps computing."""
     spills: bool = False
-    """Whether, as in a cache, exceeding the capacity only costs time."""
+    """Whether, as in a cache, exceeding the capacity only costs time. If not, what it holds must
+    be copied to it, and must have a static size."""
+    streams: int = 0
+    """How many runs of addresses it prefetches at once by itself."""
     latency: int = 0
     """Cycles from the end of a copy to or from it until what waits for that may start."""
 
@@ -79,8 +82,11 @@ class MatrixUnit:
     """How many instructions must be under way, down and across, for it to keep that pace."""
     panels: bool = False
     """Whether the right operand must first be rearranged into panels as wide as a block."""
-    flat: bool = False
-    """Whether the depth of a block must be a run of one axis."""
+    takes_matrices: bool = False
+    """Whether its operands are copied to it as whole matrices, and not loaded as it goes. A block
+    is then of one batch, its depth is a run of one axis, and its sides are made of bands."""
+    longest_side: int = 1024
+    """The most rows or columns in a tile."""
     stores: frozenset[DType] = frozenset()
     """The types that it can round its sums to as it stores them in global memory by itself."""
     relu: bool = False

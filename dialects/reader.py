@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch_mlir import ir
@@ -125,9 +126,9 @@ class Reader:
         workspaces = (
             kernel.attributes["workspaces"].value if "workspaces" in kernel.attributes else 0
         )
-        return TileKernel(
-            name, arguments, extents, scratch, body, self.spelling.sizes, workspaces, _turns(grid)
-        )
+        part, strip = (tuple(grid.attributes.get(key, ())) for key in ("part", "strip"))
+        kernel = TileKernel(name, arguments, extents, scratch, body, self.spelling.sizes)
+        return replace(kernel, workspaces=workspaces, turns=_turns(grid), part=part, strip=strip)
 
     def _steps(self, parent: ir.Operation, outer: Shape) -> tuple[TileOp | Loop, ...]:
         steps: list[TileOp | Loop] = []

@@ -195,6 +195,15 @@ def protected(value: Scalar, guards: Sequence[Index]) -> Scalar:
     return rewrite(value, protect) if guards else value
 
 
+def is_plain(value: Scalar) -> bool:
+    """Whether `value` is a read with no guard, at indices that are not data."""
+    return value.op == "read" and not value.args and not value.detail.guards
+
+
+def plain_read(value: Scalar) -> Access | None:
+    return value.detail if is_plain(value) else None
+
+
 def guarded(guards: Sequence[Index], value: Scalar, fill: ScalarLike) -> Scalar:
     """`value` where all of `guards` are at least zero, and `fill` elsewhere."""
     return select(holds(*guards), protected(value, conditions(guards)), fill)

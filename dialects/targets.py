@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import os
-import platform
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, reduce
 
-import llvmlite.binding as llvm
-
+from npucc.dialects import cpus
 from npucc.dialects.ascend import chip as ascend
 from npucc.dialects.dot_products import DOT_PRODUCTS
 from npucc.dialects.dtypes import DType
-from npucc.dialects.hardware import GLOBAL, KIB, Core, Link, MatrixUnit, Memory
+from npucc.dialects.hardware import GLOBAL, Core, Link, MatrixUnit, Memory
 
 EXACT_MATH = frozenset({"sqrt", "floor", "ceil", "round", "trunc"})
 SETTINGS = (
@@ -22,6 +20,8 @@ SETTINGS = (
     *(*DOT_PRODUCTS, "plain_units"),
 )
 """The numbers that can be changed in a target's name. A dot product's name adds that unit."""
+
+_NARROWEST_VECTOR = 16
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,10 @@ class Target:
     """What any code may use beyond that architecture's baseline, as LLVM names it."""
     plain_units: int = 0
     """If set, plain code stands in for its units' own instructions, so that any host runs them."""
+    name: str = ""
+    """Its entry in `TARGETS`."""
     settings: tuple[tuple[str, int], ...] = ()
-    """How it differs from its entry in `TARGETS`."""
+    """How it differs from that."""
 
     @property
     def core(self) -> Core:
@@ -110,9 +112,7 @@ class Target:
 
     def __str__(self) -> str:
         """The text that `parse` turns back into this target."""
-        key = self.backend, self.chip
-        name = next(name for name, base in TARGETS.items() if (base.backend, base.chip) == key)
-        return ",".join([name, *(f"{setting}={value}" for setting, value in self.settings)])
+        return ",".join([self.name, *(f"{setting}={value}" for setting, value in self.settings)])
 
     @staticmethod
     def parse(text: str) -> Target:
@@ -144,6 +144,8 @@ def _with_setting(target: Target, name: str, value: int) -> Target:
     core = target.core
     if name in DOT_PRODUCTS:
         return _with_dot_product(target, name)
+    if name == "vector_bytes" and (value < _NARROWEST_VECTOR or value.bit_count() > 1):
+        raise ValueError(f"vector_bytes={value} is not a power of two from {_NARROWEST_VECTOR} up")
     if name == "cores":
         scaled = (replace(k, count=max(1, k.count * value // core.count)) for k in target.kinds)
         return replace(target, kinds=tuple(scaled))
@@ -178,50 +180,26 @@ def _with_dot_product(target: Target, name: str) -> Target:
     return replace(target, units=(*(each for each in target.units if each.name != name), unit))
 
 
-_V2 = ("cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3")
-_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave")
-_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
-
-
-def _cpu(
-    chip: str, features: tuple[str, ...], vector_bytes: int, registers: int, *math: str
-) -> Target:
-    def multiply_add(dtype: DType) -> MatrixUnit:
-        """Six rows of sums fill three quarters of the registers."""
-        words = dtype.bytes // 4
-        return MatrixUnit(
-            *("fma", "cpu", dtype, dtype, 1, vector_bytes // 4, 1),
-            cycles=words / 2 if dtype.is_float else words**2,
-            operands_in="l2",
-            sums_in="l2",
-            feed_bytes_per_cycle=32,
-            deepest=384,
-            block=(6, registers // 8 // words),
-            panels=True,
-        )
-
+def _cpu(level: cpus.Baseline) -> Target:
     target = Target(
         backend="cpu",
-        chip=chip,
-        kinds=(Core("cpu", 4, vector_bytes, registers, scratchpad="l2", nearest="l1"),),
-        memories=(Memory("l1", 32 * KIB, spills=True), Memory("l2", 512 * KIB, spills=True)),
-        links=(Link(GLOBAL, "l2", 12), Link("l2", GLOBAL, 12)),
-        units=tuple(map(multiply_add, (DType.F32, DType.F64, DType.I32, DType.I64))),
+        chip=level.chip,
+        kinds=(level.core,),
+        memories=cpus.CACHES,
+        links=cpus.LINKS,
+        units=level.units,
         megahertz=3000,
         burst_bytes=256,
         run_bytes=2048,
         launch_cycles=3000,
         solo_cycles=40,
         step_cycles=40,
-        native_math=EXACT_MATH | {"copysign", *math},
-        architecture="x86_64" if features else "aarch64",
-        features=features,
+        native_math=EXACT_MATH | {"copysign", *level.math},
+        refused_dtypes=level.refused_dtypes,
+        architecture=level.architecture,
+        features=level.features,
     )
-    return reduce(_with_dot_product, _dot_products(chip, features), target)
-
-
-def _dot_products(chip: str, features: Collection[str]) -> list[str]:
-    return [name for name, row in DOT_PRODUCTS.items() if row.features.get(chip) in features]
+    return reduce(_with_dot_product, level.dot_products(level.features), target)
 
 
 def _ascend(name: str) -> Target:
@@ -245,27 +223,20 @@ def _ascend(name: str) -> Target:
     )
 
 
-TARGETS = {
-    "x86-64-v2": replace(_cpu("x86-64-v2", _V2, 16, 16), refused_dtypes=frozenset({DType.F16})),
-    "x86-64-v3": _cpu("x86-64-v3", _V3, 32, 16, "fma"),
-    "x86-64-v4": _cpu("x86-64-v4", _V4, 64, 32, "fma"),
-    "armv8-a": _cpu("generic", (), 16, 32, "fma", "max"),
-    "ascend910b": _ascend("Ascend910B2"),
-    **{chip.lower(): _ascend(chip) for chip in ascend.CHIPS},
-}
+TARGETS: dict[str, Target] = {}
+
+
+def add_targets(targets: Mapping[str, Target]) -> None:
+    TARGETS.update({name: replace(target, name=name) for name, target in targets.items()})
+
+
+add_targets({name: _cpu(level) for name, level in cpus.LEVELS.items()})
+add_targets({"ascend910b": _ascend("Ascend910B2")})
+add_targets({chip.lower(): _ascend(chip) for chip in ascend.CHIPS})
 
 
 @cache
 def host() -> Target:
-    """This machine. Like torch, it keeps to AVX2 under `ATEN_CPU_CAPABILITY=avx2`."""
-    features = llvm.get_host_cpu_features()
-    if platform.machine() == "aarch64":
-        level = "armv8-a"
-    elif features["avx512vl"] and os.environ.get("ATEN_CPU_CAPABILITY") != "avx2":
-        level = "x86-64-v4"
-    else:
-        level = "x86-64-v3" if features["avx2"] else "x86-64-v2"
-    base = TARGETS[level]
-    extensions = {name for name, present in features.items() if present} - {*base.features}
-    units = dict.fromkeys(_dot_products(base.chip, extensions), 1)
-    return base.set(cores=os.cpu_count() or 1, **units)
+    """This machine, with every unit that it has."""
+    level, dot_products = cpus.host_level()
+    return TARGETS[level].set(cores=os.cpu_count() or 1, **dict.fromkeys(dot_products, 1))

@@ -99,6 +99,9 @@ class TileKernel:
     workspaces: int = 0
     turns: Turns = Turns.IN_ORDER
     """Of the points that one core gets."""
+    part: tuple[int, ...] = ()
+    strip: tuple[int, ...] = ()
+    """If vector cores share the tile of a matrix core: what each takes, and how much at a time."""
 
     @staticmethod
     def of(

@@ -80,6 +80,8 @@ class _Writer:
         op = ir.Operation.create("npu_tile.kernel", attributes=name, regions=1)
         with self._inside(op, kernel.arguments):
             extents = {"extents": self.spelling.write_indices(kernel.grid)} | _turns(kernel.turns)
+            shares = {"part": kernel.part, "strip": kernel.strip} if kernel.part else {}
+            extents |= {key: ir.DenseI64ArrayAttr.get(sizes) for key, sizes in shares.items()}
             with self._inside(ir.Operation.create("npu_tile.grid", attributes=extents, regions=1)):
                 for buffer in kernel.scratch:
                     alloc = ir.Operation.create("npu_tile.alloc", self._types([buffer]))

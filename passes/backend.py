@@ -14,7 +14,7 @@ from torch_mlir import ir
 
 import npucc.passes
 from npucc.dialects.graph import Graph
-from npucc.dialects.targets import TARGETS, Target
+from npucc.dialects.targets import TARGETS, Target, add_targets
 from npucc.dialects.tile import TileKernel
 from npucc.passes.base import Pass
 
@@ -27,13 +27,10 @@ class Room:
     """Of the scratchpad."""
     keeps_rows: bool = True
     """Whether what several loops read may stay in the scratchpad between them."""
-    part: tuple[int, ...] = ()
-    strip: tuple[int, ...] = ()
-    """If vector cores share the tile of a matrix core: what each takes, and how much at a time."""
 
 
 @dataclass(frozen=True)
-class Binary:
+class KernelCode:
     """A kernel's files, and facts for its executor: JSON values, or an `Index` of the sizes."""
 
     files: Mapping[str, bytes]
@@ -71,7 +68,7 @@ class Backend(ABC):
     @abstractmethod
     def assemble(
         self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
-    ) -> Binary:
+    ) -> KernelCode:
         """The bytes for what `lower` made of `tiled`, which is the scheduled `kernel`."""
 
 
@@ -81,7 +78,7 @@ _registered: dict[str, Backend] = {}
 def register_backend(backend: Backend) -> None:
     """Make the targets of a back end from another package known by their names."""
     _registered[backend.name] = backend
-    TARGETS.update(backend.targets)
+    add_targets(backend.targets)
 
 
 def backend_of(target: Target) -> Backend:

@@ -13,7 +13,7 @@ from npucc.dialects.context import context
 from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
-from npucc.passes.backend import Binary, Room, backend_of
+from npucc.passes.backend import KernelCode, Room, backend_of
 from npucc.passes.base import Pass
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.defer_scales import DeferScales
@@ -32,8 +32,7 @@ from npucc.passes.math.expand_math import ExpandMath
 from npucc.passes.memory.tie_results import TieResults
 from npucc.passes.runner import as_unit, run_passes
 from npucc.passes.schedule.footprint import Overflow
-from npucc.passes.schedule.merge_axes import MergeAxes
-from npucc.passes.schedule.online_softmax import OnlineSoftmax
+from npucc.passes.schedule.loops import loop_passes
 from npucc.passes.schedule.schedule import Schedule
 from npucc.passes.schedule.strips import strips_of
 from npucc.passes.schedule.tile import Tile
@@ -65,11 +64,6 @@ def fusion_passes(target: Target) -> list[Pass]:
     return [TieResults(target), Fuse(target)]
 
 
-def loop_passes(target: Target) -> list[Pass]:
-    """From a kernel to one with the axes that it will be scheduled on."""
-    return [MergeAxes(), OnlineSoftmax(target)]
-
-
 def tile_passes(target: Target) -> list[Pass]:
     """From a scheduled kernel to a tile kernel in the math that the target has."""
     return [Tile(), *backend_of(target).after_tiling(target), ExpandMath(target)]
@@ -82,30 +76,34 @@ def lower_kernel(kernel: Graph, target: Target) -> tuple[ir.Module, TileKernel, 
     scheduler back with less room. Keeping rows resident is worth small tiles, but not tiny ones.
     """
     capacity = target.scratchpad.capacity
-    looped = run_passes(replace(kernel, name=ENTRY), loop_passes(target))
+    entry = replace(kernel, name=ENTRY)
     for keeps_rows, least in ((True, capacity // 32), (False, min(capacity, _SMALLEST_ROOM))):
         nbytes, needed = capacity, math.inf
         while nbytes >= max(1, least):
             planned = target if nbytes == capacity else target.set(scratchpad_bytes=nbytes)
             schedule = Schedule(planned, most_points=0 if keeps_rows else max(1, nbytes // 16))
-            scheduled = as_unit(run_passes(looped, [schedule]))
+            scheduled = as_unit(run_passes(entry, [*loop_passes(planned), schedule]))
             tiled = as_unit(run_passes(scheduled, tile_passes(target)))
             assert isinstance(scheduled, Graph) and isinstance(tiled, TileKernel)
+            part, strip = strips_of(scheduled, planned)
+            tiled = replace(tiled, part=part, strip=strip)
             try:
-                module = backend_of(target).lower(
-                    tiled, target, Room(nbytes, keeps_rows, *strips_of(scheduled, planned))
-                )
+                module = backend_of(target).lower(tiled, target, Room(nbytes, keeps_rows))
                 return module, tiled, scheduled
             except Overflow as overflow:
+                full = target.memory(overflow.memory)
                 helped, needed = overflow.nbytes < needed, overflow.nbytes
-                nbytes = int(nbytes * (min(0.75, math.sqrt(capacity / needed)) if helped else 0.5))
+                nbytes = int(
+                    nbytes * (min(0.75, math.sqrt(full.capacity / needed)) if helped else 0.5)
+                )
+    memory = "scratchpad" if full == target.scratchpad else full.name
     raise CompileError(
-        f"kernel {kernel.name} needs {needed} bytes of scratchpad with its smallest tiles, "
-        f"and the target has {capacity}"
+        f"kernel {kernel.name} needs {needed} bytes of {memory} with its smallest tiles, "
+        f"and the target has {full.capacity}"
     )
 
 
-def compile_kernel(kernel: Graph, target: Target) -> Binary:
+def compile_kernel(kernel: Graph, target: Target) -> KernelCode:
     """Identical kernels are compiled once, whatever they are called."""
     if not (known := _binaries(kernel.fingerprint, target)):
         with context():
@@ -114,6 +112,6 @@ def compile_kernel(kernel: Graph, target: Target) -> Binary:
 
 
 @lru_cache(_REMEMBERED_KERNELS)
-def _binaries(fingerprint: Hashable, target: Target) -> list[Binary]:
+def _binaries(fingerprint: Hashable, target: Target) -> list[KernelCode]:
     """A place for the result, whose key does not keep the kernel's much larger IR alive."""
     return []

@@ -171,7 +171,7 @@ class Chip:
                 sums_in=Space.ACCUMULATOR,
                 feed_bytes_per_cycle=2 / sum(1 / feed for feed in FEEDS),
                 deepest=1024 // min(2, operands.bytes),
-                flat=True,
+                takes_matrices=True,
                 stores=frozenset({sums, *halves}),
                 relu=sums.is_float,
                 biases=frozenset({sums, *halves[:1]}),

@@ -8,7 +8,7 @@ from npucc.dialects.index import Index, product, total
 from npucc.dialects.stage import Combiner
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.passes.backend import Binary
+from npucc.passes.backend import KernelCode
 from npucc.passes.memory.arena import plan_arena
 from npucc.passes.pipeline import compile_kernel
 from npucc.runtime.expressions import Expression
@@ -77,7 +77,7 @@ def _expression(index: Index) -> Expression:
     return str(index) if index.constant is None else index.constant
 
 
-def _kernel(kernel: Graph, binary: Binary) -> Kernel:
+def _kernel(kernel: Graph, binary: KernelCode) -> Kernel:
     properties = {
         name: _expression(value) if isinstance(value, Index) else value
         for name, value in binary.properties.items()

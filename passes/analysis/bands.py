@@ -48,14 +48,14 @@ def _side(
     granule: int,
 ) -> Side:
     """Without `steps`, each band must start on a whole instruction."""
-    granule = max(granule, unit.k) if unit.flat else granule
+    granule = max(granule, unit.k) if unit.takes_matrices else granule
     pitches, banded = [1] * len(axes), list[int]()
     for level in reversed(range(len(axes) - 1)):
         span = extents[axes[level + 1]] * pitches[level + 1]
         pitch, rest = divmod(steps[level], steps[-1]) if steps and steps[-1] else (0, 0)
-        if unit.flat and not banded and not rest and span <= pitch <= span * _WASTE:
+        if unit.takes_matrices and not banded and not rest and span <= pitch <= span * _WASTE:
             pitches[level] = pitch
         else:
             pitches[level] = span if steps else -(-span // granule) * granule
             banded.append(axes[level])
-    return Side(tuple(axes), tuple(pitches), granule, tuple(banded) if unit.flat else ())
+    return Side(tuple(axes), tuple(pitches), granule, tuple(banded) if unit.takes_matrices else ())

@@ -1,11 +1,9 @@
-"""Rough costs of scalar ops, stages and kernels."""
+"""Rough costs of scalar ops and stages."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from npucc.dialects.graph import Graph
-from npucc.dialects.index import Index, total
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 
@@ -17,7 +15,6 @@ _OP_COSTS = {
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "atan"), _FUNCTION),
     **dict.fromkeys(("pow", "sin", "cos", "atan2", "rem"), 40),
 }
-_POINTS_PER_CYCLE = 16  # for each instruction: two vector pipes of eight lanes
 
 
 def instructions(nodes: Iterable[Scalar]) -> int:
@@ -41,10 +38,3 @@ def point_cost(stage: Stage, native: Collection[str] = ()) -> int:
     if stage.combiner.states > 1:  # the other states are small beside the last
         return _NATIVE + len(stage.reads) + 1
     return (instructions(stage.nodes) - spared + len(stage.reads) + 1) * (8 if serial else 1)
-
-
-def work(kernel: Graph) -> Index:
-    """About how many cycles the kernel takes on one CPU core."""
-    compute = total(stage.volume * point_cost(stage) for stage in kernel.stages)
-    stored = total(kernel.producers[tensor].stored_bytes for tensor in kernel.outputs)
-    return (compute + stored) // _POINTS_PER_CYCLE

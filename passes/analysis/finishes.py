@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from npucc.dialects import scalar
 from npucc.dialects.hardware import MatrixUnit
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
-from npucc.passes.analysis.roles import Roles, is_plain
+from npucc.passes.analysis.roles import Roles
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TypeVar
 from npucc.dialects import scalar
 from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import ZERO, Index, axis
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, dense_strides
@@ -62,10 +62,6 @@ def plain_operands(op: Stage | TileOp) -> list[Access] | None:
     """The two operands of a contraction, if both are nothing more than reads."""
     plain = op.kind is Kind.CONTRACT and all(map(is_plain, op.values))
     return [value.detail for value in op.values] if plain else None
-
-
-def is_plain(value: Scalar) -> bool:
-    return value.op == "read" and not value.args and not value.detail.guards
 
 
 def roles_of(op: Stage | TileOp) -> Roles | None:

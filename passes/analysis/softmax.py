@@ -83,7 +83,7 @@ def _unmasked(score: Scalar, producers: Producers) -> list[Index]:
 
 def seen_through(value: Scalar, producers: Producers) -> Scalar:
     """What `value` is made from, if it is a plain read of a map's result."""
-    if value.op != "read" or value.args or value.detail.guards:
+    if not scalar.is_plain(value):
         return value
     source = producers.get(value.detail.tensor)
     if source is None or source.kind is not Kind.MAP:

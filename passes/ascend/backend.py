@@ -24,7 +24,7 @@ from npucc.passes.ascend.prepare_contracts import PrepareContracts
 from npucc.passes.ascend.reuse_buffers import ReuseBuffers
 from npucc.passes.ascend.select_instructions import SelectInstructions
 from npucc.passes.ascend.split_cores import SplitCores
-from npucc.passes.backend import Backend, Binary, Room
+from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.graph.merge_products import MergeProducts
 from npucc.passes.runner import as_unit, dump, run_passes
@@ -46,7 +46,7 @@ class AscendBackend(Backend):
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
         staging = [
-            SplitCores(target, room.part, room.strip),
+            SplitCores(target),
             KeepResults(target.set(scratchpad_bytes=room.nbytes)),
             SelectInstructions(),
             InsertDma(target, room.keeps_rows),
@@ -64,7 +64,7 @@ class AscendBackend(Backend):
 
     def assemble(
         self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
-    ) -> Binary:
+    ) -> KernelCode:
         attributes = module.body.operations[0].attributes
         largest = max((tuple(map(static, op.extents)) for op in tiled.ops), key=math.prod)
         properties = {
@@ -82,7 +82,7 @@ class AscendBackend(Backend):
         }
         files = {"ascend.mlir": str(module).encode()}
         run_passes(module, [EmitHivm()])
-        return Binary(files | {"hivm.mlir": str(module).encode()}, properties)
+        return KernelCode(files | {"hivm.mlir": str(module).encode()}, properties)
 
 
 BACKEND = AscendBackend()

@@ -9,14 +9,13 @@ from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import ZERO, Index, product, within
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.analysis.roles import (
     Roles,
-    is_plain,
     roles_of,
     slowest_first,
     unit_of,

@@ -32,15 +32,12 @@ class SplitCores(UnitPass):
 
     takes = (TILES,)
     target: Target
-    part: tuple[int, ...] = ()
-    strip: tuple[int, ...] = ()
-    """Both are tiles of the grid's axes, which the scheduler has chosen."""
 
     def apply(self, unit: Unit) -> list[Unit]:
         if not isinstance(unit, TileKernel) or len(set(map(is_on_cube, unit.ops))) < 2:
             return [unit]
         kernel = with_workspaces(unit)
-        splitter = _Splitter(kernel, self.part, self.strip)
+        splitter = _Splitter(kernel)
         tile = dot(axes_of(kernel.grid), dense_strides(kernel.grid))
         turns = splitter.turns_of(kernel.body, tile // self.target.kind("cube").count)
         body = splitter.statements(kernel.body, len(kernel.grid))
@@ -48,10 +45,10 @@ class SplitCores(UnitPass):
 
 
 class _Splitter:
-    def __init__(self, kernel: TileKernel, part: Sequence[int], strip: Sequence[int]) -> None:
+    def __init__(self, kernel: TileKernel) -> None:
         first = next(op for op in kernel.ops if not is_on_cube(op))
         self.tile = [extent.hint for extent in first.parallel[: len(kernel.grid)]]
-        self.part, self.strip = part, strip
+        self.part, self.strip = kernel.part or self.tile, kernel.strip or self.tile
         self.workspaces = kernel.workspace_buffers
         self.homes: dict[Tensor, set[tuple[Statement, ...]]] = defaultdict(set)
         for run in _vector_runs(kernel.body):

@@ -10,11 +10,11 @@ from torch_mlir.execution_engine import ExecutionEngine
 from torch_mlir.passmanager import PassManager
 
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import product
+from npucc.dialects.index import Index, product, total
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
-from npucc.passes.analysis.cost import work
-from npucc.passes.backend import Backend, Binary, Room
+from npucc.passes.analysis.cost import point_cost
+from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.cpu.products.copy_operands import CopyOperands
 from npucc.passes.cpu.products.flip_signs import FlipSigns
@@ -26,6 +26,7 @@ from npucc.passes.cpu.products.transpose_filters import TransposeFilters
 from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
 from npucc.passes.runner import dump
 
+_POINTS_PER_CYCLE = 16  # for each instruction: two vector pipes of eight lanes
 _TO_LLVM = """builtin.module(
     convert-scf-to-cf, convert-vector-to-llvm, convert-math-to-llvm, convert-arith-to-llvm,
     convert-cf-to-llvm, convert-ub-to-llvm, reconcile-unrealized-casts)"""
@@ -53,18 +54,27 @@ class CpuBackend(Backend):
 
     def assemble(
         self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
-    ) -> Binary:
+    ) -> KernelCode:
         properties = {
             "tile_sizes": list(kernel.stages[0].tiles[: kernel.shared]),
             "tiles": product(tiled.grid),
             "scratch_bytes": scratch_offsets(tiled)[-1],
-            "work": work(kernel),
+            "work": _work(kernel),
             "messages": list(tiled.messages),
         }
-        return Binary({"kernel.o": _object_code(module)}, properties, features_used(tiled, target))
+        return KernelCode(
+            {"kernel.o": _object_code(module)}, properties, features_used(tiled, target)
+        )
 
 
 BACKEND = CpuBackend()
+
+
+def _work(kernel: Graph) -> Index:
+    """About how many cycles the kernel takes on one core."""
+    compute = total(stage.volume * point_cost(stage) for stage in kernel.stages)
+    stored = total(kernel.producers[tensor].stored_bytes for tensor in kernel.outputs)
+    return (compute + stored) // _POINTS_PER_CYCLE
 
 
 def _object_code(module: ir.Module) -> bytes:

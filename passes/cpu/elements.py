@@ -10,7 +10,7 @@ from npucc.passes.cpu.builder import LlvmBuilder, Value
 _SIGNLESS = {8: DType.I8, 16: DType.I16, 32: DType.I32, 64: DType.I64}
 
 
-def stored_as(dtype: DType) -> DType:
+def in_memory(dtype: DType) -> DType:
     """The type that loads and stores move. LLVM's own bf16 calls helpers that are not linked."""
     return dtype if dtype.is_float and dtype is not DType.BF16 else _SIGNLESS[dtype.bits]
 
@@ -30,7 +30,7 @@ def widen(builder: LlvmBuilder, raw: Value, dtype: DType) -> Value:
 
 def shrink(builder: LlvmBuilder, value: Value, dtype: DType) -> Value:
     """The inverse of `widen`, for a value that `dtype` holds exactly."""
-    op, raw = builder.elementwise, stored_as(dtype)
+    op, raw = builder.elementwise, in_memory(dtype)
     if dtype is DType.BF16:
         value = op("arith.shrui", op("arith.bitcast", value, dtype=DType.I32), 16)
     if value.dtype is raw:

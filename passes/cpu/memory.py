@@ -121,7 +121,7 @@ class MemoryOps:
             self.builder.prefetch(self.pointer(tensor, address), level=1)
 
     def pointer(self, tensor: Tensor, address: Index, moved: Value | None = None) -> Value:
-        pointer, dtype = self.bases[tensor], elements.stored_as(tensor.dtype)
+        pointer, dtype = self.bases[tensor], elements.in_memory(tensor.dtype)
         terms = self.indices.terms(address) if address != 0 else []
         for term in [moved, *terms] if moved else terms:
             pointer = self.builder.offset(pointer, term, dtype)
@@ -134,7 +134,7 @@ class MemoryOps:
             offset = builder.elementwise("arith.addi", offset, moved) if moved else offset
             size = builder.elementwise("arith.maxsi", self.indices.value(tensor.span), 0)
             pointer = self._or_harmless(builder.compare(CmpIPredicate.ult, offset, size), pointer)
-        return builder.load("llvm.load", elements.stored_as(tensor.dtype), 0, pointer)
+        return builder.load("llvm.load", elements.in_memory(tensor.dtype), 0, pointer)
 
     def _vector(
         self,
@@ -144,7 +144,7 @@ class MemoryOps:
         guards: Sequence[Index],
         lanes: int,
     ) -> Value:
-        builder, dtype = self.builder, elements.stored_as(tensor.dtype)
+        builder, dtype = self.builder, elements.in_memory(tensor.dtype)
         pointer = self.pointer(tensor, at_lane(address, 0), moved)
         if uniform := [guard for guard in guards if LANE not in guard.axes]:
             pointer = self._or_harmless(self.indices.holds(uniform), pointer)

@@ -24,7 +24,7 @@ from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, MemoryOps
 from npucc.passes.cpu.nests import gather
-from npucc.passes.cpu.products.matching import Product, features_used, with_products
+from npucc.passes.cpu.products.matching import PackedProduct, features_used, with_products
 from npucc.passes.cpu.products.matrix_vector import MatrixVector
 from npucc.passes.cpu.products.microkernel import Microkernel
 from npucc.passes.levels import TILES
@@ -123,7 +123,7 @@ def _emit_steps(
         group = list(run)
         for nest in gather([step for step in group if isinstance(step, TileOp)], target):
             NestEmitter(nest, evaluator, target).emit()
-        for found in (step for step in group if isinstance(step, Product)):
+        for found in (step for step in group if isinstance(step, PackedProduct)):
             Microkernel(found, evaluator).emit()
         for sums in (step for step in group if isinstance(step, MatrixVector)):
             sums.emit(evaluator)

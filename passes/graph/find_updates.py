@@ -9,7 +9,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import ONE, ZERO, Index, axes_of, within
 from npucc.dialects.rules import is_element
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, plain_read
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.base import GraphPass
@@ -37,10 +37,6 @@ class FindUpdates(GraphPass):
             while tensor in direct and (source := plain_read(direct[tensor].values[0])):
                 updates[tensor], tensor = direct[tensor], source.tensor
         return graph.with_stages(updates.get(s.result) or as_map(s) for s in graph.stages)
-
-
-def plain_read(value: Scalar) -> Access | None:
-    return value.detail if value.op == "read" and not (value.args or value.detail.guards) else None
 
 
 def as_map(stage: Stage) -> Stage:

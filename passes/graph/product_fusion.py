@@ -11,8 +11,7 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import points
 from npucc.passes.analysis.roles import product_of
-from npucc.passes.schedule.merge_axes import MergeAxes
-from npucc.passes.schedule.online_softmax import OnlineSoftmax
+from npucc.passes.schedule.loops import loop_passes
 from npucc.passes.schedule.search import best_tiling
 
 _NARROW = 256  # the widest head, or the shallowest product, whose other operand a tile can repack
@@ -57,4 +56,6 @@ def fits(kernel: Graph, target: Target) -> bool:
     if target.scratchpad.spills or not multiplies or len(kernel.stages) == 1:
         return True
     half = target.set(scratchpad_bytes=target.scratchpad.capacity // 2)
-    return best_tiling(OnlineSoftmax(half).transform(MergeAxes().transform(kernel)), half).resident
+    for each in loop_passes(half):
+        kernel = each.transform(kernel)
+    return best_tiling(kernel, half).resident

@@ -9,10 +9,9 @@ from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import axes_of
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Shape, Tensor
-from npucc.passes.analysis.roles import is_plain
 from npucc.passes.base import GraphPass
 
 

@@ -12,12 +12,12 @@ from npucc.dialects import scalar
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import ZERO, axes_of, product
 from npucc.dialects.rules import foreign_reads, is_element
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, plain_read
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.passes.base import GraphPass
-from npucc.passes.graph.find_updates import as_map, plain_read
+from npucc.passes.graph.find_updates import as_map
 from npucc.passes.graph.store_operands import stored
 
 logger = logging.getLogger("npucc.fusion")

@@ -12,7 +12,6 @@ Sizes = dict[int, int]
 """The tile size of each axis that is cut."""
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-LONGEST_SIDE = 1024
 _BLOCKS_HELD = 4  # two of each operand: one in use, and one on its way
 
 
@@ -38,9 +37,9 @@ def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
             block[position] = sizes[position] = size
 
     # Where the cut falls on the innermost loop, as on unpacked filters, that must stay long.
-    deepest = unit.deepest * (3 if product.turned and not unit.flat else 1)
+    deepest = unit.deepest * (3 if product.turned and not unit.takes_matrices else 1)
     if not sums.spills:
-        columns = min(LONGEST_SIDE, sums.capacity // (rows * unit.sums.bytes))
+        columns = min(unit.longest_side, sums.capacity // (rows * unit.sums.bytes))
         cut(free, columns // granule * granule, granule)
     if not operands.spills:
         widest = max(rows, product.columns.length(block))
@@ -51,15 +50,16 @@ def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
     return sizes
 
 
-def cuts(sketch: Sketch, axes: Sequence[int], granule: int, target: Target) -> list[Sizes]:
+def side_cuts(sketch: Sketch, axes: Sequence[int], granule: int, target: Target) -> list[Sizes]:
     """The ways to cut one side of a tile out of `axes`, which are slowest first."""
+    assert sketch.product is not None
     found: dict[tuple[int, int], Sizes] = {}
     for level in _levels(sketch, axes, target):
         position = axes[level]
         extent, inside = sketch.extents[position], volume(sketch.extents, axes[level + 1 :])
         for count in {*_COUNTS, *(math.ceil(extent / (granule * n)) for n in _COUNTS), extent}:
             sizes = _cut(sketch, axes, level, count, granule)
-            if sizes[position] * inside <= LONGEST_SIDE:
+            if sizes[position] * inside <= sketch.product.unit.longest_side:
                 found[level, -sizes[position]] = sizes
     return [found[key] for key in sorted(found)] or [{}]
 
@@ -73,7 +73,7 @@ def _levels(sketch: Sketch, axes: Sequence[int], target: Target) -> range:
     assert sketch.product is not None
     bounded = not target.memory(sketch.product.unit.operands_in).spills
     must_cut = (n for n, axis in enumerate(axes) if bounded and axis in sketch.dynamic)
-    flat = sketch.product.unit.flat and tuple(axes) == sketch.product.depth
+    flat = sketch.product.unit.takes_matrices and tuple(axes) == sketch.product.depth
     first = len(axes) - 1 if flat else max(must_cut, default=0)
     return range(max(0, first), len(axes))
 

@@ -19,7 +19,6 @@ from npucc.passes.schedule.sketch import Sketch, Sketches, sketch_kernel
 
 _REGISTER_COLUMNS = 128  # results that two passes over the registers hold
 _LONG_RUN = 1024  # elements in a page
-_STREAMS = 8  # rows that a cache's prefetcher follows at once
 _SHORTEST_DYNAMIC = 32
 
 
@@ -56,7 +55,7 @@ class Schedule(GraphPass):
             if each.product is not None:
                 cut = block_sizes(each, tile, target)
             elif target.scratchpad.spills:
-                cut = _in_row_order(stage, tile)
+                cut = _in_row_order(stage, tile, target.scratchpad.streams)
             elif not best.resident or each.dynamic.intersection(own):
                 cut = self._streamed(stage, each, tile, room)
             else:
@@ -101,7 +100,7 @@ class Schedule(GraphPass):
         return {axis: tile[axis] for axis in own if tile[axis] != stage.extents[axis]}
 
 
-def _in_row_order(stage: Stage, tile: Sequence[int]) -> Sizes:
+def _in_row_order(stage: Stage, tile: Sequence[int], streams: int) -> Sizes:
     """Loop over a reduced axis outside the results that lie between its points.
 
     Memory is then read in its own order, and each result accumulates in the cache.
@@ -110,12 +109,12 @@ def _in_row_order(stage: Stage, tile: Sequence[int]) -> Sizes:
     walked = [axis for axis in main_walk(stage, stage.reads).axes if tile[axis] > 1]
     first = next((place for place, axis in enumerate(walked) if axis < rank), len(walked))
     outer = [axis for axis in walked[first:] if axis >= rank]
-    if stage.kind is not Kind.REDUCE or stage.loop or not outer:
+    if stage.kind is not Kind.REDUCE or stage.loop or not outer or not streams:
         return {}
     run = math.prod(tile[axis] for axis in walked[:first])
     width = math.prod(tile[axis] for axis in walked[first : walked.index(outer[0])])
-    if run == 1 and width > _REGISTER_COLUMNS and tile[outer[0]] > 2 * _STREAMS:
-        rows = _STREAMS
+    if run == 1 and width > _REGISTER_COLUMNS and tile[outer[0]] > 2 * streams:
+        rows = streams
     elif 1 < run < _LONG_RUN and width >= 4 and math.prod(tile[a] for a in outer) <= _LONG_RUN:
         rows = 1
     else:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from npucc.dialects.caches import cached_for_a_compile
 from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
-from npucc.passes.schedule.blocks import cuts, round_up
+from npucc.passes.schedule.blocks import round_up, side_cuts
 from npucc.passes.schedule.cycles import Tiling, estimate
 from npucc.passes.schedule.footprint import locals_fit
 from npucc.passes.schedule.sketch import Sketch, Sketches, Use, sketch_kernel
@@ -39,7 +39,9 @@ def _product_tiles(sketch: Sketch, target: Target) -> Iterator[tuple[int, ...]]:
     product = sketch.product
     assert product is not None
     rows, columns = (
-        cuts(sketch, [position for position in side if position in sketch.shared], granule, target)
+        side_cuts(
+            sketch, [position for position in side if position in sketch.shared], granule, target
+        )
         for side, granule in (
             (product.rows.axes, product.unit.rows),
             (product.columns.axes, product.width),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from npucc.dialects.hardware import GLOBAL
 from npucc.dialects.targets import Target
-from npucc.passes.schedule.blocks import LONGEST_SIDE, block_of, round_up, volume
+from npucc.passes.schedule.blocks import block_of, round_up, volume
 from npucc.passes.schedule.footprint import WORD
 from npucc.passes.schedule.sketch import ProductSketch, Sketch
 
@@ -31,14 +31,18 @@ class ProductWork(NamedTuple):
 
 def suits_its_unit(sketch: Sketch, tile: Sequence[int], target: Target) -> bool:
     """Whether a product's tile is one that a unit with matrices of its own can take."""
-    if (product := sketch.product) is None or not product.unit.flat or not product.rows.axes:
+    if (
+        (product := sketch.product) is None
+        or not product.unit.takes_matrices
+        or not product.rows.axes
+    ):
         return True
     sides, block = (product.rows, product.columns), block_of(sketch, tile, target)
-    widest = product.unit.bias_columns if product.biased else LONGEST_SIDE
+    widest = product.unit.bias_columns if product.biased else product.unit.longest_side
     return (
         volume(tile, product.batch) == 1
         and all(tile[side.axes[-1]] > 1 for side in sides)
-        and product.rows.length(block) <= LONGEST_SIDE
+        and product.rows.length(block) <= product.unit.longest_side
         and product.columns.length(block) <= widest
     )
 

@@ -94,7 +94,7 @@ class GroupedMultiplyAdd:
     def _load(self, access: Access, count: int) -> Value:
         """The bits of `count` elements, each as wide as the unit's."""
         raw = self.evaluator.memory.load_bits(access, (), count)
-        wanted = elements.stored_as(self.unit.operands)
+        wanted = elements.in_memory(self.unit.operands)
         if raw.dtype is wanted:
             return raw
         name = "arith.extui" if access.tensor.dtype.is_unsigned else "arith.extsi"
@@ -107,7 +107,7 @@ class GroupedMultiplyAdd:
     def _masked(self, words: Value, present: Sequence[Index]) -> Value:
         if not present:
             return words
-        builder, dtype = self.evaluator.builder, elements.stored_as(self.unit.operands)
+        builder, dtype = self.evaluator.builder, elements.in_memory(self.unit.operands)
         kept = builder.broadcast(self.evaluator.indices.holds(present), self.unit.k)
         mask = self._as_words(builder.elementwise("arith.extsi", kept, dtype=dtype))
         return builder.elementwise("arith.andi", words, builder.extract(mask, 0))

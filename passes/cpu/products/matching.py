@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import Index, axes_of
+from npucc.dialects.scalar import is_plain
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Space, dense_strides
 from npucc.dialects.tile import Loop, TileKernel, TileOp
-from npucc.passes.analysis.roles import Roles, is_plain, packed_width, product_of, roles_of
+from npucc.passes.analysis.roles import Roles, packed_width, product_of, roles_of
 from npucc.passes.cpu.products.instructions import feature_for
 from npucc.passes.cpu.products.matrix_vector import MatrixVector, matrix_vector_of
 
@@ -19,7 +20,7 @@ _MOST_NODES = 80  # an epilogue is repeated for every accumulator
 
 
 @dataclass(frozen=True)
-class Product:
+class PackedProduct:
     op: TileOp
     roles: Roles
     unit: MatrixUnit
@@ -36,8 +37,8 @@ class Product:
 
 def with_products(
     steps: Sequence[TileOp | Loop], kernel: TileKernel, target: Target
-) -> Iterator[TileOp | Loop | Product | MatrixVector]:
-    """`steps`, with a `Product` in place of the ops that it computes."""
+) -> Iterator[TileOp | Loop | PackedProduct | MatrixVector]:
+    """`steps`, with a `PackedProduct` in place of the ops that it computes."""
     epilogue = None
     for previous, step, following in zip([None, *steps], steps, [*steps[1:], None]):
         if step is epilogue:
@@ -56,7 +57,7 @@ def with_products(
         others = any(step.result in op.operands for op in kernel.ops if op is not epilogue)
         keeps = others or step.result.space is Space.GLOBAL
         packs = _packs_groups(previous, step, target)
-        yield Product(step, roles, unit, width, packing, packs, epilogue, keeps)
+        yield PackedProduct(step, roles, unit, width, packing, packs, epilogue, keeps)
 
 
 def features_used(kernel: TileKernel, target: Target) -> tuple[str, ...]:

@@ -11,12 +11,11 @@ from dataclasses import dataclass, replace
 from npucc.dialects import scalar
 from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import axis
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
-from npucc.passes.analysis.roles import is_plain
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import LANE

@@ -15,7 +15,7 @@ from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import LANE
 from npucc.passes.cpu.products.instructions import adds_integers_apart
-from npucc.passes.cpu.products.matching import Product, outer_conditions
+from npucc.passes.cpu.products.matching import PackedProduct, outer_conditions
 from npucc.passes.cpu.products.prefetch import Prefetcher
 from npucc.passes.cpu.products.register_block import Axes, RegisterBlock
 from npucc.passes.cpu.products.words import emit_alone, in_words
@@ -34,7 +34,7 @@ class Microkernel:
     parallel loops is the number of blocks done, which paces the prefetches.
     """
 
-    def __init__(self, found: Product, evaluator: BodyEmitter) -> None:
+    def __init__(self, found: PackedProduct, evaluator: BodyEmitter) -> None:
         self.product, self.op, self.roles, self.width = found, found.op, found.roles, found.width
         self.evaluator, self.builder, self.indices = evaluator, evaluator.builder, evaluator.indices
         roles, bounded = found.roles, {n for condition in found.op.where for n in condition.axes}

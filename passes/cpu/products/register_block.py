@@ -16,7 +16,7 @@ from npucc.passes.cpu.evaluator import BodyEmitter, given
 from npucc.passes.cpu.indices import at_lane
 from npucc.passes.cpu.points import Point
 from npucc.passes.cpu.products.instructions import GroupedMultiplyAdd, MultiplyAdd
-from npucc.passes.cpu.products.matching import Product, outer_conditions
+from npucc.passes.cpu.products.matching import PackedProduct, outer_conditions
 from npucc.passes.cpu.stepping import CopyPlace
 
 Axes = dict[int, Index]
@@ -28,7 +28,7 @@ _CHAINS = 4  # epilogues that are computed side by side
 class RegisterBlock:
     """An accumulator for each of `rows` and then each of `vectors`, with other axes at `at`."""
 
-    product: Product
+    product: PackedProduct
     evaluator: BodyEmitter
     at: Axes
     rows: list[Axes]

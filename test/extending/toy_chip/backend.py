@@ -7,7 +7,7 @@ from npucc.dialects.hardware import GLOBAL, KIB, Core, Link, MatrixUnit, Memory
 from npucc.dialects.targets import EXACT_MATH, Target
 from npucc.dialects.tensor import Space
 from npucc.dialects.writer import to_module
-from npucc.passes.backend import Backend, Binary
+from npucc.passes.backend import Backend, KernelCode
 from npucc.passes.schedule.footprint import Overflow
 
 UNIT = MatrixUnit(
@@ -55,7 +55,7 @@ class ToyBackend(Backend):
 
     def assemble(self, module, tiled, kernel, target):
         properties = {"capacity": target.scratchpad.capacity}
-        return Binary({"kernel.mlir": str(module).encode()}, properties)
+        return KernelCode({"kernel.mlir": str(module).encode()}, properties)
 
 
 def staged_bytes(op):

@@ -1,5 +1,5 @@
-// RUN: npucc-opt %s --tile --load-matrices=target=ascend910b --split-cores="target=ascend910b part=32,48 strip=16,48" | FileCheck %s
-// RUN: npucc-opt %s --tile --load-matrices=target=ascend910b --split-cores="target=ascend910b part=32,48 strip=16,48" --select-instructions --insert-dma=target=ascend910b --legalize=target=ascend910b | FileCheck %s --check-prefix=MIX
+// RUN: npucc-opt %s --compile-to-tiles=target=ascend910b,scratchpad_bytes=32768 --split-cores=target=ascend910b | FileCheck %s
+// RUN: npucc-opt %s --compile-to-tiles=target=ascend910b,scratchpad_bytes=32768 --split-cores=target=ascend910b --select-instructions --insert-dma=target=ascend910b --legalize=target=ascend910b | FileCheck %s --check-prefix=MIX
 
 // The sums go to a workspace, which is one more argument. Each vector core loads its half of that
 // at once, and then takes it in two strips.
