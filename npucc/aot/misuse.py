@@ -30,8 +30,7 @@ def check_call(
             f"kwargs must map the names of the model's keyword arguments to examples, but is a "
             f"{type(kwargs).__name__}{hint}"
         )
-    if not callable(progress):
-        raise OptionError(f"progress must be a function, not {progress!r}")
+    check_progress(progress)
     if isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes is not None:
             raise OptionError("an exported program already has its arguments and dynamic shapes")
@@ -60,6 +59,11 @@ def check_call(
     if isinstance(dynamic_shapes, tuple | list):
         dynamic_shapes = dict(zip(named, dynamic_shapes))
     _check_axes(dynamic_shapes, named, "")
+
+
+def check_progress(progress: Any) -> None:
+    if not callable(progress):
+        raise OptionError(f"progress must be a function, not {progress!r}")
 
 
 def _check_axes(shapes: Any, example: Any, path: str) -> None:

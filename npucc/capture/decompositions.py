@@ -69,7 +69,7 @@ _KEPT_WHOLE = [aten.bernoulli, aten.isin, aten.mvlgamma, aten.special_log_ndtr]
 @functools.cache
 def decompositions() -> Decompositions:
     """The table for tracing. An op that has a lowering at most gets operands of other dtypes."""
-    table = {
+    table: Decompositions = {
         op: functools.partial(_unless_refused, op, function)
         for op, function in core_decompositions(_ALSO_DECOMPOSED).items()
         if lowering_name(op) not in LOWERINGS and op.overloadpacket not in _KEPT_WHOLE

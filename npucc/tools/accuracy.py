@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
-from npucc.aot import exporting, provenance
+from npucc.aot import exporting, misuse, provenance
 from npucc.program import Program
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, NpuccError, OptionError
@@ -61,6 +61,7 @@ def check(
     give or take eager's own rounding. The default tolerance goes by dtype.
     """
     _require_meaningful(program, model, kwargs, tolerance)
+    misuse.check_progress(progress)
     arguments = _as_exported(program, exporting.as_tuple(args), kwargs or {})
     eager = model.module() if isinstance(model, ExportedProgram) else model
     twin = _with_buffers_of(eager, program)
