@@ -1,6 +1,7 @@
 """The `emit-hivm` pass."""
 
 from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith, memref
@@ -16,7 +17,7 @@ _CORE_TYPES = {"vector": "AIV", "cube": "AIC", "mix": "MIX"}
 _IN_FRACTALS = (Space.L1, Space.ACCUMULATOR)  # a matrix lies there as columns of fractals
 _NARROWING = {"f16": "F322F16", "bf16": "F322BF16"}
 
-Number = int | ir.Value
+Number: TypeAlias = int | ir.Value
 Spelling = tuple[str, dict[str, ir.Attribute]]
 
 
@@ -93,7 +94,7 @@ def _view(buffer: ir.Value, offset: Number, sizes: list[Number], strides: list[i
     layout = ir.StridedLayoutAttr.get(unknown, strides)
     type_ = ir.MemRefType.get(shape, of.element_type, layout, of.memory_space)
     dynamic = [size for size in sizes if not isinstance(size, int)]
-    parts = [_index(offset)], dynamic, [], [unknown], shape, strides
+    parts: tuple[Any, ...] = [_index(offset)], dynamic, [], [unknown], shape, strides
     return memref.ReinterpretCastOp(type_, buffer, *parts).result
 
 
