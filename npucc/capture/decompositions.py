@@ -91,9 +91,9 @@ def _unless_refused(
 
 
 def _softshrink(decompose: Callable[..., Any], x: torch.Tensor, threshold: Any = 0.5) -> Any:
-    """In 16 bits, eager rounds the threshold for the gradient alone."""
+    """In 16 bits, eager before torch 2.14 rounds the threshold for the gradient alone."""
     rounded = decompose(x, threshold)
-    if x.itemsize >= 4:
+    if x.itemsize >= 4 or torch.__version__ >= "2.14":
         return rounded
     y = decompose(x.float(), threshold).to(x.dtype)
     return y.where(x.abs() > threshold, y.detach())

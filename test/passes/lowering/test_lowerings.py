@@ -344,6 +344,8 @@ def test_softshrink_has_no_gradient_at_its_rounded_threshold():
 
 @pytest.mark.parametrize("shape", [(2, 0, 3), (0, 4, 3)])
 def test_the_gradient_of_an_empty_group_norm(shape):
+    if not shape[1] and torch.__version__ >= "2.14":
+        pytest.skip("eager refuses zero channels")
     args = noise(*shape), noise(shape[1]), noise(shape[1])
     assert_gradients_agree(lambda x, weight, bias: F.group_norm(x, 2, weight, bias), *args)
 
