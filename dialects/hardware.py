@@ -57,6 +57,8 @@ class Core:
     """The whole tiles that it holds while it works through a body, for want of registers."""
     partners: int = 1
     """For one that only multiplies: how many vector cores work with it on a tile."""
+    window_taps: int = 27
+    """The most taps of a sliding window that it takes faster unrolled than in a loop."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from npucc.dialects.dtypes import DType
@@ -126,7 +126,8 @@ class Chip:
     def kinds(self) -> tuple[Core, ...]:
         count, buffer = self.cube_cores * VECTOR_CORES_PER_CUBE, Space.UNIFIED
         vector = Core("vector", count, REPEAT, scratchpad=buffer, nearest=buffer, temporaries=3)
-        return vector, Core("cube", self.cube_cores, partners=VECTOR_CORES_PER_CUBE)
+        cube = Core("cube", self.cube_cores, partners=VECTOR_CORES_PER_CUBE)
+        return replace(vector, window_taps=125), cube
 
     @property
     def l2(self) -> Memory:

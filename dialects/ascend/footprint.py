@@ -10,6 +10,8 @@ from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import BLOCK, REPEAT, Space
 from npucc.dialects.ascend.instructions import ELEMENT_BITS
 
+VIEWS = ("memref.reinterpret_cast", "memref.subview", "ascend.bitcast")
+
 
 def nested_ops(block: ir.Block) -> Iterator[ir.OpView]:
     """Every op in program order, each before those inside it."""

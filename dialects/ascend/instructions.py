@@ -7,16 +7,19 @@ INTEGERS = frozenset({"i32", "i64"})
 NUMBERS = FLOAT | INTEGERS
 BITS = INTEGERS | {"i1"}
 
-UNARY = {"abs": FLOAT, "exp": FLOAT, "ln": FLOAT, "sqrt": FLOAT, "not": BITS}
+HALF = frozenset({"f16"})
+"""Has only the arithmetic that gives what computing in f32 and rounding to f16 would."""
+
+UNARY = {"abs": FLOAT | HALF, "exp": FLOAT, "ln": FLOAT, "sqrt": FLOAT, "not": BITS}
 
 BINARY = {
-    "add": NUMBERS,
-    "sub": NUMBERS,
-    "mul": NUMBERS,
+    "add": NUMBERS | HALF,
+    "sub": NUMBERS | HALF,
+    "mul": NUMBERS | HALF,
     "div": FLOAT | {"i64"},
     "mod": INTEGERS,
-    "max": NUMBERS,
-    "min": NUMBERS,
+    "max": NUMBERS | HALF,
+    "min": NUMBERS | HALF,
     "and": BITS,
     "or": BITS,
     "shl": INTEGERS,
@@ -33,6 +36,11 @@ REDUCE = {"sum": NUMBERS, "prod": NUMBERS, "max": NUMBERS, "min": NUMBERS}
 SCAN = {"sum": NUMBERS, "prod": NUMBERS}
 
 GATHER = frozenset({"f32", "i32"})
+
+TRANSPOSE = frozenset({"f32", "i32", "f16", "bf16"})
+
+MOST_REPEATS = 255
+"""Of one instruction."""
 
 MATMUL = {"f32": "f32", "f16": "f32", "bf16": "f32", "i8": "i32"}
 """What the cube multiplies, and the type of the sums."""

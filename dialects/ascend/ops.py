@@ -50,6 +50,10 @@ def fractal_width(tile: ir.Value) -> int:
     return instructions.per_block(element_of(tile)) if space_of(tile) == Space.L1 else FRACTAL
 
 
+def longest_transposed(element: str) -> int:
+    return instructions.MOST_REPEATS * instructions.per_block(element)
+
+
 def is_bias(tile: ir.Value) -> bool:
     """Whether this is a whole buffer of one row, which L1 holds as it is and not in fractals."""
     return shape_of(tile)[0] == 1 and not isinstance(tile.type.layout, ir.StridedLayoutAttr)
@@ -389,7 +393,7 @@ class Select(VectorInstruction, name="select"):
 
     def vector_problems(self) -> Problems:
         yield from _of_element({"i1"}, self.mask)
-        yield from _of_element(instructions.NUMBERS, self.destination)
+        yield from _of_element(instructions.NUMBERS | instructions.HALF, self.destination)
         yield from _same_element(self.chosen, self.other, self.destination)
         yield from _same_shape(self.mask, self.chosen, self.other, self.destination)
         yield from _flat(self.destination)
@@ -414,7 +418,7 @@ class Broadcast(VectorInstruction, name="broadcast"):
     destination: Operand[ir.MemRefType]
 
     def vector_problems(self) -> Problems:
-        yield from _of_element(instructions.NUMBERS, self.source)
+        yield from _of_element(instructions.NUMBERS | instructions.HALF, self.source)
         yield from _same_element(self.source, self.destination)
         yield from _broadcasts(self.source, self.destination)
 
@@ -444,6 +448,24 @@ class Gather(VectorInstruction, name="gather"):
         yield from _same_element(self.source, self.destination)
         yield from _same_shape(self.indices, self.destination)
         yield from _flat(self.source, self.destination)
+
+
+class Transpose(VectorInstruction, name="transpose"):
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+
+    def vector_problems(self) -> Problems:
+        yield from _of_element(instructions.TRANSPOSE, self.source)
+        yield from _same_element(self.source, self.destination)
+        yield from _matrices(self.source, self.destination)
+        sides = shape_of(self.source)
+        if sides[::-1] != shape_of(self.destination):
+            yield "needs a destination with its source's sides in the other order"
+        # Huawei's library rounds the sides up, and lets its count of repeats overflow.
+        if any(
+            side % FRACTAL or side > longest_transposed(element_of(self.source)) for side in sides
+        ):
+            yield f"needs sides that are multiples of {FRACTAL}, and at most 255 blocks long"
 
 
 class Reduce(VectorInstruction, name="reduce"):

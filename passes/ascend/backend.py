@@ -17,12 +17,16 @@ from npucc.passes.ascend.bounds import static
 from npucc.passes.ascend.double_buffer import DoubleBuffer
 from npucc.passes.ascend.emit_hivm import EmitHivm
 from npucc.passes.ascend.insert_dma import InsertDma
+from npucc.passes.ascend.invert_scatters import InvertScatters
 from npucc.passes.ascend.keep_results import KeepResults
 from npucc.passes.ascend.legalize import WORKSPACES, Legalize
+from npucc.passes.ascend.load_ahead import LoadAhead
 from npucc.passes.ascend.load_matrices import LoadMatrices
 from npucc.passes.ascend.prepare_contracts import PrepareContracts
 from npucc.passes.ascend.reuse_buffers import ReuseBuffers
+from npucc.passes.ascend.reuse_values import ReuseValues
 from npucc.passes.ascend.select_instructions import SelectInstructions
+from npucc.passes.ascend.share_taps import ShareTaps
 from npucc.passes.ascend.split_cores import SplitCores
 from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
@@ -39,15 +43,17 @@ class AscendBackend(Backend):
     packager = "npucc.runtime.ascend.device_build:with_binaries"
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
-        return [MergeProducts(weights), PrepareContracts(target, weights)]
+        return [InvertScatters(), MergeProducts(weights), PrepareContracts(target, weights)]
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [LoadMatrices(target)]
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
+        planned = target.set(scratchpad_bytes=room.nbytes)
         staging = [
             SplitCores(target),
-            KeepResults(target.set(scratchpad_bytes=room.nbytes)),
+            KeepResults(planned),
+            ShareTaps(),
             SelectInstructions(),
             InsertDma(target, room.keeps_rows),
         ]
@@ -56,7 +62,9 @@ class AscendBackend(Backend):
             assert isinstance(staged, TileKernel)
             Legalize(target).add(module, staged)
             dump(module, Legalize.name())
-            run_passes(module, [DoubleBuffer(target), ReuseBuffers()])
+            run_passes(
+                module, [ReuseValues(planned), LoadAhead(), DoubleBuffer(target), ReuseBuffers()]
+            )
         for space, nbytes in _footprint(module).items():
             if nbytes > target.memory(space).capacity:
                 raise Overflow(space, nbytes)

@@ -14,6 +14,7 @@ from npucc.passes.ascend.bounds import Extents, static_steps, sweep
 
 _WASTE = 4  # a box may hold this many elements for each that is read
 _SLACK = 256
+_SHORT_ROW = 8
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,15 @@ class Box:
 
 def points(access: Access, extents: Extents) -> int:
     return math.prod(extents[position] for position in access.axes if position in extents)
+
+
+def phase_of(access: Access, extents: Extents) -> int:
+    """How far into a block the read's rows start, if they are contiguous and not tiny."""
+    for index, stride in zip(access.indices, access.tensor.layout):
+        steps = static_steps(index, extents) or {}
+        if stride == 1 and any(n == 1 and extents[p] >= _SHORT_ROW for p, n in steps.items()):
+            return index.offset * access.tensor.dtype.bytes % BLOCK
+    return 0
 
 
 def box_of(access: Access, extents: Extents, reads: int) -> Box | None:

@@ -209,14 +209,15 @@ class Builder(IndexWalk[Number]):
         end.erase()  # the region has no terminator
 
     @contextmanager
-    def when(self, margins: Sequence[Number]) -> Iterator[None]:
+    def when(self, margins: Sequence[Number], unlikely: bool = False) -> Iterator[None]:
         """Add ops that run only if none of `margins` is negative."""
         unknown = [margin for margin in margins if not isinstance(margin, int) or margin < 0]
         if not unknown:
             yield
             return
         condition = self.at_most(0, self.fold("minsi", unknown))
-        with self._inside(self._create("scf.if", (condition,), [], {}, regions=2), []):
+        marks = {"unlikely": ir.UnitAttr.get()} if unlikely else {}
+        with self._inside(self._create("scf.if", (condition,), [], marks, regions=2), []):
             yield
 
     def alloc(self, element: str, *shape: int, space: Space = Space.UNIFIED) -> Buffer:

@@ -1,7 +1,7 @@
 """The `emit-hivm` pass."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 from torch_mlir import ir
 from torch_mlir.dialects import arith, memref
@@ -9,6 +9,7 @@ from torch_mlir.dialects import arith, memref
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import FRACTAL, Space
 from npucc.dialects.ascend.footprint import nested_ops
+from npucc.passes.ascend.builder import Number
 from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
@@ -17,7 +18,6 @@ _CORE_TYPES = {"vector": "AIV", "cube": "AIC", "mix": "MIX"}
 _IN_FRACTALS = (Space.L1, Space.ACCUMULATOR)  # a matrix lies there as columns of fractals
 _NARROWING = {"f16": "F322F16", "bf16": "F322BF16"}
 
-Number: TypeAlias = int | ir.Value
 Spelling = tuple[str, dict[str, ir.Attribute]]
 
 
@@ -212,6 +212,8 @@ def _spelling(op: ir.OpView) -> Spelling:
             return "hivm.hir.varange", _segments(1, 1, 1)
         case ops.Gather():
             return "hivm.hir.vgather", {}
+        case ops.Transpose():
+            return "hivm.hir.vtranspose", {"permutation": _dims([1, 0])}
         case ops.Reduce():
             function, dims = _opaque("hivm", "reduce_op", op.function.value), _dims([op.dim.value])
             return "hivm.hir.vreduce", _segments(1, 1, 0, 0) | {

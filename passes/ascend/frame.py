@@ -11,17 +11,27 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend.instructions import VECTORS_ONLY, per_block, runs_as_scalar_loop
+from npucc.dialects.ascend.chip import FRACTAL
+from npucc.dialects.ascend.instructions import (
+    TRANSPOSE,
+    VECTORS_ONLY,
+    per_block,
+    runs_as_scalar_loop,
+)
+from npucc.dialects.ascend.ops import longest_transposed
 from npucc.dialects.index import ZERO, Index
 from npucc.passes.ascend.bounds import Extents
 from npucc.passes.ascend.builder import Buffer, Builder, Number
 
 FILLER = -1
 """The position of an axis of extent one, which stands last when no other axis can."""
+
+_TRANSPOSE_GAIN = 2  # padding lanes that it may turn for each, and still beat a gather
+_FLOATS = {"f32", "f16", "bf16"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,9 @@ class Lanes:
 
 @dataclass(frozen=True)
 class Constant:
-    value: float
+    """The same in every lane: a number, or one that the scalar unit has read."""
+
+    value: float | ir.Value
     element: str
     strides: Mapping[int, int] = field(default_factory=dict)
 
@@ -80,18 +92,28 @@ class Frame:
 
     def flat(self, value: Value) -> ir.Value:
         if isinstance(value, Constant):
+            if isinstance(value.value, ir.Value):
+                return value.value
             return self.builder.constant(value.value, value.element)
         return self.shaped(value, self.rounded(self.volume(value.strides)))
 
     def apply(self, op: str, element: str, *operands: Value, **attributes: str) -> Lanes:
         """One flat instruction on operands that are first spread over the same axes."""
         axes = {position for operand in operands for position in operand.strides}
+        in_rows = (
+            op in ("ascend.cast", "ascend.binary") and {element, operands[0].element} <= _FLOATS
+        )
+        cuts = [self._cut(operand, axes) if in_rows else None for operand in operands]
+        cut = next(filter(None, cuts), None)
         spread = [
-            operand if n and isinstance(operand, Constant) else self.dense(operand, axes)
+            operand
+            if (n and isinstance(operand, Constant)) or (cut and cuts[n] == cut)
+            else self.dense(operand, axes)
             for n, operand in enumerate(operands)
         ]
         result = self.new(element, axes)
-        self.builder.emit(op, *map(self.flat, (*spread, result)), **attributes)
+        views = (self._rows(x, cut) if cut else self.flat(x) for x in (*spread, result))
+        self.builder.emit(op, *views, **attributes)
         return result
 
     def cast(self, value: Value, element: str, rounding: str = "rint") -> Lanes:
@@ -184,12 +206,19 @@ class Frame:
             result = self.new(value.element, axes)
             self.builder.emit("ascend.broadcast", self.flat(value), self.flat(result))
             return result
-        if value.strides and self.last not in axes and len(axes) > len(value.strides):
+        value = self.turned(value)
+        adds_columns = value.strides and self.last not in axes and len(axes) > len(value.strides)
+        moves = adds_columns or self.needs_gather(value)
+        if value.element in ("f16", "bf16") and (moves or self._spreads_badly(value, axes)):
+            frame, whole = self.whole(value.buffer)
+            wide = replace(value, buffer=frame.cast(whole, "f32").buffer)
+            return self.cast(self.dense(wide, axes), value.element)
+        if adds_columns:
             return self._gather(value, axes)
         if self.needs_gather(value):
             value = self._gather(value, self.ordered(value.strides))
         elif not self.is_dense(value):
-            value = self._copy(value)
+            value = self._copy(value, self.new(value.element, value.strides))
         return self._broadcast(value, axes)
 
     def private(self, value: Value, axes: Collection[int] | None = None) -> Lanes:
@@ -204,9 +233,40 @@ class Frame:
     def in_rows(self, value: Value) -> Lanes:
         """`value` over all axes, as DMA can take it."""
         complete = self.extents.keys() <= {*value.strides, FILLER}
+        value = self.turned(value) if isinstance(value, Lanes) else value
         if isinstance(value, Lanes) and complete and self.has_rows(value):
             return value
         return self.dense(value, self.extents)
+
+    def turned(self, lanes: Lanes) -> Lanes:
+        """The same value in rows along the last axis, if it lies in rows along another.
+
+        The axes that vary faster than the last become a matrix's columns, and the rest its rows.
+        """
+        order = sorted(lanes.strides, key=lambda position: -lanes.strides[position])
+        if self.last not in order[:-1] or lanes.element not in TRANSPOSE:
+            return lanes
+        extents = {p: self.extents[p] for p in order}
+        held = Frame(self.builder, extents, per_block(lanes.element))
+        squares = Frame(self.builder, extents, FRACTAL)
+        squares.padded[self.last] = squares.rounded(extents[self.last])
+        strides = squares.strides(order)
+        columns = strides[self.last]
+        rows = squares.volume(order) // columns
+        wasteful = rows * columns > _TRANSPOSE_GAIN * self.volume(order)
+        if (
+            wasteful
+            or held.needs_gather(lanes)
+            or max(rows, columns) > longest_transposed(lanes.element)
+        ):
+            return lanes
+        if not squares.is_dense(lanes):
+            lanes = held._copy(lanes, squares.new(lanes.element, order))
+        result = squares.new(lanes.element, order)
+        views = squares.shaped(lanes, rows, columns), squares.shaped(result, columns, rows)
+        self.builder.emit("ascend.transpose", *views)
+        new = {p: n * rows if n < columns else n // columns for p, n in strides.items()}
+        return Lanes(result.buffer, {position: new[position] for position in self.ordered(order)})
 
     def packed(self, lanes: Lanes) -> Lanes:
         """`lanes` over all axes, with no padding after the rows."""
@@ -235,6 +295,28 @@ class Frame:
     def whole(self, buffer: Buffer) -> tuple[Frame, Lanes]:
         """A frame in which to work on every element of a buffer."""
         return Frame(self.builder, {0: buffer.length}, self.granule), Lanes(buffer, {0: 1})
+
+    def _spreads_badly(self, lanes: Lanes, axes: Collection[int]) -> bool:
+        """Whether a broadcast of 16-bit floats would have no instruction, or unaligned rows."""
+        fits = lanes.element == "f16" and self.granule >= per_block("f16")
+        return len(axes) > len(lanes.strides) and not fits
+
+    def _cut(self, value: Value, axes: Collection[int]) -> int | None:
+        """How many leading axes make the rows, if it is a matrix with gaps that needs no copy."""
+        if not isinstance(value, Lanes) or value.strides.keys() != axes or self.needs_gather(value):
+            return None
+        order, dense = self.ordered(axes), self.strides(axes)
+        cut = max((n for n, p in enumerate(order, 1) if value.strides[p] != dense[p]), default=0)
+        gaps = {value.strides[position] / dense[position] for position in order[:cut]}
+        return cut if len(gaps) == 1 else None
+
+    def _rows(self, value: Value, cut: int) -> ir.Value:
+        if isinstance(value, Constant):
+            return self.flat(value)
+        order = self.ordered(value.strides)
+        sizes = self.volume(order[:cut]), self.volume(order[cut:])
+        strides = value.strides[order[cut - 1]], 1
+        return self.builder.view(value.buffer, sizes, strides, self.builder.index(value.offset))
 
     def _take_halves(self, source: Buffer, indices: Lanes, start: Number, length: int) -> Lanes:
         """There is no gather of 64-bit elements."""
@@ -266,12 +348,20 @@ class Frame:
             lambda: self.compare("gt", self.dense(self.as_number(mask), axes), 0.0),
         )
 
-    def _copy(self, lanes: Lanes) -> Lanes:
-        result = self.new(lanes.element, lanes.strides)
-        sizes = [self.padded[position] for position in result.strides]
-        strides = [lanes.strides[position] for position in result.strides]
-        source = self.builder.view(lanes.buffer, sizes, strides, self.builder.index(lanes.offset))
-        self.builder.emit("ascend.copy", source, self.shaped(result, *sizes))
+    def _copy(self, lanes: Lanes, result: Lanes) -> Lanes:
+        """Neighbouring axes that carry on from each other on both sides make one longer row."""
+        sizes, steps = list[int](), list[tuple[int, int]]()
+        for position in reversed(self.ordered(result.strides)):
+            step = lanes.strides[position], result.strides[position]
+            if sizes and step == (steps[0][0] * sizes[0], steps[0][1] * sizes[0]):
+                sizes[0] *= self.padded[position]
+            else:
+                sizes, steps = [self.padded[position], *sizes], [step, *steps]
+        views = (
+            self.builder.view(side.buffer, sizes, strides, self.builder.index(side.offset))
+            for side, strides in zip((lanes, result), zip(*steps))
+        )
+        self.builder.emit("ascend.copy", *views)
         return result
 
     def _broadcast(self, lanes: Lanes, axes: list[int]) -> Lanes:

@@ -30,7 +30,7 @@ from npucc.dialects.tile import (
 )
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.ascend.bounds import Extents, cuts, linear_steps, loop_extents, own_extents
-from npucc.passes.ascend.boxes import Box, box_of, load_of, points
+from npucc.passes.ascend.boxes import Box, box_of, load_of, phase_of, points
 from npucc.passes.ascend.tile_ops import is_on_cube
 from npucc.passes.base import TilePass
 
@@ -71,6 +71,8 @@ class _Load:
 
     box: Box
     home: EnclosingLoops
+    phase: int = 0
+    """Where in a block its rows start. DMA shifts a row for less than the vector unit can."""
     buffer: Tensor | None = None
 
 
@@ -120,7 +122,7 @@ class _Loader:
                 return {}
             if (box := _plain_box(op, access, loops | own_extents(op))) is None:
                 return {}
-            loads[op, access] = _Load(box, ())
+            loads[op, access] = _Load(box, (), phase_of(access, own_extents(op)))
         return loads
 
     def _per_tile(self, reads: Sequence[ReadBy]) -> dict[ReadBy, _Load]:
@@ -129,7 +131,7 @@ class _Loader:
             if box := _plain_box(op, access, own_extents(op)):
                 needed = max(self._least_home(op), max(box.axes, default=-1) + 1 - self._grid_rank)
                 home = self._paths[op][: None if access.tensor in self._written else needed]
-                loads[op, access] = _Load(box, home)
+                loads[op, access] = _Load(box, home, phase_of(access, own_extents(op)))
         return loads
 
     def _least_home(self, op: TileOp) -> int:
@@ -269,7 +271,8 @@ def _shared(loads: dict[ReadBy, _Load]) -> dict[ReadBy, _Load]:
     joined: dict[_Load, _Load] = {}
     for load in dict.fromkeys(loads.values()):
         for other in kept:
-            if other.home == load.home and (box := other.box.joined(load.box)):
+            alike = (other.home, other.phase) == (load.home, load.phase)
+            if alike and (box := other.box.joined(load.box)):
                 other.box, joined[load] = box, other
                 break
         else:

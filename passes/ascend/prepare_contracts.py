@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import ZERO, Index, product, within
+from npucc.dialects.index import ZERO, Index, product
 from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
@@ -23,7 +23,7 @@ from npucc.passes.analysis.roles import (
 )
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.operand_copies import dense_copy, edges_of
-from npucc.passes.graph.store_operands import stored
+from npucc.passes.graph.store_operands import stored, zero_padded
 
 _FEWEST_PRODUCTS = 512
 _SHORTEST_RUNS = 4, 16  # of a side and of the depth, if they have several
@@ -60,7 +60,7 @@ class PrepareContracts(GraphPass):
         roles, unit = roles_of(stage), unit_of(stage, self.target)
         if roles is not None and unit is not None and _pays(stage, roles):
             copies, padded = _with_padded_images(stage, roles, unit.operands)
-            if (roles := roles_of(padded)) is not None and (operands := _guarded(padded)):
+            if (roles := roles_of(padded)) is not None and (operands := zero_padded(padded)):
                 return [*copies, *_on_matrices(padded, roles, operands, unit.operands, free)]
         return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
 
@@ -93,20 +93,6 @@ def _slides(roles: Roles, access: Access) -> bool:
 
 def _axes(value: Scalar) -> frozenset[int]:
     return scalar.axes_used(scalar.walk(value))
-
-
-def _guarded(stage: Stage) -> list[Scalar]:
-    """The operands, zero where a condition fails; none if they cannot be read on their own."""
-    used = list(map(_axes, stage.values))
-    guards = [[c for c in stage.where if c.axes <= axes] for axes in used]
-    operands = [scalar.guarded(own, value, 0) for own, value in zip(guards, stage.values)]
-    unsafe = (
-        within(index, extent)
-        for node in scalar.walk(*operands)
-        if node.op == "read" and stage.where and not node.detail.guards
-        for index, extent in zip(node.detail.indices, node.detail.tensor.shape)
-    )
-    return [] if any(unsafe) or {*stage.where} - {*guards[0], *guards[1]} else operands
 
 
 def _last_run(roles: Roles, address: Index, axes: Sequence[int]) -> list[int]:

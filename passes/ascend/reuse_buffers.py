@@ -7,12 +7,11 @@ from torch_mlir.dialects import memref
 
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import Space
-from npucc.dialects.ascend.footprint import allocation_of
+from npucc.dialects.ascend.footprint import VIEWS, allocation_of
 from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
 _SMALL = 64  # elements
-_VIEWS = ("memref.reinterpret_cast", "memref.subview", "ascend.bitcast")
 _LANEWISE = ops.Unary | ops.Binary | ops.Select | ops.Cast
 
 
@@ -81,7 +80,7 @@ def _lives(body: ir.Block) -> list[_Life]:
                     if len(lives[buffer].blocks) <= len(blocks):
                         lives[buffer].ticks += [start, clock]
                         touched.add(buffer)
-            elif op.name not in _VIEWS:
+            elif op.name not in VIEWS:
                 for buffer, tick in _uses(op):
                     if buffer in lives:
                         lives[buffer].ticks.append(clock + tick)

@@ -1,5 +1,6 @@
 """The `select-instructions` pass."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -72,10 +73,17 @@ def _is_ones(node: Scalar) -> bool:
     return node is scalar.const(-1, node.dtype)
 
 
+def _is_small(node: Scalar) -> bool:
+    """Whether it is a constant to which no other integer rounds in f32."""
+    return node.op == "const" and abs(node.detail) < 2**24
+
+
 def _on_floats(node: Scalar) -> Scalar:
     match node.op, node.args:
         case "sub", [a, b] if a.op == "const":
             return b * -1 + a
+        case "div", [a, b] if b.op == "const" and abs(math.frexp(b.detail)[0]) == 0.5:
+            return a * (1 / b.detail) if 2**-126 <= abs(b.detail) <= 2**126 else node
     return node
 
 
@@ -98,6 +106,10 @@ def _on_integers(node: Scalar) -> Scalar:
     match node.op, node.args:
         case "abs", [a]:
             return scalar.apply("max", a, a * -1)
+        case "lt" | "le", [a, b] if _is_small(a) or _is_small(b):
+            return scalar.apply(node.op, a.cast(DType.F32), b.cast(DType.F32))
+        case "eq", [a, b] if a.dtype is DType.I64 and (_is_small(a) or _is_small(b)):
+            return a.cast(DType.F32).eq(b.cast(DType.F32))
         case "lt", [a, b]:
             return ~_on_integers(b <= a)
         case "le", [a, b]:

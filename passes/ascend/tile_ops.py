@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from npucc.dialects.index import Index
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, const, select
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space
 from npucc.dialects.tile import Statement, TileOp, ops_in, own_element, scratch
@@ -38,6 +38,16 @@ def in_two_steps(
         ),
         replace(fresh, kind=Kind.MAP, values=(total,), reduced=(), where=ragged_edges(reduce)),
     )
+
+
+def switched(position: Scalar, on: Scalar) -> Scalar:
+    """A scatter's position, for updates that are seldom needed. -1 is on no tile."""
+    return select(on, position, -1)
+
+
+def switch_of(position: Scalar) -> Scalar | None:
+    is_switched = position.op == "select" and position.args[2] is const(-1, position.dtype)
+    return position.args[0] if is_switched else None
 
 
 def is_on_cube(op: TileOp) -> bool:

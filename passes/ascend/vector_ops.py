@@ -22,7 +22,7 @@ from npucc.passes.ascend.elements import narrowed
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.ordering import axis_order
 from npucc.passes.ascend.placement import Placement, allocate
-from npucc.passes.ascend.tile_ops import is_load, ragged_edges
+from npucc.passes.ascend.tile_ops import is_load, ragged_edges, switch_of
 from npucc.passes.ascend.vectorizer import Vectorizer
 
 _LOOKUP = 1000  # the position of the first axis that stands for an index read from data
@@ -155,7 +155,8 @@ class VectorOps:
             term = combining.masked(op, masked)
         vectorizer = self._vectorizer(op, [term], own, [*reduced, *along])
         frame = vectorizer.frame
-        value = frame.as_number(vectorizer.value(term))
+        stored_as = op.result.dtype if op.kind is Kind.MAP else None
+        value = frame.as_number(vectorizer.value(term, stored_as))
         if op.kind is Kind.REDUCE:
             value = combining.reduce(frame, value, function, combining.identity_of(op), counts)
         elif along:
@@ -168,17 +169,24 @@ class VectorOps:
         points = {p: n for p, n in own.items() if p not in along}
         start = self._vectorizer(op, [initial], parallel)
         result = start.frame.private(start.frame.as_number(start.value(initial)))
-        sources = self._vectorizer(op, others, points)
-        update, *positions = (sources.frame.as_number(sources.value(value)) for value in others)
-        combining.scatter(self._builder, op, result, points, update, positions)
+        with self._builder.when(self._switch(op, points), unlikely=True):
+            sources = self._vectorizer(op, others, points)
+            update, *positions = (sources.frame.as_number(sources.value(x)) for x in others)
+            combining.scatter(self._builder, op, result, points, update, positions)
         return start.frame, result
 
+    def _switch(self, op: TileOp, points: Extents) -> list[Number]:
+        """A margin that is negative if all of a scatter's updates on this tile are switched off."""
+        if (on := switch_of(op.values[-1])) is None or op.may_fail:
+            return []
+        axes = {p: n for p, n in points.items() if p in scalar.axes_used(scalar.walk(on))}
+        vectorizer = self._vectorizer(op, [on], axes)
+        on &= scalar.holds(*vectorizer.where)
+        highest = _highest(vectorizer.frame, vectorizer.value(on), chosen=0, other=-1)
+        return [self._builder.to_index(transfers.element_at(self._builder, highest.buffer, 0))]
+
     def _report(self, frame: Frame, check: Scalar, failed: Value) -> None:
-        number = Constant(self._messages.index(check.detail.message) + 1, "i32")
-        numbers = frame.select(failed, number, Constant(0, "i32"))
-        counts = {p: frame.extents[p] for p in frame.ordered({*numbers.strides, frame.last})}
-        worst = combining.reduce(frame, numbers, "max", Constant(0, "i32"), counts)
-        assert isinstance(worst, Lanes)
+        worst = _highest(frame, failed, self._messages.index(check.detail.message) + 1, other=0)
         failures = frame.flat(self._failures)
         self._builder.emit(
             "ascend.binary", failures, frame.shaped(worst, 1), failures, function="max"
@@ -190,7 +198,8 @@ class VectorOps:
             return
         dtype, where, parallel = op.result.dtype, ragged_edges(op), _parallel_extents(op)
         if dtype.is_float and dtype is not DType.F32:
-            value = frame.cast(narrowed(frame, value, dtype), "f32")
+            value = narrowed(frame, value, dtype)
+            value = frame.cast(value, "f32") if op.result in self._shared else value
         if op.result not in self._shared:
             lanes = frame.dense(value)
             borrowed = any(
@@ -226,6 +235,15 @@ class VectorOps:
 
 def _parallel_extents(op: TileOp) -> dict[int, int]:
     return {p: n for p, n in own_extents(op).items() if p < op.depth + len(op.parallel)}
+
+
+def _highest(frame: Frame, mask: Value, chosen: int, other: int) -> Lanes:
+    """One i32: `chosen` if the mask holds anywhere on the tile, and else the lower `other`."""
+    numbers = frame.select(mask, Constant(chosen, "i32"), Constant(other, "i32"))
+    counts = {p: frame.extents[p] for p in frame.ordered({*numbers.strides, frame.last})}
+    highest = combining.reduce(frame, numbers, "max", Constant(other, "i32"), counts)
+    assert isinstance(highest, Lanes)
+    return highest
 
 
 def _written_in_parts(kernel: TileKernel) -> set[Tensor]:

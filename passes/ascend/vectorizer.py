@@ -6,16 +6,20 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 
+import numpy as np
+
 from npucc.dialects import scalar
+from npucc.dialects.ascend.instructions import per_block
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Axis, Index, Quotient
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.ascend.bounds import at_origin, static_steps, sweep
-from npucc.passes.ascend.builder import Buffer, Number, memref_type
+from npucc.passes.ascend.builder import STORED_AS, Buffer, Number, memref_type
 from npucc.passes.ascend.elements import COMPUTED_AS, held_as, widened
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.placement import Placement
+from npucc.passes.ascend.transfers import element_at
 from npucc.runtime.errors import UnsupportedError
 
 _EXACT_IN_F32 = 2**22
@@ -39,18 +43,84 @@ class Vectorizer:
         report: Callable[[Frame, Scalar, Value], None],
     ) -> None:
         self.frame, self._builder = frame, frame.builder
-        self._placements, self._where, self._report = placements, where, report
+        self._placements, self.where, self._report = placements, where, report
         self._values: dict[Scalar, Value] = {}
+        self._wide_values: dict[Scalar, Value] = {}
+        self._starts_inside = all(at_origin(each, frame.extents).nonnegative for each in where)
+        self._defined: set[Scalar] = set()
         self._widened: dict[Tensor, Buffer] = {}
 
-    def value(self, root: Scalar) -> Value:
-        for node in scalar.walk(root):
+    def value(self, root: Scalar, stored_as: DType | None = None) -> Value:
+        """In its compute type, or perhaps already in the 16-bit float that it will be stored as."""
+        if stored_as in (DType.F16, DType.BF16):
+            root = root.narrow(stored_as)
+        nodes = scalar.walk(root)
+        unrounded = {x for node in nodes if node.detail is not DType.F16 for x in node.args}
+        for node in nodes:
             if node not in self._values:
-                self._values[node] = self._compute(node, [self._values[arg] for arg in node.args])
-        return self._values[root]
+                self._note_if_defined(node)
+                half = self._in_f16(node, is_rounded=node is not root and node not in unrounded)
+                self._values[node] = half or self._compute(node)
+        value = self._values[root]
+        is_ready = stored_as is not None and value.element == STORED_AS[stored_as]
+        return value if is_ready else self._wide(root)
 
-    def _compute(self, node: Scalar, args: list[Value]) -> Value:
+    def _wide(self, node: Scalar) -> Value:
+        """A 16-bit float is widened only when something needs that."""
+        value = self._values[node]
+        if value.element not in ("f16", "bf16"):
+            return value
+        if node not in self._wide_values:
+            self._wide_values[node] = self.frame.cast(value, "f32")
+        return self._wide_values[node]
+
+    def _in_f16(self, node: Scalar, is_rounded: bool) -> Value | None:
+        """Twice the lanes and no casts, where the result is the very same.
+
+        A sum or product of two f16 that is rounded to f32 first still rounds to the same f16.
+        """
+        frame, numbers = self.frame, node.args[node.op == "select" :]
+        flips = node.op == "mul" and any(x.op == "const" and x.detail == -1 for x in numbers)
+        rounds = is_rounded and node.op in ("add", "sub", "mul")
+        if not (node.op in ("max", "min", "abs", "select") or flips or rounds):
+            return None
+        args = [_as_f16(self._values[arg]) for arg in numbers]
+        halves = [arg for arg in args if arg is not None]
+        in_rows = any(frame.last in arg.strides for arg in halves)
+        if len(halves) < len(args) or not in_rows or frame.granule < per_block("f16"):
+            return None
+        if node.op == "select":
+            return frame.select(self._values[node.args[0]], *halves)
+        if node.op == "abs":
+            return frame.apply("ascend.unary", "f16", *halves, function="abs")
+        return self._binary(node, halves)
+
+    def _note_if_defined(self, node: Scalar) -> None:
+        guarded = node.op == "read" and (node.detail.guards or node.args)
+        if self._starts_inside and not guarded and self._defined.issuperset(node.args):
+            self._defined.add(node)
+
+    def _binary(self, node: Scalar, args: list[Value]) -> Value:
+        """One element meets a tile by way of the scalar unit, which may read only what is set."""
+        nodes = list(node.args)
+        if node.op in _COMMUTATIVE and (
+            isinstance(args[0], Constant) or (args[1].strides and not args[0].strides)
+        ):
+            args, nodes = args[::-1], nodes[::-1]
+        lhs, rhs = args
+        is_one = isinstance(rhs, Lanes) and not rhs.strides and rhs.element in ("f16", "f32")
+        if isinstance(rhs, Lanes) and is_one and lhs.strides and nodes[1] in self._defined:
+            number = element_at(self._builder, rhs.buffer, self._builder.index(rhs.offset))
+            rhs = Constant(number, rhs.element)
+        return self.frame.binary(_BINARY[node.op], lhs, rhs)
+
+    def _compute(self, node: Scalar) -> Value:
         frame, element = self.frame, COMPUTED_AS[node.dtype]
+        if node.op == "narrow":
+            value = self._values[node.args[0]]
+            is_done = value.element == repr(node.detail)
+            return value if is_done else frame.cast(self._wide(node.args[0]), repr(node.detail))
+        args = list(map(self._wide, node.args))
         match node.op:
             case "const":
                 return Constant(node.detail, element)
@@ -62,7 +132,7 @@ class Vectorizer:
                 lanes = self._read(node.detail, args)
                 return frame.compare("gt", lanes, 0.0) if node.dtype is DType.BOOL else lanes
             case "check":
-                counted = scalar.holds(*self._where, *node.detail.guards)
+                counted = scalar.holds(*self.where, *node.detail.guards)
                 self._report(frame, node, self.value(counted & ~node.args[0]))
                 return args[0]
             case "select":
@@ -73,8 +143,6 @@ class Vectorizer:
                 source = node.args[0].dtype
                 rounding = "trunc" if source.is_float else "wrap" if element == "i32" else "rint"
                 return frame.cast(args[0], element, rounding)
-            case "narrow":
-                return frame.cast(frame.cast(args[0], repr(node.detail)), element)
             case "bitcast":
                 return self._bitcast(frame.dense(args[0]), element)
             case op if op in _MIRRORED:
@@ -86,9 +154,7 @@ class Vectorizer:
             case op if op in _UNARY:
                 return frame.apply("ascend.unary", element, args[0], function=_UNARY[op])
             case op if op in _BINARY:
-                if op in _COMMUTATIVE and isinstance(args[0], Constant):
-                    args.reverse()
-                return frame.binary(_BINARY[op], *args)
+                return self._binary(node, args)
         raise UnsupportedError(f"the Ascend has no instruction for '{node.op}'")
 
     def _bitcast(self, lanes: Lanes, element: str) -> Lanes:
@@ -157,10 +223,12 @@ class Vectorizer:
         steps = static_steps(address, frame.extents)
         if steps is not None and not lookups:
             offset = at_origin(address, frame.extents)
-            lanes = Lanes(place.buffer, steps, offset)
-            if frame.needs_gather(lanes):
+            lanes = frame.turned(Lanes(place.buffer, steps, offset))
+            if frame.needs_gather(lanes) or (
+                frame.volume(frame.extents) > frame.granule and not steps
+            ):
                 lanes = Lanes(self._widened_buffer(tensor), steps, offset)
-            return frame.dense(widened(frame, lanes, tensor.dtype))
+            return lanes if tensor.dtype.is_float else widened(frame, lanes, tensor.dtype)
         source = self._widened_buffer(tensor)
         if not lookups and (swept := sweep(address, frame.extents)):
             lowest, width = swept
@@ -194,10 +262,18 @@ class Vectorizer:
         frame = self.frame
         lane = frame.arange("f32", [frame.last], 0, 1)
         inside = frame.compare("lt", lane, float(frame.extents[frame.last]))
-        return frame.binary("and", inside, self.value(scalar.holds(*self._where, *access.guards)))
+        return frame.binary("and", inside, self.value(scalar.holds(*self.where, *access.guards)))
 
     def _widened_buffer(self, tensor: Tensor) -> Buffer:
         buffer = self._placements[tensor].buffer
         if buffer.element != held_as(tensor.dtype) and tensor not in self._widened:
             self._widened[tensor] = widened(*self.frame.whole(buffer), tensor.dtype).buffer
         return self._widened.get(tensor, buffer)
+
+
+def _as_f16(value: Value) -> Value | None:
+    if isinstance(value, Lanes):
+        return value if value.element == "f16" else None
+    with np.errstate(over="ignore"):
+        is_exact = value.element == "f32" and float(np.float16(value.value)) == value.value
+    return Constant(value.value, "f16") if is_exact else None

@@ -17,6 +17,8 @@ from npucc.passes.analysis.locality import walk_of
 from npucc.passes.analysis.roles import plain_operands, slowest_first, unit_of
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.reshaping import Replacements
+from npucc.passes.graph.store_operands import zero_padded
+from npucc.passes.graph.unroll_windows import is_small
 
 _FEWEST_COLUMNS = 4  # fewer would leave most of every vector empty
 _SWAP_HANDICAP = 1.2  # the second operand is the weights, which are the ones to pack
@@ -49,7 +51,7 @@ class OrientContracts(GraphPass):
         if stage.kind is not Kind.CONTRACT:
             yield stage
         elif (order := self._order(stage)) is None:
-            yield replace(stage, kind=Kind.REDUCE, values=(stage.term,))
+            yield self._as_sum(stage)
         elif result.strides is None:
             yield replacements.restride(stage, dense_strides(result.shape, order))
         elif result.strides[order[-1]] == 1:
@@ -59,6 +61,14 @@ class OrientContracts(GraphPass):
             copy = scalar.read(turned, stage.write.indices)
             yield replace(stage, result=turned)
             yield Stage(Kind.MAP, result, (copy,), origins=stage.origins)
+
+    def _as_sum(self, stage: Stage) -> Stage:
+        """A window that will be unrolled is padded with zeros, which its taps can then share."""
+        total = replace(stage, kind=Kind.REDUCE, values=(stage.term,))
+        is_padded = stage.where and is_small(total, self.target.core.window_taps)
+        if is_padded and (operands := zero_padded(stage)):
+            return replace(total, values=(operands[0] * operands[1],), where=())
+        return total
 
     def _order(self, stage: Stage) -> list[int] | None:
         """The result's dims, slowest first, if the stage is a product of matrices."""

@@ -15,6 +15,7 @@ from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor, dense_strides
 from npucc.passes.analysis.locality import hints, main_walk, memory_order, points
+from npucc.passes.analysis.softmax import seen_through, weights_of
 from npucc.passes.base import GraphPass
 
 _CHUNK_POINTS = 4096  # small enough to be read twice from the nearest cache
@@ -32,14 +33,38 @@ class SplitReductions(GraphPass):
 
     That gives every core work when there are few results. A variance takes the deviations from
     each chunk's own mean while the chunk is near, so it reads memory once and does not cancel.
+    A softmax likewise sums each chunk's weights under that chunk's own maximum.
     """
 
     target: Target
 
     def transform(self, graph: Graph) -> Graph:
         spreads = {_subject(s) for s in graph.stages if s.combiner is Combiner.SPREAD}
-        stages = (self._split(stage, _subject(stage) in spreads) for stage in graph.stages)
+        stages = (
+            self._sum_of_weights(stage, graph) or self._split(stage, _subject(stage) in spreads)
+            for stage in graph.stages
+        )
         return graph.with_stages(stage for group in stages for stage in group)
+
+    def _sum_of_weights(self, stage: Stage, graph: Graph) -> list[Stage]:
+        """A softmax's denominator, from chunks that need not wait for the whole row's maximum."""
+        if (stage.kind, stage.combiner, len(stage.reduced)) != (Kind.REDUCE, Combiner.SUM, 1):
+            return []
+        rank, term = stage.result.rank, seen_through(stage.term, graph.producers)
+        weights = weights_of(
+            Stage(Kind.MAP, Tensor(stage.extents, term.dtype), (term,)), graph.producers
+        )
+        if weights is None or weights.axis != rank:
+            return []
+        scores = replace(stage, values=(weights.score,), combiner=Combiner.MAX)
+        if (cut := self._cut(scores, read_twice=False)) is None:
+            return []
+        tops, _ = _chunked(scores, *cut)
+        sums = _summing(tops, scalar.exp_below(tops.term, scalar.load(tops.write)))
+        own = (axis(rank, tops.extents[0]), *stage.write.indices)
+        scale = scalar.apply("exp", scalar.read(tops.result, own) - weights.shift)
+        total = scalar.read(sums.result, own) * scale
+        return [tops, sums, replace(stage, values=(total,), reduced=tops.extents[:1])]
 
     def _split(self, stage: Stage, read_twice: bool) -> Iterator[Stage]:
         cut = self._cut(stage, read_twice) if stage.kind is Kind.REDUCE else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import axes_of
+from npucc.dialects.index import axes_of, within
 from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Shape, Tensor
@@ -41,6 +41,20 @@ def _with_operands(stage: Stage) -> Iterator[Stage]:
             copy, values[number] = stored(stage, value, stored_as(value), positions)
             yield copy
     yield replace(stage, values=tuple(values))
+
+
+def zero_padded(stage: Stage) -> list[Scalar]:
+    """The operands, zero where a condition fails; none if they cannot be read on their own."""
+    used = [scalar.axes_used(scalar.walk(value)) for value in stage.values]
+    guards = [[c for c in stage.where if c.axes <= axes] for axes in used]
+    operands = [scalar.guarded(own, value, 0) for own, value in zip(guards, stage.values)]
+    unsafe = (
+        within(index, extent)
+        for node in scalar.walk(*operands)
+        if node.op == "read" and stage.where and not node.detail.guards
+        for index, extent in zip(node.detail.indices, node.detail.tensor.shape)
+    )
+    return [] if any(unsafe) or {*stage.where} - {*guards[0], *guards[1]} else operands
 
 
 def stored(

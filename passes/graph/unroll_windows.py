@@ -8,13 +8,13 @@ from functools import reduce
 
 from npucc.dialects import scalar
 from npucc.dialects.graph import Graph
+from npucc.dialects.hardware import Core
 from npucc.dialects.index import Index, product
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.passes.base import GraphPass
 
 _SHORT_ROW = 7  # shorter than any vector is worth
-_WINDOW_TAPS = 27
-_LARGEST_BODY = 400
+_NODES_PER_TAP = 15
 
 
 @dataclass(frozen=True)
@@ -26,18 +26,21 @@ class UnrollWindows(GraphPass):
     The vector axis is then a parallel one, and what follows can be inlined.
     """
 
+    taps: int = Core.window_taps
+
     def transform(self, graph: Graph) -> Graph:
-        return graph.with_stages(_unrolled(s) if _is_small(s) else s for s in graph.stages)
+        stages = (_unrolled(s) if is_small(s, self.taps) else s for s in graph.stages)
+        return graph.with_stages(stages)
 
 
-def _is_small(stage: Stage) -> bool:
+def is_small(stage: Stage, window_taps: int) -> bool:
     taps = product(stage.reduced).constant
     if stage.kind is not Kind.REDUCE or stage.combiner is Combiner.SPREAD or not taps:
         return False
     indices = (index for access in stage.reads for index in access.indices if index.axes)
     slides = any(min(index.axes) < stage.result.rank <= max(index.axes) for index in indices)
-    most = _WINDOW_TAPS if slides else _SHORT_ROW
-    return taps <= most and taps * len(stage.nodes) <= _LARGEST_BODY
+    most = window_taps if slides else _SHORT_ROW
+    return taps <= most and taps * len(stage.nodes) <= _NODES_PER_TAP * window_taps
 
 
 def _unrolled(stage: Stage) -> Stage:

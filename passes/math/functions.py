@@ -58,6 +58,8 @@ def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozense
 
     if "exp" not in native:
         value = scalar.rewrite(value, lambda node: finished(_cheap_exp(node, at_most_zero), node))
+    else:
+        value = scalar.rewrite(value, _gelu_by_exp)
     while (simpler := scalar.rewrite(value, expanded)) is not value:  # expansions use each other
         value = simpler
     return value
@@ -88,4 +90,16 @@ def _cheap_exp(node: Scalar, at_most_zero: Set[Scalar]) -> Scalar:
         for one, term in (node.args, node.args[::-1]):
             if one.op == "const" and one.detail == 1 and term.op == "exp":
                 return exponential.exp_beside_one(term.args[0]) + one
+    return node
+
+
+def _gelu_by_exp(node: Scalar) -> Scalar:
+    """Where exp is one instruction, `x * (erf(c * x) / 2 + 1 / 2)` takes half as many with it."""
+    half = scalar.const(0.5, DType.F32)
+    match node.op, node.args:
+        case "mul", [x, Scalar(op="add", args=[Scalar(op="mul", args=[erf, a]), b])]:
+            inner = erf.args[0] if erf.op == "erf" and a is b is half else half
+            scale = inner.args[1] if inner.op == "mul" and inner.args[0] is x else x
+            if scale.op == "const" and 0.5 <= scale.detail <= 2:
+                return x / (sigmoids.erf_odds(x, scale.detail) + 1)
     return node

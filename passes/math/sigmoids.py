@@ -15,6 +15,12 @@ _TANH_BELOW = (1, 0.46736538, 0.025977224, 0.00033287567, 8.0238925e-07)
 _ERF_ABOVE = (1.1283792, 0.185359, 0.050962467, 0.0034102956, 0.00022845011)
 _ERF_BELOW = (1, 0.497603, 0.11103508, 0.014076227, 0.0010170613, 2.3451503e-05, -1.1709953e-07)
 
+# log((1 - erf(x)) / (1 + erf(x))) / x in x^2, weighted for the error of erf. It falls for ever.
+_ERF_ODDS = (
+    -2.25675941, -0.205530964, 0.000368770056, 0.0012514363, -0.000179423849, 1.19711106e-05,
+    -3.17900838e-07,
+)
+
 # erf(x) / x in x^2, for |x| <= 1
 _ERF_NEAR_ZERO = (
     1.1283791670955126, -0.3761263890318352, 0.11283791670944184, -0.026866170643111385,
@@ -38,6 +44,12 @@ def single_tanh(x: Scalar) -> Scalar:
 
 def single_erf(x: Scalar) -> Scalar:
     return _saturating_ratio(x, _ERF_ABOVE, _ERF_BELOW, limit=3.85)
+
+
+def erf_odds(x: Scalar, scale: float) -> Scalar:
+    """The `r` for which `(1 + erf(scale * x)) / 2` is `1 / (1 + r)`, by way of an exp."""
+    coefficients = [c * scale ** (2 * power + 1) for power, c in enumerate(_ERF_ODDS)]
+    return apply("exp", x * polynomial(x * x, coefficients))
 
 
 def double_tanh(x: Scalar) -> Scalar:

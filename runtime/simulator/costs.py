@@ -18,14 +18,13 @@ from npucc.dialects.ascend.chip import (
     Space,
     cube_cycles,
 )
-from npucc.dialects.ascend.instructions import ELEMENT_BITS, runs_as_scalar_loop
+from npucc.dialects.ascend.instructions import ELEMENT_BITS, MOST_REPEATS, runs_as_scalar_loop
 
 SCALAR_CYCLES = 8
 """For the scalar unit to work on one element, or to issue one op."""
 
 _FEED_START = 26
 _FURTHER_INSTRUCTION = 14
-_MOST_REPEATS = 255
 
 
 class _Instruction(NamedTuple):
@@ -40,6 +39,7 @@ class _Instruction(NamedTuple):
 _ONE_SOURCE = _Instruction(21, 1)
 _TWO_SOURCES = _Instruction(23, 1.33)
 _SPREAD = _Instruction(13, 1)
+_TRANSPOSE = _Instruction(64, 8)
 _REDUCE = {"sum": _Instruction(32, 7), "max": _Instruction(20, 7), "min": _Instruction(20, 7)}
 _VECTOR = {
     "exp": _Instruction(28, 2),
@@ -128,6 +128,10 @@ def cost_of(
         case "ascend.scan":
             rows, columns = first.sizes
             return Cost("vector", rows * _sweep(_TWO_SOURCES, 1, columns, first.bits))
+        case "ascend.transpose":  # one instruction for each strip along the longer side
+            strips = min(first.sizes) * first.bits // (8 * BLOCK)
+            repeats = first.elements * first.bits // (8 * REPEAT)
+            return Cost("vector", strips * _TRANSPOSE.cycles(repeats // strips))
         case "ascend.arange":
             return _arange(last)
         case "ascend.gather":  # two instructions first turn the indices into addresses
@@ -184,7 +188,7 @@ def _product(
 def _sweep(instruction: _Instruction, rows: int, columns: int, bits: int) -> float:
     """An instruction repeats along one dimension, and a ragged last column takes one more."""
     whole, tail = divmod(columns * bits, 8 * REPEAT)
-    down = _ceil(rows, _MOST_REPEATS)
+    down = _ceil(rows, MOST_REPEATS)
     count = 1 if rows == 1 else min(rows, whole * down) + bool(tail) * down
     return instruction.cycles(rows * (whole + bool(tail)), count)
 
@@ -221,7 +225,7 @@ def _reduction(function: str, source: Place, result: Place, dim: int) -> Cost:
     across = _REDUCE.get(function) if source.element in ("f16", "f32") else None
     folds = _halvings(columns, 8 * REPEAT // bits if across else 1)
     cycles = sum(_sweep(_TWO_SOURCES, rows, n, bits) for n in folds)
-    instructions = _ceil(rows, _MOST_REPEATS) if result.run == rows else rows
+    instructions = _ceil(rows, MOST_REPEATS) if result.run == rows else rows
     cycles += (across or _ONE_SOURCE).cycles(rows, instructions)
     return Cost("vector", cycles, blocks=alone and function != "sum")
 

@@ -49,6 +49,14 @@ def note_read(core: Core, view: View, marks: np.ndarray) -> None:
     np.bitwise_or(marks, _READ[core.half], out=marks, where=marks != 0)
 
 
+def note_scalar_read(core: Core, view: View, marks: np.ndarray) -> None:
+    """Huawei's compiler goes past the scalar unit's cache only for what the same core writes."""
+    note_read(core, view, marks)
+    own = 0 if core.half is None else _WROTE[core.half] | _WROTE_EARLIER[core.half]
+    if own and marks.any() and not (marks & own).all():
+        raise Fault("race: the scalar unit's cache misses what the cube has written")
+
+
 def note_write(core: Core, marks: np.ndarray) -> None:
     if marks.any():
         _require_own(core, marks, "writes")

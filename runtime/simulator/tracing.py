@@ -9,7 +9,7 @@ from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Space
-from npucc.dialects.ascend.footprint import allocation_of
+from npucc.dialects.ascend.footprint import VIEWS, allocation_of
 from npucc.runtime.simulator.costs import Cost, Place, cost_of
 from npucc.runtime.simulator.scalars import arithmetic_of, options_of
 
@@ -41,11 +41,11 @@ class Switch:
 Trace = list[Step | Alternate | Switch]
 _Action = Callable[[list[Any], Trace], None]
 _SWITCHES = [Switch(core) for core in range(1 + VECTOR_CORES_PER_CUBE)]
-_VIEWS = ("memref.reinterpret_cast", "memref.subview", "ascend.bitcast")
 
 
 class Tracer:
-    """Knows no tensor's values: it takes each as zero, and a condition on one as true.
+    """Knows no tensor's values: it takes each as zero, and a condition on one as true,
+    unless its branch is marked `unlikely`.
 
     It reads blocks backwards, so that it knows which values are needed by the time it meets them.
     Equal work gives equal traces, made of the same objects.
@@ -111,7 +111,7 @@ class Tracer:
             return self._halves(op)
         if isinstance(op, ops.DoubleBuffer):
             return [Alternate(self._buffer(op.buffer))]
-        if op.name not in _VIEWS and any(map(ops.is_buffer, op.operands)):
+        if op.name not in VIEWS and any(map(ops.is_buffer, op.operands)):
             return self._instruction(op)
         if (function := arithmetic_of(op)) is None or op.result not in self._slots:
             return []
@@ -135,10 +135,10 @@ class Tracer:
 
         return run
 
-    def _branch(self, op: ir.OpView) -> _Action:
+    def _branch(self, op: ir.OpView) -> _Action | Trace:
         body = self._block(op.regions[0].blocks[0])
         if _depends_on_data(op.operands[0]):
-            return body
+            return [] if "unlikely" in op.attributes else body
         condition = self._slot(op.operands[0])
         return lambda values, trace: body(values, trace) if values[condition] else None
 
@@ -188,7 +188,7 @@ def _depends_on_data(value: ir.Value) -> bool:
 def _extents(view: ir.Value) -> tuple[list[ir.Value | int], list[ir.Value | int]]:
     """Its sizes and its strides."""
     op = view.owner if isinstance(view, ir.OpResult) else None
-    if op is None or op.name not in _VIEWS:
+    if op is None or op.name not in VIEWS:
         return list(view.type.shape), list(view.type.get_strides_and_offset()[0])
     if op.name == "ascend.bitcast":
         return _extents(op.operands[0])

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from npucc.dialects.ascend.chip import BLOCK, Space
-from npucc.runtime.simulator.races import Core, note_read, note_write
+from npucc.runtime.simulator.races import Core, note_read, note_scalar_read, note_write
 from npucc.runtime.simulator.storage import Fault, View
 
 Operand = View | np.generic
@@ -155,6 +155,11 @@ def gather(_: Core, source: View, indices: View, destination: View) -> None:
     out[...], defined[...] = values.take(places), known.take(places)
 
 
+def transpose(_: Core, source: View, destination: View) -> None:
+    (values, known), (out, defined) = source.rows(), destination.rows()
+    out[...], defined[...] = values.T, known.T
+
+
 def reduce(_: Core, source: View, destination: View, function: str, dim: int) -> None:
     (values, known), (out, defined) = source.rows(), _lanes(destination)
     if not values.size:
@@ -213,9 +218,7 @@ def read_element(core: Core, view: View, position: int) -> Any:
     values, marks = view.access()
     _require_inside(view, position)
     if view.storage.space is Space.GLOBAL:
-        note_read(core, view, marks[position : position + 1])
-        if marks[position]:
-            raise Fault("race: the scalar unit's cache misses what DMA has written in this kernel")
+        note_scalar_read(core, view, marks[position : position + 1])
         core.bytes_read += values.itemsize
     elif not marks[position]:
         raise Fault(f"read of uninitialized scratchpad: element {position} of {view} is undefined")
@@ -249,6 +252,7 @@ INSTRUCTIONS: dict[str, Callable[..., Any]] = {
     "ascend.cast": cast,
     "ascend.arange": arange,
     "ascend.gather": gather,
+    "ascend.transpose": transpose,
     "ascend.reduce": reduce,
     "ascend.scan": scan,
     "ascend.matmul": matmul,

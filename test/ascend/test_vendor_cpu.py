@@ -23,7 +23,7 @@ CASES = {
     "pointwise": (lambda x, y: torch.where(x > y, x.floor(), 1 - y.exp()), (6, 1, 9), (5, 9)),
     "views": (lambda x: torch.cat([x.t(), x.flip(1).t()[::2]]), (10, 13)),
     "lookup": (lambda x, y: x[y.argmax(1)], (300, 40), (7, 300)),
-    "thin_matmul": (torch.matmul, (3, 50), (50, 21)),
+    "thin_matmul": (torch.matmul, (30, 50), (50,)),
 }
 
 
@@ -33,12 +33,12 @@ def test_converted_hivm_agrees_with_eager(name):
     function, *shapes = CASES[name]
     args = [noise(*shape) for shape in shapes]
     program = compiled(function, *args)
-    program.executor = VendorCpu(program.plan, program.artifact.constants)
+    program._executor = VendorCpu(program.plan, program.artifact.constants)
     assert_close(program(*args), function, args)
 
 
 def test_converted_hivm_takes_dynamic_sizes():
     program = compiled(lambda x: x.softmax(1), noise(5, 40), dynamic=True)
-    program.executor = VendorCpu(program.plan, program.artifact.constants)
+    program._executor = VendorCpu(program.plan, program.artifact.constants)
     x = noise(67, 301)
     assert_close(program(x), lambda x: x.softmax(1), [x])

@@ -71,9 +71,11 @@ def _as_loop(match):
         body = _converted(source, target, mode[1])
     else:
         return f"linalg.copy ins({values[0]} : {types[0]}) outs({values[1]} : {types[1]})"
+    rank = len(re.findall(r"[\d?]+x", types[-1]))
+    same, kinds = "affine_map<({0}) -> ({0})>".format(",".join("ij"[:rank])), ['"parallel"'] * rank
     return (
-        "linalg.generic {indexing_maps = [affine_map<(i) -> (i)>, affine_map<(i) -> (i)>], "
-        f'iterator_types = ["parallel"]}} ins({values[walked]} : {types[walked]}) '
+        f"linalg.generic {{indexing_maps = [{same}, {same}], "
+        f"iterator_types = [{','.join(kinds)}]}} ins({values[walked]} : {types[walked]}) "
         f"outs({values[-1]} : {types[-1]}) {{ ^bb0(%x: {source}, %old: {target}): {body}  "
         f"linalg.yield %y : {target} }}"
     )

@@ -141,3 +141,19 @@ func.func @narrowing_bitcast(%a: memref<8xf32, "ub">) {
   %b = "ascend.bitcast"(%a) : (memref<8xf32, "ub">) -> memref<8xf16, "ub">
   return
 }
+
+// -----
+
+// CHECK: 'ascend.transpose' op needs a destination with its source's sides in the other order
+func.func @not_turned(%a: memref<16x32xf16, "ub">) {
+  "ascend.transpose"(%a, %a) : (memref<16x32xf16, "ub">, memref<16x32xf16, "ub">) -> ()
+  return
+}
+
+// -----
+
+// CHECK: 'ascend.transpose' op needs sides that are multiples of 16, and at most 255 blocks long
+func.func @too_many_repeats(%a: memref<16x2048xf32, "ub">, %b: memref<2048x16xf32, "ub">) {
+  "ascend.transpose"(%a, %b) : (memref<16x2048xf32, "ub">, memref<2048x16xf32, "ub">) -> ()
+  return
+}

@@ -1,0 +1,117 @@
+"""The shortcuts of the vector cores give eager's results, and are taken where they should be."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+import vendor
+from programs import checked, compiled, noise
+
+from npucc.tools.profiling import profile
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def count(program, text):
+    return sum(kernel.files["ascend.mlir"].decode().count(text) for kernel in program.plan.kernels)
+
+
+def test_float16_arithmetic_needs_no_casts_and_rounds_as_eager_does():
+    def function(x, y):
+        return torch.maximum((x * y + x).abs() - y, -x).relu()
+
+    x, y = torch.randint(-(2**15), 2**15, (2, 50, 333), dtype=torch.int16).view(torch.float16)
+    program = compiled(function, x, y)
+    vendor.accepted(*program.plan.kernels)
+    torch.testing.assert_close(program(x, y), function(x, y), rtol=0, atol=0, equal_nan=True)
+    assert not count(program, "ascend.cast")
+
+
+def test_a_product_that_is_also_used_unrounded_stays_in_float32():
+    def function(x):
+        product = x.float() * x.flip(0).float()
+        return product.half().float() - product + (x * 0.1).float()
+
+    x = noise(40, 64).half()
+    torch.testing.assert_close(compiled(function, x)(x), function(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "channels_last", "gathers"),
+    [
+        (3, {"padding": 1}, False, False),
+        (3, {"padding": 1}, True, True),
+        (5, {"padding": (1, 4), "dilation": 2}, False, False),
+        (7, {"padding": 3}, False, False),
+        (3, {"padding": 1, "stride": 2}, False, True),
+    ],
+)
+def test_depthwise_convolutions(size, options, channels_last, gathers):
+    x, w = noise(2, 16, 21, 45).half(), noise(16, 1, size, size).half()
+    x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
+    program, verdicts = checked(lambda x, w: F.conv2d(x, w, groups=16, **options), x, w)
+    assert not any(verdict.has_scalar_loop for verdict in verdicts)
+    taken = count(program, "ascend.gather")
+    assert gathers or taken < 6  # masks and weights, but no tap
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shape", [(2, 32, 9, 30), (3, 21, 100)])
+def test_a_change_of_layout_is_transposed(shape, dtype):
+    x = noise(*shape).to(dtype)
+    program, _ = checked(lambda x: x.movedim(1, -1).contiguous(), x)
+    assert count(program, "ascend.transpose")
+
+
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((3, 12, 20), (2, 2, 0)),
+        ((3, 13, 21), (2, 2, 0)),
+        ((2, 9, 15), (3, 3, 0)),
+        ((3, 12, 20), (3, 2, 1)),  # the windows overlap, so the guess is wrong
+    ],
+)
+def test_unpooling(shape, window):
+    values, indices = F.max_pool2d(noise(*shape), *window, return_indices=True)
+
+    def function(x, indices):
+        return F.max_unpool2d(x, indices, *window, output_size=shape[1:])
+
+    program, _ = checked(function, values, indices)
+    assert count(program, "unlikely")
+    for each in (values, indices):  # in one plane of several, no update is in its own window
+        each[1] = each[1].flip(0, 1)
+    assert torch.equal(program(values, indices), function(values, indices))
+
+
+@pytest.mark.parametrize("function", [torch.softmax, torch.log_softmax])
+def test_a_long_softmax_reads_its_rows_twice(function):
+    x = noise(5, 70_001) * 20
+    x[1, :30_000], x[2], x[3, 9], x[4, 69_000] = -math.inf, -math.inf, math.nan, math.inf
+    program, _ = checked(lambda x: function(x, 1), x)
+    launches = profile(program, (x,)).launches
+    assert sum(launch.moved_bytes for launch in launches) < 3.1 * x.nbytes
+
+
+def test_gelu_is_as_exact_with_an_exp_as_with_erf():
+    x = torch.cat([torch.linspace(-9, 9, 20_001), torch.tensor([-1e30, -1e5, 1e5, 1e30, math.nan])])
+    program, _ = checked(F.gelu, x)
+    expected = F.gelu(x.double())
+    torch.testing.assert_close(program(x).double(), expected, rtol=3e-7, atol=3e-7, equal_nan=True)
+    assert count(program, '"exp"') == 1
+
+
+def test_integers_are_compared_with_constants_exactly():
+    def function(x):
+        return x < 2**24 - 1, x >= 1 - 2**24, x == 2**24 - 1, x <= 2**24 + 1, x == 2**24 + 1
+
+    near = torch.arange(-4, 5)
+    x = torch.cat([near + 2**24, near - 2**24, near + 2**62, near - 2**62, near])
+    _, verdicts = checked(lambda x: function(x)[:3], x)
+    assert not any(verdict.has_scalar_loop for verdict in verdicts)
+    checked(function, x)
