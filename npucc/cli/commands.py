@@ -8,10 +8,10 @@ from typing import Any
 
 import npucc
 from npucc.cli import array_files
+from npucc.cli.progress_bar import with_bar
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.errors import InputError, OptionError
 from npucc.runtime.files import atomic_write
-from npucc.runtime.progress import with_bar
 from npucc.tools import inspection, profiling
 from npucc.tools.call_memory import made_up_arguments
 from npucc.tools.tables import byte_count, printable

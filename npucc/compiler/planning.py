@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from npucc.compiler.progress import Progress
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.index import Index, product, total
 from npucc.dialects.stage import Combiner
@@ -13,7 +14,6 @@ from npucc.passes.memory.arena import plan_arena
 from npucc.passes.pipeline import compile_kernel
 from npucc.runtime.expressions import Expression
 from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Origin, Part, Plan, Size, Slot
-from npucc.runtime.progress import Progress
 
 
 def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: Progress) -> Plan:

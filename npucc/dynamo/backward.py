@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from npucc.capture import nodes
 from npucc.dialects.targets import Target
 from npucc.dynamo.fallback import eager_when, hidden_state
-from npucc.dynamo.host import compile_graph
+from npucc.dynamo.host import compile_with_host
 from npucc.torch_internals.aot_autograd import is_gradient
 from npucc.torch_internals.tensor_kinds import is_dense
 
@@ -30,4 +30,4 @@ def compile_backward(module: GraphModule, target: Target, fallback: bool) -> Cal
                 return "a gradient is batched, sparse or a wrapper"
         return None
 
-    return eager_when(obstacle, compile_graph(module, target, fallback), module, fallback)
+    return eager_when(obstacle, compile_with_host(module, target, fallback), module, fallback)

@@ -29,7 +29,7 @@ DEVICES: dict[str, Callable[..., Callable[..., Any]]] = {}
 """For each device whose memory is the host's: how it compiles a graph, given how the host does."""
 
 
-def compile_graph(
+def compile_with_host(
     module: GraphModule, target: Target, fallback: bool, in_place: bool = False
 ) -> Callable[..., Any]:
     """Compile a functional aten graph to a function with the same arguments and results.
@@ -43,7 +43,7 @@ def compile_graph(
             if any(map(is_rebinding, module.graph.nodes)):
                 raise UnsupportedError(f"npucc cannot give an input on {device} another storage")
             return DEVICES[device](
-                module, lambda hosted: compile_graph(hosted, target, fallback, in_place)
+                module, lambda hosted: compile_with_host(hosted, target, fallback, in_place)
             )
         writes = move_writes_last(module.graph, target) if in_place else set()
         partition = Partition(module.graph, target)

@@ -19,7 +19,7 @@ from npucc.capture.decompositions import decompositions
 from npucc.dialects.targets import Target
 from npucc.dynamo import custom_ops
 from npucc.dynamo.backward import compile_backward
-from npucc.dynamo.host import compile_graph
+from npucc.dynamo.host import compile_with_host
 from npucc.dynamo.saved import copy_overwritten
 from npucc.dynamo.writes import view_inputs_directly
 from npucc.tensors.overlap import writes_overlap
@@ -76,7 +76,7 @@ def compile_module(
             view_inputs_directly(graph.graph, effects.aliases)
         if check_aliases:
             custom_ops.check_results(graph.graph)
-        function = compile_graph(graph, target, fallback, in_place)
+        function = compile_with_host(graph, target, fallback, in_place)
         # A device's tensors are written through aliases, so only the wrappers can tell autograd.
         hides_writes = bool(written) and not all(x.is_cpu for x in tensors)
         if may_go_bare and same_inputs and not (effects.needs_wrappers or hides_writes):

@@ -20,12 +20,12 @@ _REPEATED_DRAWS: dict[Any, Callable[..., Any]] = {
 
 
 def compile_on_host(
-    module: GraphModule, compile_graph: Callable[[GraphModule], Callable[..., Any]]
+    module: GraphModule, compile_hosted: Callable[[GraphModule], Callable[..., Any]]
 ) -> Callable[..., Any]:
     """Compile a functional aten graph that may mix npu and CPU tensors, and returns a sequence."""
     results: Any = module.graph.output_node().args[0]
     on_device = [isinstance(node, Node) and is_npu(node.meta.get("val")) for node in results]
-    function = compile_graph(_hosted(module))
+    function = compile_hosted(_hosted(module))
 
     def run(*inputs: Any) -> list[Any]:
         call = HostCall()

@@ -16,11 +16,11 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx import Node
 
 from npucc.aot import exporting, misuse, provenance
+from npucc.compiler.progress import Progress, silently
 from npucc.program import Program
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, NpuccError, OptionError
 from npucc.runtime.plan import Origin
-from npucc.runtime.progress import Progress, silently
 from npucc.runtime.signature import Signature
 from npucc.tensors import Tensors
 from npucc.tools.call_memory import CallMemory

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from npucc.compiler.progress import Progress, silently
 from npucc.program import Program
 from npucc.runtime.measurements import Estimator, Measurement
 from npucc.runtime.plan import Launch
-from npucc.runtime.progress import Progress, silently
 from npucc.tools.call_memory import CallMemory
 from npucc.tools.inspection import op_names, op_summary
 from npucc.tools.tables import byte_count, table

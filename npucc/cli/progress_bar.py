@@ -1,20 +1,11 @@
-"""How long work reports its progress."""
+"""Progress, as the commands show it."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Iterator, Sequence
 
-Item = TypeVar("Item")
+from npucc.compiler.progress import Item
 
 _BAR_WIDTH = 30
-
-
-class Progress(Protocol):
-    def __call__(self, items: Sequence[Item], activity: str) -> Iterable[Item]: ...
-
-
-def silently(items: Sequence[Item], activity: str) -> Iterable[Item]:
-    return items
 
 
 def with_bar(items: Sequence[Item], activity: str) -> Iterator[Item]:
