@@ -11,10 +11,10 @@ import numpy as np
 from npucc.runtime.arrays import Arrays, NumpyArrays
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.calls import Call, by_size, calls_by_size
-from npucc.runtime.cpu.jit import release_llvm_pages
 from npucc.runtime.executors import Executor, executor_for
 from npucc.runtime.files import PathLike
 from npucc.runtime.memory import aligned_copy
+from npucc.runtime.native.jit import release_llvm_pages
 from npucc.runtime.state import State
 
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npucc.runtime.cpu.driver import driver
-from npucc.runtime.cpu.ndarrays import pattern_of
-from npucc.runtime.cpu.teams import avoiding_lost_threads
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import POOLED_BYTES, ArrayBlock, borrow
+from npucc.runtime.native.driver import driver
+from npucc.runtime.native.ndarrays import pattern_of
+from npucc.runtime.native.teams import avoiding_lost_threads
 from npucc.runtime.plan import ALIGNMENT, Layout, Plan
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from npucc.runtime.arrays import Arrays, Form, viewed
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.calls import Call
-from npucc.runtime.cpu.teams import avoiding_lost_threads
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import aligned_copy
+from npucc.runtime.native.teams import avoiding_lost_threads
 from npucc.runtime.plan import Buffer
 
 _Write = tuple[Callable[[Any, Any], None], Any, Any]

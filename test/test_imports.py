@@ -21,11 +21,22 @@ ALLOWED = {
 ASCEND_CODE = ["ascend", "simulator", "migration.py"]
 ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
 
-# What is in npucc/. Each entry may import those after it, and the three folders above.
-ORDER = """
-    __main__ cli tools npu backend dynamo aot compiler capture program ops tensors
-    torch_internals
-""".split()  # noqa: SIM905
+# What is in each folder. An entry may import those after it.
+ORDERS = {
+    "npucc": """
+        __main__ cli tools npu backend dynamo aot compiler capture program ops tensors
+        torch_internals
+    """,
+    "passes": """
+        named_pipelines pipeline ascend cpu backend runner verification upstream lowering memory
+        math graph schedule analysis base levels
+    """,
+    "runtime": """
+        simulator ascend cpu state artifact calls arrays executors native signature migration
+        container files measurements memory interrupts plan manifest expressions errors
+    """,
+}
+BACK_ENDS = ["ascend", "cpu"]
 PRIVATE = re.compile(r"(?<!self)(?<!cls)(?<!aten)\._(?!fields\b)[a-zA-Z]")
 
 
@@ -57,19 +68,43 @@ def sources(entry):
     return [entry] if entry.suffix == ".py" else list(entry.rglob("*.py"))
 
 
-def test_the_parts_of_the_package_import_only_what_lies_below_them():
-    strays = []
-    for entry in (ROOT / "npucc").iterdir():
-        if entry.is_symlink() or entry.stem == "__init__" or not sources(entry):
-            continue
-        above = tuple(f"npucc.{name}." for name in ORDER[: ORDER.index(entry.stem)])
-        for path in sources(entry):
-            found = [name for name in imports(path) if f"{name}.".startswith(above)]
-            strays += [f"{path.relative_to(ROOT)}: {name}" for name in found]
-    assert not strays
+def entries(folder):
+    found = (each for each in (ROOT / folder).iterdir() if not each.is_symlink())
+    return [each for each in found if each.stem != "__init__" and sources(each)]
 
 
-@pytest.mark.parametrize("entry", ORDER[:-1])
+def imports_of(entry, package, parts):
+    """Where an entry imports any of these parts of a package."""
+    prefixes = tuple(f"{package}.{part}." for part in parts)
+    return [
+        f"{path.relative_to(ROOT)}: {name}"
+        for path in sources(entry)
+        for name in imports(path)
+        if f"{name}.".startswith(prefixes)
+    ]
+
+
+@pytest.mark.parametrize("folder", ORDERS)
+def test_the_parts_of_a_folder_import_only_what_lies_below_them(folder):
+    order, package = ORDERS[folder].split(), "npucc" if folder == "npucc" else f"npucc.{folder}"
+    assert sorted(entry.stem for entry in entries(folder)) == sorted(order)
+    for entry in entries(folder):
+        assert not imports_of(entry, package, order[: order.index(entry.stem)])
+
+
+def test_only_a_back_end_imports_its_own_passes():
+    for entry in entries("passes"):
+        assert not imports_of(entry, "npucc.passes", set(BACK_ENDS) - {entry.stem})
+    for entry in entries("npucc"):
+        assert not imports_of(entry, "npucc.passes", BACK_ENDS)
+
+
+@pytest.mark.parametrize("door", ["dynamo", "aot"])
+def test_a_front_door_leaves_the_passes_to_the_compiler(door):
+    assert not imports_of(ROOT / "npucc" / door, "npucc", ["passes"])
+
+
+@pytest.mark.parametrize("entry", ORDERS["npucc"].split()[:-1])
 def test_torchs_private_api_stays_in_one_folder(entry):
     strays = []
     (found,) = (ROOT / "npucc").glob(entry if (ROOT / "npucc" / entry).is_dir() else f"{entry}.py")

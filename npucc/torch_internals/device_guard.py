@@ -10,8 +10,8 @@ import ctypes
 import torch
 from llvmlite import ir
 
-from npucc.runtime.cpu.emitter import WORD, object_code
-from npucc.runtime.cpu.jit import Linker
+from npucc.runtime.native.emitter import WORD, object_code
+from npucc.runtime.native.jit import Linker
 from npucc.torch_internals import relying_on
 from npucc.torch_internals.virtual_tables import VirtualClass, refusal, symbol
 

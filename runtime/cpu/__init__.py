@@ -1,1 +1,1 @@
-"""Loads native kernels into this process and runs a whole graph of them in one call."""
+"""Runs a whole graph of native kernels in one call."""

@@ -7,14 +7,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from npucc.runtime.cpu import host, teams
-from npucc.runtime.cpu.driver import CLOCK_WORDS, Base, Header, driver
-from npucc.runtime.cpu.jit import Linker
+from npucc.runtime.cpu import host
 from npucc.runtime.errors import KernelError
 from npucc.runtime.executors import Executor
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.measurements import Event, Measurement
 from npucc.runtime.memory import ArrayBlock, borrow
+from npucc.runtime.native import teams
+from npucc.runtime.native.driver import CLOCK_WORDS, Base, Header, driver
+from npucc.runtime.native.jit import Linker
 from npucc.runtime.plan import Layout, Plan, aligned
 
 OBJECT_FILE = "kernel.o"

@@ -6,8 +6,8 @@ from llvmlite import ir
 
 from npucc.runtime.arrays import NumpyArrays
 from npucc.runtime.calls import calls_by_size
-from npucc.runtime.cpu.emitter import Emitter, object_code
 from npucc.runtime.cpu.executor import OBJECT_FILE, CpuExecutor
+from npucc.runtime.native.emitter import Emitter, object_code
 from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Plan, Size, Slot
 
 

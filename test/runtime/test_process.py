@@ -13,8 +13,8 @@ import torch
 
 import npucc
 from npucc.runtime.arrays import NumpyArrays
-from npucc.runtime.cpu import jit
 from npucc.runtime.errors import InputError
+from npucc.runtime.native import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 SHAPE = 256, 512

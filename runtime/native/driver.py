@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from npucc.runtime.cpu import ndarrays, teams
-from npucc.runtime.cpu.emitter import WORD_BYTES, Emitter, object_code
-from npucc.runtime.cpu.jit import Linker
+from npucc.runtime.native import ndarrays, teams
+from npucc.runtime.native.emitter import WORD_BYTES, Emitter, object_code
+from npucc.runtime.native.jit import Linker
 
 Header = IntEnum(
     "Header", "LAUNCHES FIRST_WRITE MOST_BUFFERS SIZES ARENA_BYTES SCRATCH_BYTES CLOCKS", start=0

@@ -9,7 +9,7 @@ from enum import IntEnum
 import numpy as np
 from llvmlite import ir
 
-from npucc.runtime.cpu.emitter import WORD_BYTES, Emitter
+from npucc.runtime.native.emitter import WORD_BYTES, Emitter
 
 _HEADER_WORDS = object.__basicsize__ // WORD_BYTES
 _TYPE = _HEADER_WORDS - 1

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from npucc.runtime.cpu.emitter import WORD_BYTES, Emitter
 from npucc.runtime.memory import libc
+from npucc.runtime.native.emitter import WORD_BYTES, Emitter
 
 _SPINS_BEFORE_SLEEP = 50_000  # about a millisecond
 _SPINS_BEFORE_YIELD = 2_000
