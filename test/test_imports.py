@@ -32,12 +32,14 @@ ORDERS = {
         math graph schedule analysis base levels
     """,
     "runtime": """
-        simulator ascend cpu state artifact calls arrays executors native signature migration
+        simulator cpu state artifact migration ascend calls arrays executors native signature
         container files measurements memory interrupts plan manifest expressions errors
     """,
 }
 BACK_ENDS = ["ascend", "cpu"]
-PRIVATE = re.compile(r"(?<!self)(?<!cls)(?<!aten)\._(?!fields\b)[a-zA-Z]")
+PRIVATE = re.compile(
+    r"(?<!self)(?<!cls)(?<!aten)\._(?!fields\b)[a-zA-Z]|\.fx\.experimental|(?<!fx)\.node\."
+)
 
 
 def imports(path):

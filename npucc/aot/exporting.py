@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
-from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 
 from npucc.aot import misuse
 from npucc.capture import functionalize, nodes
@@ -19,6 +18,7 @@ from npucc.tensors import Tensors
 from npucc.torch_internals import exported_programs
 from npucc.torch_internals.pytree import tree_map_only
 from npucc.torch_internals.size_expressions import Symbols
+from npucc.torch_internals.symbols import free_symbols, statically_known_true
 
 Model = Callable[..., Any] | ExportedProgram
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import npucc
 from npucc.runtime.errors import CompileError, NpuccError, OptionError, UnsupportedError
+from npucc.torch_internals.symbols import GuardOnDataDependentSymNode
 
 _FOLDERS = map(os.path.dirname, (torch.__file__, npucc.__file__))
 _NOT_THE_MODELS = ("<", contextlib.__file__, *(folder + os.sep for folder in _FOLDERS))

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.capture import nodes
 from npucc.torch_internals import operators
+from npucc.torch_internals.symbols import statically_known_true
 
 aten = torch.ops.aten
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.nodes import lowering_name
@@ -24,6 +23,7 @@ from npucc.torch_internals.decomposition_tables import (
 )
 from npucc.torch_internals.exported_programs import with_graph
 from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE, OpOverload
+from npucc.torch_internals.symbols import statically_known_true
 
 aten = torch.ops.aten
 

@@ -15,7 +15,7 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 from torch_mlir import ir
-from torch_mlir.extras.fx_importer import FxImporter, GraphNodeImporter
+from torch_mlir.extras.fx_importer import FxImporter
 
 from npucc.capture import nodes
 from npucc.capture.arguments import arguments_of
@@ -27,9 +27,10 @@ from npucc.dialects.index import Index
 from npucc.dialects.stage import Origin
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.passes.lowering.torch_to_npu import NAMES, SIZE_OP, TYPE, TYPES, VALUE
+from npucc.dialects.torch_extras import NAMES, SIZE_OP, TYPE, TYPES, VALUE
 from npucc.runtime.errors import UnsupportedError
 from npucc.tensors.overlap import may_repeat
+from npucc.torch_internals.node_importer import NodeImporter
 from npucc.torch_internals.schemas import result_count
 from npucc.torch_internals.size_expressions import has_dynamic_layout, symbolic_sqrt
 
@@ -115,12 +116,12 @@ def _overlaps(tensor: torch.Tensor, sizes: SizeTable) -> bool:
     return may_repeat(extents, steps)
 
 
-class _Importer(GraphNodeImporter):
+class _Importer(NodeImporter):
     def __init__(self, importer: FxImporter, graph: Graph, sizes: SizeTable) -> None:
         self._graph, self._sizes = graph, sizes
         self._spelling = Spelling(sizes.sizes)
         self._constants: dict[Any, ir.Value] = {}
-        super().__init__(importer, importer.module.context, importer._cc, None)
+        super().__init__(importer)
 
     def run(self, results: Sequence[Result]) -> None:
         inputs = list(filter(nodes.is_operand, self._graph.find_nodes(op="placeholder")))
@@ -156,7 +157,7 @@ class _Importer(GraphNodeImporter):
 
     def _import_call(self, node: Node) -> None:
         if nodes.is_getitem(node):
-            return self._import_getitem(ir.Location.current, node)
+            return self.import_getitem(node)
         target: Any = node.target
         value, location = nodes.value(node), ir.Location.current
         if target in _FLOAT_OPS:
@@ -180,12 +181,12 @@ class _Importer(GraphNodeImporter):
         for position, result in enumerate(op.results):
             self.bind_node_value(node, result, position)
         if many and not is_list:
-            self._multi_result_nodes.add(node)
+            self.note_several_results(node)
 
     def _create(
         self, name: str, types: list, operands: list, attributes: dict, as_declared: bool = False
     ) -> ir.Operation:
-        if not (as_declared and self._c.is_registered_operation(name)):
+        if not (as_declared and ir.Context.current.is_registered_operation(name)):
             name, attributes["name"] = "torch.operator", ir.StringAttr.get(name)
         return ir.Operation.create(name, types, operands, attributes)
 
@@ -204,13 +205,13 @@ class _Importer(GraphNodeImporter):
             tensor = self.resolve_node_value(argument)
             if wants_tensor or expected is None:
                 return tensor
-            type_ = self._cc.torch_float_type
+            type_ = self.types.torch_float_type
             return ir.Operation.create("torch.aten.Float.Tensor", [type_], [tensor]).result
         number = self._import_constant(value)
         if not wants_tensor:
-            return self._convert_type(number, expected)
+            return self.converted(number, expected)
         dtype = torch.float64 if isinstance(value, float) else torch.int64
-        type_ = self._cc.get_vtensor_type((), torch.bool if isinstance(value, bool) else dtype)
+        type_ = self.types.get_vtensor_type((), torch.bool if isinstance(value, bool) else dtype)
         return ir.Operation.create("torch.prim.NumToTensor.Scalar", [type_], [number]).result
 
     def _import_list(self, location: ir.Location, items: Sequence[Any], expected: Any) -> ir.Value:
@@ -226,10 +227,10 @@ class _Importer(GraphNodeImporter):
         if (key := (type(value), repr(value))) not in self._constants:
             if isinstance(value, Index):
                 attributes = {VALUE: self._spell().write_indices((value,))}
-                op = self._create(SIZE_OP, [self._cc.torch_int_type], [], attributes)
+                op = self._create(SIZE_OP, [self.types.torch_int_type], [], attributes)
                 self._constants[key] = op.result
             else:
-                self._constants[key] = self._import_literal(value)
+                self._constants[key] = self.import_literal(value)
         return self._constants[key]
 
     def _names(self, node: Node, count: int | None) -> ir.Attribute:
@@ -244,9 +245,9 @@ class _Importer(GraphNodeImporter):
 
     def _type(self, value: Any) -> ir.Type:
         if value is None:
-            return self._cc.torch_none_type
+            return self.types.torch_none_type
         tensor = value if isinstance(value, torch.Tensor) else self._float
-        return self._cc.get_vtensor_type(tensor.shape, tensor.dtype)
+        return self.types.get_vtensor_type(tensor.shape, tensor.dtype)
 
     def _layouts(self, values: Sequence[Node], fresh: bool) -> ir.Attribute:
         def layout(node: Node) -> ir.Attribute:

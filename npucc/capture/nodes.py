@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.torch_internals.operators import OpOverload
 from npucc.torch_internals.size_expressions import expression_of
+from npucc.torch_internals.symbols import statically_known_true
 
 _TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.+)", line (\d+),')

@@ -6,12 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import (
-    guard_or_false,
-    has_free_unbacked_symbols,
-    statically_known_true,
-    sym_eq,
-)
 from torch.fx.node import map_aggregate
 
 from npucc.capture import nodes
@@ -20,6 +14,12 @@ from npucc.torch_internals.dispatcher import as_at_top_level
 from npucc.torch_internals.operators import OpOverload, writes_an_operand
 from npucc.torch_internals.schemas import named_arguments
 from npucc.torch_internals.size_expressions import Symbolic, Symbols, expression_of
+from npucc.torch_internals.symbols import (
+    guard_or_false,
+    has_free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 
 aten = torch.ops.aten
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 
 from npucc.capture import nodes
 from npucc.capture.decompositions import decompositions
@@ -16,6 +15,7 @@ from npucc.dialects.targets import Target
 from npucc.passes.lowering import LOWERINGS
 from npucc.runtime.errors import FallbackWarning, UnsupportedError
 from npucc.torch_internals.operators import OpOverload
+from npucc.torch_internals.symbols import has_free_symbols, statically_known_true
 
 aten = torch.ops.aten
 

@@ -9,7 +9,6 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
@@ -21,7 +20,8 @@ from npucc.dynamo.regions import compile_region
 from npucc.dynamo.writes import are_the_only_ways_in, move_writes_last, write_back
 from npucc.runtime.errors import UnsupportedError
 from npucc.torch_internals.repeated_draws import record_values
-from npucc.torch_internals.symbols import PythonPrinter, spellings
+from npucc.torch_internals.size_expressions import expression_of
+from npucc.torch_internals.symbols import PythonPrinter, spellings, statically_known_true
 
 _MODULES = [{"math": math, "torch": torch}]  # what the printed expressions of sizes refer to
 
@@ -180,7 +180,7 @@ class _Host:
 
         bind(value, lambda: holder)
         if isinstance(value, torch.SymBool):  # torch spells an unknown bool as `u0 == 1`
-            for symbol in value.node.expr.free_symbols - self._symbols.keys():
+            for symbol in expression_of(value).free_symbols - self._symbols.keys():
                 self._symbols[symbol] = self._graph.call_function(int, (holder,))
         if isinstance(value, torch.Tensor) and value.layout == torch.strided:
             for method, numbers in (("size", value.shape), ("stride", value.stride())):
@@ -193,7 +193,7 @@ class _Host:
     def _number(self, number: Any) -> Any:
         if isinstance(number, int | float):
             return number
-        expression = number if isinstance(number, sympy.Basic) else number.node.expr
+        expression = number if isinstance(number, sympy.Basic) else expression_of(number)
         if expression in self._symbols:
             return self._symbols[expression]
         symbols = sorted(expression.free_symbols, key=str)

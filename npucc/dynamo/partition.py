@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from npucc.capture import nodes
 from npucc.capture.support import obstacle
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.dynamo.custom_ops import require_fresh
-from npucc.torch_internals.operators import OpOverload, writes_an_operand
+from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE, OpOverload, writes_an_operand
+from npucc.torch_internals.symbols import statically_known_true
 
 aten = torch.ops.aten
 
 # Host nodes that compute no tensor, and so are nothing to warn about.
 _BOOKKEEPING = {
     aten._assert_async.default,
-    aten._assert_async.msg,
+    ASSERT_WITH_MESSAGE,
     aten._assert_scalar.default,
     aten._assert_tensor_metadata.default,
     aten._local_scalar_dense.default,

@@ -7,12 +7,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule
-from torch.fx.experimental.symbolic_shapes import (
-    guard_or_false,
-    guard_scalar,
-    has_free_unbacked_symbols,
-    statically_known_true,
-)
 
 from npucc.capture import nodes
 from npucc.capture.decompositions import decompositions
@@ -25,7 +19,13 @@ from npucc.dynamo.writes import view_inputs_directly
 from npucc.tensors.overlap import writes_overlap
 from npucc.torch_internals.aot_autograd import Effects, mark_dynamic, trace
 from npucc.torch_internals.dispatcher import is_autocast_on, without_modes
-from npucc.torch_internals.symbols import is_ragged
+from npucc.torch_internals.symbols import (
+    guard_or_false,
+    guard_scalar,
+    has_free_unbacked_symbols,
+    is_ragged,
+    statically_known_true,
+)
 
 aten = torch.ops.aten
 

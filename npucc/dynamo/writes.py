@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from npucc.capture import nodes
 from npucc.capture.support import obstacle
 from npucc.dialects.targets import Target
 from npucc.dynamo.partition import is_rebinding, is_write
+from npucc.torch_internals.symbols import statically_known_true, sym_eq
 
 
 def move_writes_last(graph: Graph, target: Target) -> set[Node]:

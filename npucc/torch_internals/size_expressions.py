@@ -5,11 +5,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 
 from npucc.torch_internals import relying_on
 
 with relying_on("symbolic arithmetic"):
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
     from torch.utils._sympy.functions import FloorDiv, Max, Mod, PythonMod
 
     symbolic_sqrt: Any = torch._sym_sqrt  # type: ignore[attr-defined]

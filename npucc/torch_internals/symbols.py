@@ -1,4 +1,4 @@
-"""Symbolic numbers."""
+"""Symbolic numbers, and the questions that torch answers about them."""
 
 import sympy
 import torch
@@ -6,9 +6,31 @@ import torch
 from npucc.torch_internals import relying_on
 
 with relying_on("symbolic numbers"):
+    from torch.fx.experimental.symbolic_shapes import (
+        GuardOnDataDependentSymNode,
+        free_symbols,
+        guard_or_false,
+        guard_scalar,
+        has_free_symbols,
+        has_free_unbacked_symbols,
+        statically_known_true,
+        sym_eq,
+    )
     from torch.utils._sympy.printers import PythonPrinter
 
-__all__ = ["PythonPrinter", "is_ragged", "spellings"]
+__all__ = [
+    "GuardOnDataDependentSymNode",
+    "PythonPrinter",
+    "free_symbols",
+    "guard_or_false",
+    "guard_scalar",
+    "has_free_symbols",
+    "has_free_unbacked_symbols",
+    "is_ragged",
+    "spellings",
+    "statically_known_true",
+    "sym_eq",
+]
 
 
 def spellings(number: torch.SymInt | torch.SymFloat | torch.SymBool) -> tuple[sympy.Basic, ...]:

@@ -12,6 +12,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Kind, Origin, Stage
 from npucc.dialects.tensor import Tensor
+from npucc.dialects.torch_extras import NAMES, SIZE_OP, TYPE, TYPES, VALUE
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
 from npucc.passes.levels import TORCH
@@ -19,13 +20,6 @@ from npucc.passes.lowering import LOWERINGS
 from npucc.passes.lowering.array import Array, as_array, as_shape, recording
 from npucc.passes.lowering.registry import Out
 from npucc.runtime.errors import UnsupportedError
-
-# What the torch dialect's types leave out. Without them a tensor is static and row-major.
-TYPE = "npu.type"  # on an argument or result of the function: its shape and strides
-TYPES = "npu.types"  # on an op: the shapes of its results
-NAMES = "npu.names"  # on an op: the FX names of its results
-VALUE = "npu.value"  # on a `SIZE_OP`: the expression of dynamic sizes that it stands for
-SIZE_OP = "torch.npucc.size"
 
 _SPELLINGS = {"i1": DType.BOOL, "ui8": DType.U8} | {
     f"s{dtype!r}" if dtype.is_integer else repr(dtype): dtype for dtype in DType
