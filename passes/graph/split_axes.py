@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from npucc.dialects.graph import Graph
@@ -27,8 +27,8 @@ class SplitAxes(GraphPass):
     def transform(self, graph: Graph) -> Graph:
         for _ in range(_SWEEPS):
             wishes = dict(wish for stage in graph.stages for wish in _wishes(stage))
-            replacements = Replacements()
-            stages = [_split(graph, stage, wishes, replacements) for stage in graph.stages]
+            replacements, inputs = Replacements(), set(graph.inputs)
+            stages = [_split(graph, stage, inputs, wishes, replacements) for stage in graph.stages]
             if tuple(stages) == graph.stages:
                 break
             graph = replacements.finish(graph, stages)
@@ -36,10 +36,14 @@ class SplitAxes(GraphPass):
 
 
 def _split(
-    graph: Graph, original: Stage, wishes: dict[tuple[Tensor, int], Index], new: Replacements
+    graph: Graph,
+    original: Stage,
+    inputs: Set[Tensor],
+    wishes: dict[tuple[Tensor, int], Index],
+    new: Replacements,
 ) -> Stage:
     stage = new.update(original)
-    inner = dict(_divisors(stage, graph))
+    inner = dict(_divisors(stage, inputs))
     inner |= {d: wishes[t, d] for t in [original.result] for d in range(t.rank) if (t, d) in wishes}
     fixed = fixed_dims(graph, original) if inner else set()
     fixed.update(*(index.axes for index in stage.slices.values()))
@@ -50,11 +54,11 @@ def _split(
     return new.refactor(stage, factors) if any(len(parts) > 1 for parts in factors) else stage
 
 
-def _divisors(stage: Stage, graph: Graph) -> Iterator[tuple[int, Index]]:
+def _divisors(stage: Stage, inputs: Set[Tensor]) -> Iterator[tuple[int, Index]]:
     """Each axis that the stage divides evenly, and by what."""
     for node in stage.nodes:
         # Nothing is fused into an input, so only what survives in its address matters.
-        flat = node.op == "read" and node.detail.tensor not in graph.producers
+        flat = node.op == "read" and node.detail.tensor in inputs
         for index in (node.detail.address, *node.detail.guards) if flat else node.indices:
             for quotient in index.quotients:
                 for atom, scale in quotient.dividend.parts.items():
