@@ -50,7 +50,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
 
     `weights` are the positions of the inputs that are known at compile time.
     """
-    tidy: list[Pass] = [Simplify(), UnrollWindows(target.core.window_taps), InlineMaps()]
+    tidy: list[Pass] = [Simplify(), UnrollWindows(target.core.window_taps), InlineMaps(weights)]
     return [
         FindUpdates(),
         *(*tidy, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),

@@ -15,9 +15,9 @@ from npucc.dialects.context import context
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.targets import Target, host
 from npucc.dialects.tensor import Tensor
+from npucc.passes.analysis.constants import split_constants
 from npucc.passes.backend import backend_of
 from npucc.passes.lowering.torch_to_npu import TorchToNpu
-from npucc.passes.memory.constants import split_constants
 from npucc.passes.pipeline import fusion_passes, graph_passes
 from npucc.passes.runner import as_unit, run_passes
 from npucc.runtime.executors import executor_for

@@ -11,6 +11,7 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
+from npucc.passes.analysis.constants import split_constants
 from npucc.passes.analysis.cost import instructions
 from npucc.passes.analysis.locality import points, touched
 from npucc.passes.base import GraphPass
@@ -29,14 +30,24 @@ class InlineMaps(GraphPass):
         %e = map<8x4> { exp(%t[d0, d1]) }            ->   %s = reduce<8> sum over 4 {
         %s = reduce<8> sum over 4 { %e[d0, d1] }               exp(%x[d1, d0]) }
 
-    Views go first, so that the readers behind them are counted as what they are.
+    Views go first, so that the readers behind them are counted as what they are. `weights` are the
+    positions of the constant inputs: a lookup in those alone is left for constant folding.
     """
+
+    weights: tuple[int, ...] = ()
 
     def transform(self, graph: Graph) -> Graph:
         graph = _inline(graph, lambda stage, readers: _is_view(stage))
         # A check that stands alone can run before the first write to an input.
         kept = {*graph.outputs, *(s.result for s in graph.stages if graph.writes and s.may_fail)}
-        return _inline(graph, lambda s, readers: s.result not in kept and _pays(s, readers, graph))
+        weights = [graph.inputs[position] for position in self.weights]
+        folded = set(split_constants(graph, weights).constants if weights else ())
+
+        def wanted(stage: Stage, readers: Sequence[Stage]) -> bool:
+            looks_up = stage.result in folded and any(access.lookups for access in stage.reads)
+            return stage.result not in kept and not looks_up and _pays(stage, readers, graph)
+
+        return _inline(graph, wanted)
 
 
 def _inline(graph: Graph, wanted: Callable[[Stage, Sequence[Stage]], bool]) -> Graph:

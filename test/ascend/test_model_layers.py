@@ -54,3 +54,19 @@ def test_projections_of_one_input_are_one_product(shared_heads, biases, rotates,
 def test_merged_projections_take_any_batch():
     model, shapes = Attention(2, 2, (True,) * 3), ({0: torch.export.Dim("batch", max=64)},)
     assert len(cube_launches(model, noise(3, 20, 40), dynamic_shapes=shapes)) == 1
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(1, 16, 9, 9))
+
+    def forward(self, x):
+        return x + F.interpolate(self.table, x.shape[2:], mode="bicubic")
+
+
+def test_resampled_weights_are_folded():
+    model, x = Positions(), noise(1, 16, 6, 6)
+    program = npucc.compile(model, (x,), target="ascend910b")
+    assert npucc.check(program, model, (x,))
+    assert [data.nbytes for data in program.artifact.constants.values()] == [x.nbytes]
