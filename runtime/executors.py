@@ -50,7 +50,7 @@ class Executor(ABC):
         return memory
 
     def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
-        """Run the graph on its inputs and then its outputs. Once it writes, Ctrl-C must wait."""
+        """Run the graph on its inputs and then its outputs. Once it writes, signals wait."""
         memory, first_write = self.memory(layout, arguments), self.plan.first_write
         with ExitStack() as stack:
             for number, launch in enumerate(self.plan.launches):
