@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import importlib
 import inspect
+import io
 import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
-from typing import Any, get_type_hints
+from types import NoneType
+from typing import Any, TextIO, get_args, get_type_hints
 
 from torch_mlir import ir
 from torch_mlir.dialects import ext
@@ -21,10 +23,18 @@ from npucc.dialects.targets import Target
 from npucc.passes.base import Pass
 from npucc.passes.runner import as_text
 from npucc.runtime.errors import NpuccError
+from npucc.runtime.files import atomic_write
+
+
+def _boolean(text: str) -> bool:
+    if text not in ("true", "false"):
+        raise ValueError(f"expected true or false, not {text!r}")
+    return text == "true"
+
 
 _PARSERS: dict[Any, Callable[[str], Any]] = {
     Target: Target.parse,
-    bool: "true".__eq__,
+    bool: _boolean,
     str: str,
     tuple[int, ...]: lambda text: tuple(map(int, filter(None, text.split(",")))),
 }
@@ -51,7 +61,14 @@ def configure(kind: type[Pass], options: str) -> Pass:
     given |= dict(option.partition("=")[::2] for option in options.split())
     if unknown := given.keys() - types.keys():
         raise ValueError(f"--{kind.name()} has no option {min(unknown)!r}")
-    values = {n: _PARSERS.get(types[n], int)(text) for n, text in given.items() if text != "None"}
+    values = {}
+    for name, text in given.items():
+        if text == "None" and NoneType in get_args(types[name]):
+            continue
+        try:
+            values[name] = _PARSERS.get(types[name], int)(text)
+        except ValueError as error:
+            raise ValueError(f"--{kind.name()}, option {name}: {error}") from None
     return kind(**values)
 
 
@@ -59,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     passes = all_passes()
     parser = argparse.ArgumentParser(prog="npucc-opt", description=__doc__, allow_abbrev=False)
     parser.add_argument("file", nargs="?", type=argparse.FileType(), default="-")
-    parser.add_argument("-o", "--output", type=argparse.FileType("w"), default="-")
+    parser.add_argument("-o", "--output", default="-", help="written only if all passes succeed")
     parser.add_argument("--split-input-file", action="store_true", help="at each '// -----' line")
     parser.add_argument("--print-ir-after-all", action="store_true", help="on standard error")
     parser.add_argument("--print-locations", action="store_true")
@@ -82,10 +99,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     text = arguments.file.read()
     chunks = re.split(r"(?m)^// -----$", text) if arguments.split_input_file else [text]
-    return max([_process(chunk, pipeline, arguments) for chunk in chunks])
+    draft = io.StringIO()
+    output = sys.stdout if arguments.output == "-" else draft
+    status = max([_process(chunk, pipeline, arguments, output) for chunk in chunks])
+    if output is draft and not status:
+        try:
+            with atomic_write(arguments.output) as file:
+                file.write(draft.getvalue().encode())
+        except NpuccError as error:
+            parser.error(str(error))
+    return status
 
 
-def _process(text: str, pipeline: Sequence[Pass], arguments: argparse.Namespace) -> int:
+def _process(
+    text: str, pipeline: Sequence[Pass], arguments: argparse.Namespace, output: TextIO
+) -> int:
     locations = arguments.print_locations
     with context(*ext.Dialect.__subclasses__()):
         try:
@@ -100,7 +128,7 @@ def _process(text: str, pipeline: Sequence[Pass], arguments: argparse.Namespace)
         except (ir.MLIRError, NpuccError, ValueError) as error:
             print(f"npucc-opt: {error}", file=sys.stderr)
             return 1
-        print(as_text(module, locations), file=arguments.output)
+        print(as_text(module, locations), file=output)
     return 0
 
 

@@ -1,7 +1,7 @@
 """`npucc-opt`'s pipelines are a compile's, and what is said of every pass holds for each."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import npucc
-from npucc.cli.opt import all_passes, main
+from npucc.cli.opt import all_passes, configure, main
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import axes_of
@@ -103,3 +103,24 @@ def test_a_pass_that_breaks_the_ir_is_caught_at_once(change, fault, monkeypatch,
     with pytest.raises(AssertionError, match=fault) as caught:
         run_passes(graph, [Break()])
     assert "--break" in caught.value.__notes__[0]
+
+
+def test_the_output_is_replaced_only_on_success_and_may_be_the_input(tmp_path):
+    (path := tmp_path / "f.mlir").write_text("func.func @kept() { return }")
+    assert main([str(path), "--cse", "-o", str(path)]) == 0
+    assert "@kept" in (text := path.read_text())
+    (bad := tmp_path / "bad.mlir").write_text("module {}\n// -----\nnonsense")
+    assert main([str(bad), "--split-input-file", "-o", str(path)]) == 1
+    assert path.read_text() == text
+
+
+@pytest.mark.parametrize("text", ["True", "1", "", "None"])
+def test_a_boolean_option_is_true_or_false(text):
+    @dataclass
+    class Switched:
+        on: bool = True
+        name = staticmethod(lambda: "switched")
+
+    assert configure(Switched, "on=false") == Switched(False)
+    with pytest.raises(ValueError, match="option on: expected true or false"):
+        configure(Switched, f"on={text}")
