@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from npucc.dialects.targets import Target
 from npucc.dynamo.graphs import compile_dynamo_graph, uses_npu
+from npucc.dynamo.regions import parse_target
 from npucc.runtime.errors import OptionError
 
 _DEFAULTS = {"target": "cpu", "fallback": True}
@@ -37,6 +38,6 @@ def _parse(options: Mapping[str, Any]) -> tuple[Target, bool]:
     if not isinstance(chosen["fallback"], bool):
         raise OptionError(f"the option 'fallback' is True or False, not {chosen['fallback']!r}")
     try:
-        return Target.parse(str(chosen["target"])), chosen["fallback"]
+        return parse_target(str(chosen["target"])), chosen["fallback"]
     except ValueError as error:
         raise OptionError(str(error)) from None

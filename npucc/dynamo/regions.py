@@ -1,5 +1,6 @@
 """Compile one region of a graph to a function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,21 @@ from npucc.runtime.executors import executor_for
 from npucc.tensors import Tensors
 
 
+def parse_target(text: str) -> Target:
+    """A CPU has as many cores as torch has threads, unless the text sets them."""
+    target = Target.parse(text)
+    if target.architecture and ",cores=" not in text:
+        return _with_cores(target, torch.get_num_threads())
+    return target
+
+
+@functools.cache  # the npu device asks for each op
+def _with_cores(target: Target, cores: int) -> Target:
+    return target.set(cores=cores)
+
+
 def compile_region(captured: Captured, target: Target) -> Callable[..., tuple[Any, ...]]:
     """A `Call` that takes the graph's tensors, and then its free sizes."""
-    if target.architecture:
-        target = target.set(cores=torch.get_num_threads())
     plan, constants = compile_to_plan(captured, target)
     call_at = calls_by_size(executor_for(plan, constants), Tensors())
     if not plan.free_sizes:

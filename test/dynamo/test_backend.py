@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from agreement import TARGETS, assert_agrees, assert_gradients_agree, assert_same, compiled, noise
 from torch._dynamo.exc import BackendCompilerFailed
 
+from npucc.dynamo import regions
 from npucc.runtime.errors import FallbackWarning
 
 
@@ -224,3 +225,15 @@ def test_a_long_chain_of_views_needs_no_deep_recursion():
         return x + 1
 
     assert_agrees(function, noise(2, 3))
+
+
+@pytest.mark.parametrize(("target", "cores"), [("cpu", None), ("cpu,cores=7", 7)])
+def test_a_cpu_has_torchs_threads_as_cores_unless_the_target_sets_them(target, cores, monkeypatch):
+    seen, build = [], regions.compile_to_plan
+    monkeypatch.setattr(
+        regions,
+        "compile_to_plan",
+        lambda graph, chosen: seen.append(chosen) or build(graph, chosen),
+    )
+    torch.compile(lambda x: x + 1, backend="npucc", options={"target": target})(torch.ones(3))
+    assert [each.core.count for each in seen] == [cores or torch.get_num_threads()]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from npucc.dialects.targets import Target
+from npucc.dynamo.regions import parse_target
 from npucc.npu.memory import DEVICE, is_npu, require_device
 
 __all__ = [
@@ -31,7 +32,7 @@ other_names: set[str] = set()  # device types that also mean npu here
 
 def target() -> Target:
     """The target that `NPUCC_TARGET` names, or `cpu`."""
-    return Target.parse(os.environ.get("NPUCC_TARGET") or "cpu")
+    return parse_target(os.environ.get("NPUCC_TARGET") or "cpu")
 
 
 def init() -> None:
