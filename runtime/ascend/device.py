@@ -8,8 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from npucc.dialects.ascend.chip import CHIPS
+from npucc.runtime.arrays import Form, viewed
 from npucc.runtime.ascend.device_api import Card
 from npucc.runtime.ascend.device_build import BINARY_FILE
+from npucc.runtime.ascend.early_kernels import OVERRUNS_L0B
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import DeviceError
 from npucc.runtime.executors import Executor
@@ -24,8 +26,11 @@ class Device(Executor):
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
         for kernel in plan.kernels:
-            if fault := kernel.properties.get("card_fault"):
-                raise DeviceError(f"kernel {kernel.name} {fault}: compile the model again")
+            if kernel.properties.get(OVERRUNS_L0B):
+                raise DeviceError(
+                    f"kernel {kernel.name} is from an earlier npucc, and may overrun the card's "
+                    "L0B buffer: compile the model again"
+                )
         self._card = card = _open_card(plan)
         weakref.finalize(self, card.close)
         self._lock = threading.Lock()
@@ -63,7 +68,7 @@ class Device(Executor):
             self._execute(launches, layout.sizes)
             with uninterrupted():  # some outputs are the caller's inputs
                 for buffer in plan.outputs:
-                    self._card.download(addresses[buffer], given[buffer])
+                    self._download(addresses[buffer], given[buffer], Form.of(plan, layout, buffer))
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         launch = next(each for each in self.plan.launches if each.kernel == kernel)
@@ -81,6 +86,15 @@ class Device(Executor):
         self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]
     ) -> Measurement:
         raise DeviceError("npucc profiles only on its simulator; on a card, use Huawei's msprof")
+
+    def _download(self, address: int, data: np.ndarray, form: Form) -> None:
+        """Only the elements, since the gaps between them may be another array's."""
+        elements = viewed(data, form)
+        if elements.nbytes == data.nbytes:
+            self._card.download(address, data)
+        else:
+            self._card.download(address, whole := np.empty_like(data))
+            np.copyto(elements, viewed(whole, form))
 
     def _allocate_scratch(self) -> list[list[int]]:
         """The addresses of each kernel's own workspaces. Kernels run in turn, so they share."""

@@ -9,6 +9,7 @@ from torch_mlir import ir
 
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.dialects.ascend.ops import ascend_context
+from npucc.runtime.ascend.early_kernels import OVERRUNS_L0B
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import SimulatorError
 from npucc.runtime.executors import Executor
@@ -17,6 +18,7 @@ from npucc.runtime.plan import Kernel, Layout, Plan
 from npucc.runtime.simulator.cache import Argument, Cache
 from npucc.runtime.simulator.interpreter import Interpreter
 from npucc.runtime.simulator.races import Core
+from npucc.runtime.simulator.repair import with_whole_columns
 from npucc.runtime.simulator.storage import JUNK, Fault
 from npucc.runtime.simulator.timing import estimate
 from npucc.runtime.simulator.tracing import Tracer
@@ -68,7 +70,10 @@ class SimulatedKernel:
     @contextmanager
     def _function(self) -> Iterator[ir.OpView]:
         with self._reporting(), ascend_context():
-            module = ir.Module.parse(self._kernel.files[SOURCE].decode())
+            source = self._kernel.files[SOURCE].decode()
+            if self._kernel.properties.get(OVERRUNS_L0B):
+                source = with_whole_columns(source)
+            module = ir.Module.parse(source)
             yield module.body.operations[0]
 
     @contextmanager

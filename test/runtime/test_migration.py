@@ -1,5 +1,7 @@
 """Format 1 has cube kernels that overrun L0B. Each stored one is `F.linear(x, w)` in float16."""
 
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +9,6 @@ import numpy as np
 import pytest
 
 import npucc
-from npucc.runtime import container
 from npucc.runtime.ascend.device import Device
 from npucc.runtime.errors import DeviceError, SimulatorError
 from npucc.runtime.simulator.executor import SimulatedKernel
@@ -32,9 +33,18 @@ def test_the_simulator_repairs_it(columns):
 
 def test_the_simulator_refuses_the_kernel_as_it_is(columns):
     kernel = stored(columns).plan.kernels[0]
-    source = container.read(path_of(columns))[1]["kernels/0/ascend.mlir"].tobytes()
+    unmarked = replace(kernel, properties={**kernel.properties, "overruns_l0b": False})
     with pytest.raises(SimulatorError, match="may overrun L0B"):
-        SimulatedKernel(replace(kernel, files={"ascend.mlir": source})).run([], [])
+        SimulatedKernel(unmarked).run([], [])
+
+
+def test_it_is_inspected_without_mlir(columns):
+    script = (
+        "import sys; sys.modules['torch_mlir'] = None; from npucc.cli.main import main;"
+        "sys.exit(main(sys.argv[1:]))"
+    )
+    command = [sys.executable, "-c", script, "inspect", path_of(columns)]
+    assert "ascend910b" in subprocess.check_output(command, text=True)
 
 
 def test_a_card_refuses_it_even_with_binaries_and_saved_again(columns, tmp_path):

@@ -236,3 +236,26 @@ def test_a_write_to_a_part_of_an_input_comes_back(fake):
     device.run(plan.layout((0, 11)), [x.view(np.uint8)] * 2)
     device.launch(0, [x[:2].view(np.uint8)], (0, 11))
     assert np.flatnonzero(x == -1).tolist() == [0, 1, 8, 9]
+
+
+def test_interleaved_inputs_come_back_without_their_gaps(fake):
+    def negate_both(fake, code, cores, words):
+        for address in words[:2]:
+            fake.memory(address, 20).view(np.float32)[::2] *= -1
+
+    fake.run_kernel = negate_both
+    plan = replace(
+        PLAN,
+        buffers=tuple(Buffer(name, "float32", (3,), (2,), 20) for name in "kv"),
+        inputs=(0, 1),
+        outputs=(0, 1),
+        constants=(),
+        arena=(),
+        kernels=(kernel("negate", "vector", 1, []),),
+        launches=(Launch(0, (0, 1), ()),),
+    )
+    both = np.ones(6, np.float32)
+    Device(plan, {}).run(
+        plan.layout((0, 0)), [both[:5].view(np.uint8), both[1:].view(np.uint8)] * 2
+    )
+    assert (both == -1).all()
