@@ -80,6 +80,10 @@ class Program:
         """The program's own copies of the buffers that the model mutates, by their names."""
         return self._state.buffers
 
+    def buffer_copies(self) -> dict[str, np.ndarray]:
+        """Their values between two calls, whatever other threads are doing."""
+        return self._state.buffer_copies()
+
     def arrays_for(self, inputs: Sequence[Any]) -> Arrays:
         """Whether a call with these inputs deals in tensors or in NumPy arrays."""
         return self._interface(inputs)[0]

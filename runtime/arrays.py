@@ -76,6 +76,10 @@ class Arrays(ABC):
     def assign(self, destination: Any, source: Any) -> None: ...
 
     @abstractmethod
+    def require_writable(self, name: str, value: Any) -> None:
+        """Raises InputError if the array may not be changed."""
+
+    @abstractmethod
     def note_writes(self, values: Sequence[Any]) -> None:
         """Tell whatever watches these arrays that kernels write to them."""
 
@@ -142,6 +146,10 @@ class NumpyArrays(Arrays):
 
     def assign(self, destination: Any, source: Any) -> None:
         np.copyto(destination, source)
+
+    def require_writable(self, name: str, value: Any) -> None:
+        if isinstance(value, np.generic) or not value.flags.writeable:
+            raise InputError(f"the model writes to {name}, which is read-only")
 
     def note_writes(self, values: Sequence[Any]) -> None:
         """NumPy keeps no count of them."""

@@ -55,6 +55,8 @@ def _call(executor: Executor, arrays: Arrays, free_sizes: tuple[int, ...]) -> Ca
         return outputs
 
     def npucc_call_in_place(*inputs: Any) -> tuple[Any, ...]:
+        for position in written:
+            arrays.require_writable(forms[position].name or "an input", inputs[position])
         if not accepts(*inputs):
             inputs = conformed(inputs)
         outputs = [fresh() if n is None else inputs[n] for n, fresh in zip(sources, allocators)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -17,6 +16,7 @@ from npucc.runtime.calls import Call
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import aligned_copy
 from npucc.runtime.native.teams import avoiding_lost_threads
+from npucc.runtime.overlap import may_repeat
 from npucc.runtime.plan import Buffer
 
 _Write = tuple[Callable[[Any, Any], None], Any, Any]
@@ -33,12 +33,11 @@ class State:
         plan, signature = artifact.plan, artifact.signature
         self._data, self._mutations = artifact.state, signature.mutations
         self._inputs = [plan.buffers[buffer] for buffer in plan.inputs]
-        buffers = {}
+        self._forms: dict[str, Form] = {}
         if signature.state:
             layout, inputs = plan.layout(signature.example_sizes), plan.inputs[-len(self._data) :]
-            forms = [Form.of(plan, layout, buffer) for buffer in inputs]
-            buffers = dict(zip(signature.state, map(viewed, self._data, forms)))
-        self._buffers, self._is_lent = MappingProxyType(buffers), False
+            self._forms = dict(zip(signature.state, (Form.of(plan, layout, x) for x in inputs)))
+        self._buffers, self._is_lent = MappingProxyType(self._as_arrays(self._data)), False
         self.running = threading.RLock()
         """Held while kernels may be writing the buffers, which a fork must not see."""
         self._lock = threading.RLock()  # a signal handler may save the program during a call
@@ -55,6 +54,10 @@ class State:
         with self._lock:
             _finish(self._unwritten)
             return tuple(map(aligned_copy, self._data))
+
+    def buffer_copies(self) -> dict[str, np.ndarray]:
+        """The same, as arrays by their names."""
+        return self._as_arrays(self.copies())
 
     def call_and_mutate(self, call: Call, arrays: Arrays, given: list[Any]) -> tuple[Any, ...]:
         inputs = [*given, *map(arrays.from_numpy, self._buffers.values())]
@@ -77,6 +80,9 @@ class State:
             finally:
                 _finish(to_inputs, to_buffers)  # what Ctrl-C cut short
         return outputs
+
+    def _as_arrays(self, data: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return {name: viewed(each, form) for each, (name, form) in zip(data, self._forms.items())}
 
     def recover_from_fork(self) -> None:
         """The thread that was calling does not exist in the child."""
@@ -109,21 +115,12 @@ def _require_writable(
                 raise InputError(f"the model writes to {name}, which overlaps {argument}")
     for position in mutated:
         name, array = names[position], inputs[position]
-        repeats = any(size > 1 and not step for size, step in zip(array.shape, array.strides))
-        if (repeats and array.size) or not array.flags.writeable or _is_frozen(given[position]):
-            raise InputError(f"the model writes to {name}, which is read-only or broadcast")
+        arrays.require_writable(name, given[position])
+        if not array.flags.forc and may_repeat(array.shape, array.strides, array.itemsize):
+            raise InputError(f"the model writes to {name}, which is broadcast or overlaps itself")
         for other in range(len(inputs)):
             if other != position and np.shares_memory(array, inputs[other]):
                 raise InputError(f"the model writes to {name}, which overlaps {names[other]}")
-
-
-def _is_frozen(value: Any) -> bool:
-    """A NumPy scalar is, and so are lazy zeros, and an inference tensor outside its mode."""
-    if isinstance(value, np.ndarray | np.generic):
-        return isinstance(value, np.generic)
-    if value.numel() and not value.data_ptr():
-        return True
-    return value.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
 
 
 def _wait_for_kernels() -> None:

@@ -18,7 +18,7 @@ ALLOWED = {
     "runtime": ["numpy", "llvmlite", "safetensors", "ml_dtypes", "npucc.runtime"],
 }
 # The simulator reads IR, and device binaries come from the vendor's compiler.
-ASCEND_CODE = ["ascend", "simulator", "migration.py"]
+ASCEND_CODE = ["ascend", "simulator"]
 ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
 
 # What is in each folder. An entry may import those after it.
@@ -33,7 +33,7 @@ ORDERS = {
     """,
     "runtime": """
         simulator cpu state artifact migration ascend calls arrays executors native signature
-        container files measurements memory interrupts plan manifest expressions errors
+        container files measurements memory interrupts overlap plan manifest expressions errors
     """,
 }
 BACK_ENDS = ["ascend", "cpu"]

@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from npucc.aot import exporting, misuse, provenance
 from npucc.aot.boundary import Boundary, plan_results
 from npucc.aot.branches import Branches
+from npucc.aot.written_strides import keep_written_strides
 from npucc.capture import capture, nodes
 from npucc.compiler.driver import compile_to_plan
 from npucc.compiler.options import chosen_target
@@ -41,12 +42,15 @@ def compile(
     misuse.check_call(model, args, kwargs, dynamic_shapes, progress)
     chosen = chosen_target(target, cpu)
     with tracing_lock:
-        branches = None
-        if not isinstance(model, ExportedProgram):
+        if isinstance(model, ExportedProgram):
+            branches, example = None, model.example_inputs
+        else:
+            example = args, dict(kwargs or {})
             export = functools.partial(exporting.export, model, args, kwargs or {}, dynamic_shapes)
             branches = Branches(export)
             model = branches.exported
         exported = exporting.functional(model)
+        keep_written_strides(model, exported, example)
         _return_assertions(exported.graph)
         captured = capture(exported.graph, chosen, plan_results(exported))
         boundary = Boundary(model, exported, captured)

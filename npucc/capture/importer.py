@@ -29,7 +29,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.dialects.torch_extras import NAMES, SIZE_OP, TYPE, TYPES, VALUE
 from npucc.runtime.errors import UnsupportedError
-from npucc.tensors.overlap import may_repeat
+from npucc.runtime.overlap import may_repeat
 from npucc.torch_internals.node_importer import NodeImporter
 from npucc.torch_internals.schemas import result_count
 from npucc.torch_internals.size_expressions import has_dynamic_layout, symbolic_sqrt
@@ -254,7 +254,9 @@ class _Importer(NodeImporter):
             if not nodes.is_tensor(node):
                 return ir.DictAttr.get()
             tensor = nodes.value(node)
-            strides = None if fresh and _overlaps(tensor, self._sizes) else tensor.stride()
+            strides = node.meta.get(nodes.STRIDES, tensor.stride())
+            if fresh and _overlaps(tensor, self._sizes):
+                strides = None
             return ir.DictAttr.get({TYPE: self._builtin_type(tensor, strides)})
 
         return ir.ArrayAttr.get(list(map(layout, values)))

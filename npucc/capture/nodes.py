@@ -12,6 +12,9 @@ from npucc.torch_internals.operators import OpOverload
 from npucc.torch_internals.size_expressions import expression_of
 from npucc.torch_internals.symbols import statically_known_true
 
+STRIDES = "npucc_strides"
+"""In a placeholder's `meta`: how its argument lies, if not as the value that was traced."""
+
 _TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
 _FRAME = re.compile(r'File "(.+)", line (\d+),')
 

@@ -15,7 +15,8 @@ from npucc.dynamo.fallback import eager_when, hidden_state, report_failure, repo
 from npucc.dynamo.single_ops import OpByOp
 from npucc.dynamo.tracing import OverlappingInputs, compile_module
 from npucc.dynamo.unused import keep_unused_effects
-from npucc.tensors.overlap import may_repeat, writes_overlap
+from npucc.runtime.overlap import may_repeat
+from npucc.tensors.overlap import writes_overlap
 from npucc.torch_internals.aot_autograd import dense_gradients
 from npucc.torch_internals.dynamo import guard_on_dual_level, with_flat_inputs
 from npucc.torch_internals.size_expressions import has_dynamic_layout
@@ -94,6 +95,8 @@ def _compile(
     except Exception as error:
         report_failure(error, fallback)
         return flat.forward
+    if _enters_inference_mode(source) and any(_is_inference(inputs[n]) for n in traced.written):
+        return op_by_op  # tracing drops the mode, outside which that write is refused
     function = traced.function
     if check_aliases:
         function = custom_ops.until_an_alias_shows(function, op_by_op)
@@ -104,6 +107,14 @@ def _compile(
     if in_dual_level():
         function = eager_when(_first_hidden_state, function, flat, fallback)
     return function
+
+
+def _enters_inference_mode(module: GraphModule) -> bool:
+    return any("_enter_inference_mode" in str(node.target) for node in module.graph.nodes)
+
+
+def _is_inference(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_inference()
 
 
 def _has_repeated_elements(module: GraphModule) -> bool:

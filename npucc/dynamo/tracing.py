@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +17,8 @@ from npucc.dynamo.backward import compile_backward
 from npucc.dynamo.host import compile_with_host
 from npucc.dynamo.saved import copy_overwritten
 from npucc.dynamo.writes import view_inputs_directly
-from npucc.tensors.overlap import writes_overlap
-from npucc.torch_internals.aot_autograd import Effects, mark_dynamic, trace
+from npucc.tensors.overlap import writes_interleave, writes_overlap
+from npucc.torch_internals.aot_autograd import Effects, mark_dynamic, separate_inputs, trace
 from npucc.torch_internals.dispatcher import is_autocast_on, without_modes
 from npucc.torch_internals.symbols import (
     guard_or_false,
@@ -69,7 +70,9 @@ def compile_module(
         same_inputs = effects.input_count == len(inputs)  # else some were opened or merged
         if effects.written:
             written = effects.written if same_inputs else frozenset(range(len(inputs)))
-            if writes_overlap(inputs, written):
+            # A graph of merged inputs is right only for views that lie as the examples do.
+            clash = writes_overlap if same_inputs and is_plain else writes_interleave
+            if clash(inputs, written):
                 raise OverlappingInputs
         _add_guards(graph.graph)
         if is_plain:
@@ -84,7 +87,11 @@ def compile_module(
         return function if is_plain else _without_modes(function)
 
     backward = functools.partial(compile_backward, target=target, fallback=fallback)
-    wrapped = trace(module, inputs, decompositions(), compile_forward, backward, copy_overwritten)
+    interleave = is_plain and writes_interleave(inputs, range(len(inputs)))
+    with separate_inputs() if interleave else nullcontext():  # its own test is not exact
+        wrapped = trace(
+            module, inputs, decompositions(), compile_forward, backward, copy_overwritten
+        )
     return Traced(bare or wrapped, written)
 
 

@@ -112,6 +112,15 @@ class Tensors(Arrays):
         with torch.no_grad():
             destination.copy_(source)
 
+    def require_writable(self, name: str, value: Any) -> None:
+        if value.is_inference() and not torch.is_inference_mode_enabled():
+            raise InputError(
+                f"the model writes to {name}, which is an inference tensor, "
+                "and so read-only outside inference mode"
+            )
+        if is_lazy_zero(value):
+            raise InputError(f"the model writes to {name}, which is read-only")
+
     def note_writes(self, values: Sequence[Any]) -> None:
         torch.autograd.graph.increment_version(values)
 

@@ -1,40 +1,57 @@
 """The memory that tensors cover, and whether a call's written inputs share any with the others."""
 
+import operator
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from npucc.runtime.overlap import Elements, may_share
 from npucc.torch_internals.tensor_kinds import inner_tensors, is_dense
+
+_START = operator.itemgetter(0)
 
 
 def writes_overlap(inputs: Sequence[Any], written: Container[int]) -> bool:
-    """Compares address ranges, so tensors that only interleave count as overlapping too."""
-    ranges = sorted(
-        (part.data_ptr(), span(part), position in written)
+    """Whether a written input has a byte in common with another input."""
+    for first, second in _meeting(inputs, written):
+        if may_share(_elements(first), _elements(second), second.data_ptr() - first.data_ptr()):
+            return True
+    return False
+
+
+def writes_interleave(inputs: Sequence[Any], written: Container[int]) -> bool:
+    """Whether the address range of a written input meets that of another, if only in its gaps."""
+    return bool(_meeting(inputs, written))
+
+
+def _meeting(
+    inputs: Sequence[Any], written: Container[int]
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """The pairs whose address ranges meet, and of which at least one is written."""
+    ranges = [
+        (part.data_ptr(), span(part), position in written, part)
         for position, x in enumerate(inputs)
         for part in _dense_parts(x)
-    )
-    end_of_any = end_of_written = 0
-    for start, nbytes, is_written in ranges:
+    ]
+    ranges.sort(key=_START)
+    pairs, furthest = [], 0
+    reaching: list[tuple[int, bool, torch.Tensor]] = []
+    for start, nbytes, is_written, part in ranges:
         if not (start and nbytes):  # it is empty, or on the meta device
             continue
-        if start < (end_of_any if is_written else end_of_written):
-            return True
-        end_of_any = max(end_of_any, start + nbytes)
-        if is_written:
-            end_of_written = max(end_of_written, start + nbytes)
-    return False
+        if start >= furthest:
+            reaching.clear()
+        for end, other_is_written, other in reaching:
+            if start < end and (is_written or other_is_written):
+                pairs.append((other, part))
+        reaching.append((start + nbytes, is_written, part))
+        furthest = max(furthest, start + nbytes)
+    return pairs
 
 
-def may_repeat(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """Whether two elements may share an address."""
-    reach = 1
-    for step, extent in sorted(zip(strides, shape)):
-        if extent > 1 and step < reach:
-            return True
-        reach += step * max(extent - 1, 0)
-    return False
+def _elements(x: torch.Tensor) -> Elements:
+    return Elements(x.shape, x.stride(), x.itemsize)
 
 
 def span(x: torch.Tensor) -> int:

@@ -69,7 +69,7 @@ def check(
         compare(
             f"{name} before the call", ours, Tensors().from_numpy(twin.buffers[name]), tolerance
         )
-        for name, ours in program.buffers.items()
+        for name, ours in program.buffer_copies().items()
     )
     stale = [each for each in starts if not each.passed]
     with torch.no_grad():

@@ -26,7 +26,7 @@ class CallMemory:
         arguments = [aligned_bytes(self.layout.nbytes[each]) for each in plan.inputs + plan.outputs]
         self._memory = program.executor.memory(self.layout, arguments)
         arrays = program.arrays_for(given)
-        values = [*given, *map(arrays.from_numpy, program.buffers.values())]
+        values = [*given, *map(arrays.from_numpy, program.buffer_copies().values())]
         for buffer, value in zip(plan.inputs, values):
             value = arrays.conformed(value, Form.of(plan, self.layout, buffer))
             np.copyto(self.array(buffer), arrays.as_numpy(value))

@@ -1,6 +1,7 @@
 """AOTAutograd, which turns a module into functional aten graphs for the two passes."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,9 @@ from npucc.torch_internals.dynamo import compile_lock, takes_a_list
 
 with relying_on("AOTAutograd"):
     from torch._functorch import config
+    from torch._functorch._aot_autograd import runtime_wrappers
     from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+    from torch._functorch._aot_autograd.input_output_analysis import compute_overlapping_inputs
     from torch._functorch._aot_autograd.runtime_wrappers import (
         mark_dynamo_propagated_dynamic_indices as mark_dynamic,
     )
@@ -30,6 +33,7 @@ __all__ = [
     "dense_gradients",
     "is_gradient",
     "mark_dynamic",
+    "separate_inputs",
     "trace",
     "without_dynamo",
 ]
@@ -105,6 +109,22 @@ def trace(
 def dense_gradients() -> contextlib.AbstractContextManager[None]:
     """Have `trace` take gradients that are dense, and not copy them to their results' strides."""
     return config.patch(guess_tangent_strides_as_outputs=False)
+
+
+@contextlib.contextmanager
+def separate_inputs() -> Iterator[None]:
+    """Have `trace` take views of one storage as they are, and not merge those that may overlap."""
+    tracer = threading.get_ident()
+
+    def overlapping(*args: Any, **kwargs: Any) -> set[int]:
+        is_ours = threading.get_ident() == tracer  # other backends' graphs ask as they run
+        return set() if is_ours else compute_overlapping_inputs(*args, **kwargs)
+
+    runtime_wrappers.compute_overlapping_inputs = overlapping
+    try:
+        yield
+    finally:
+        runtime_wrappers.compute_overlapping_inputs = compute_overlapping_inputs
 
 
 def _metadata() -> Any:

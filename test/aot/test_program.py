@@ -190,8 +190,10 @@ def test_mutated_inputs():
     assert program(x, x + 1)[0].resize_(4, 3) is x
     with pytest.raises(InputError, match="writes to x, which overlaps y"):
         program(x[:3], x[1:])
-    with pytest.raises(InputError, match="read-only or broadcast"):
-        program(x[0].expand(3, 3), torch.ones(3, 3))
+    windows = torch.zeros(5).unfold(0, 3, 1)
+    for repeating in (x[0].expand(3, 3), windows, windows.numpy()[::-1]):
+        with pytest.raises(InputError, match="broadcast or overlaps itself"):
+            program(repeating, torch.ones(3, 3) if torch.is_tensor(repeating) else x.numpy())
 
 
 def test_running_statistics_carry_on_through_calls_and_files(reloaded):

@@ -2,6 +2,8 @@
 
 import signal
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ import npucc
 from npucc.dynamo import regions
 from npucc.runtime.errors import InputError, KernelError
 from npucc.runtime.simulator.executor import Simulator
+from npucc.tools.call_memory import CallMemory
 from npucc.tools.profiling import profile
 
 ROWS, WIDTH = 40, 19
@@ -162,13 +165,16 @@ def test_a_graph_that_fails_in_eager_code_has_written_nothing():
     torch.testing.assert_close(ours, arguments())
 
 
-def test_ctrl_c_after_the_first_write_waits_for_the_last(monkeypatch):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_a_signal_after_the_first_write_waits_for_the_last(monkeypatch, request, number):
+    request.addfinalizer(partial(signal.signal, number, signal.getsignal(number)))
+    signal.signal(number, signal.default_int_handler)
     program, launch = npucc.compile(swap, tuple(arguments()), target="ascend910b"), Simulator.launch
 
     def interrupted(executor, kernel, *rest):
         launch(executor, kernel, *rest)
         if kernel == program.plan.launches[program.plan.first_write].kernel:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
 
     monkeypatch.setattr(Simulator, "launch", interrupted)
     ours, theirs = arguments(), arguments()
@@ -227,3 +233,13 @@ def test_a_nested_tensor_is_refused_after_a_good_call():
     program(x)
     with warnings.catch_warnings(action="ignore"), pytest.raises(InputError):
         program(torch.nested.nested_tensor([x[0], x[0, :2]]))
+
+
+def test_a_profile_waits_for_a_call_in_another_thread_and_borrows_no_buffer(cache):
+    program, args = npucc.Program(cache), (*arguments()[2:], torch.tensor([2]))
+    with ThreadPoolExecutor(1) as pool:
+        with program._state._lock:
+            memory = pool.submit(CallMemory, program, args, {})
+            assert not wait([memory], timeout=0.1).done
+        memory.result()
+    assert not program._state._is_lent
