@@ -8,7 +8,7 @@ from npucc.runtime.plan import Layout
 
 
 @dataclass(frozen=True)
-class Event:
+class BusySpan:
     """A span of work on one pipe of one core, in microseconds from the start of its launch."""
 
     core: str
@@ -27,7 +27,7 @@ class Measurement:
     bytes_written: int
     limit: str
     estimated: bool
-    events: Iterable[Event] = ()
+    events: Iterable[BusySpan] = ()
     roofline: float | None = None
     """The microseconds that its least traffic, or else its multiply-adds, take at the peak rate."""
     multiply_adds: int = 0

@@ -18,7 +18,7 @@ def aligned(nbytes: int) -> int:
 
 
 @dataclass(frozen=True)
-class Size:
+class DynamicSize:
     """A dynamic size. The caller gives a free one; the others follow from `expression`."""
 
     name: str
@@ -32,7 +32,7 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Buffer:
+class GlobalBuffer:
     """A tensor in global memory. Strides count elements; `nbytes` spans first to last element."""
 
     name: str
@@ -56,7 +56,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Part:
+class InputPart:
     """A buffer that lies in the memory of the input `whole`, from `offset` bytes in."""
 
     buffer: int
@@ -65,7 +65,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CompiledKernel:
     """A target's code: its files, and JSON facts about them such as the tile sizes."""
 
     name: str
@@ -83,7 +83,7 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Origin:
+class SourceOp:
     """A torch op that a launch computes, and where the model calls it."""
 
     op: str
@@ -91,19 +91,19 @@ class Origin:
     source: str
 
     @classmethod
-    def at(cls, op: str, module: str, file: str, line: int) -> "Origin":
+    def at(cls, op: str, module: str, file: str, line: int) -> "SourceOp":
         """Keeps only the file's own name, so that an artifact does not depend on directories."""
         return cls(op, module, f"{PurePath(file).name}:{line}" if file else "")
 
 
 @dataclass(frozen=True)
-class Launch:
+class PlannedLaunch:
     """One run of a kernel. All numbers are positions in the plan's kernels and buffers."""
 
     kernel: int
     operands: tuple[int, ...]
     results: tuple[int, ...]
-    origins: tuple[Origin, ...] = ()
+    origins: tuple[SourceOp, ...] = ()
     ties: tuple[tuple[int, int], ...] = extension(())
     """Pairs of a result, and the operand that the kernel writes in order to make it."""
 
@@ -145,17 +145,17 @@ class Plan:
     """
 
     target: str
-    sizes: tuple[Size, ...]
-    buffers: tuple[Buffer, ...]
+    sizes: tuple[DynamicSize, ...]
+    buffers: tuple[GlobalBuffer, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     constants: tuple[int, ...]
     arena: tuple[Slot, ...]
-    kernels: tuple[Kernel, ...]
-    launches: tuple[Launch, ...]
+    kernels: tuple[CompiledKernel, ...]
+    launches: tuple[PlannedLaunch, ...]
     machine: Machine | None = None
     """Set if, and only if, the kernels are native code."""
-    parts: tuple[Part, ...] = extension(())
+    parts: tuple[InputPart, ...] = extension(())
     spare_bytes: int = extension(0)
     """What the target wants left free after each buffer."""
 
@@ -165,7 +165,7 @@ class Plan:
         return next((n for n, each in enumerate(self.launches) if each.ties), len(self.launches))
 
     @property
-    def free_sizes(self) -> tuple[Size, ...]:
+    def free_sizes(self) -> tuple[DynamicSize, ...]:
         return tuple(size for size in self.sizes if size.expression is None)
 
     def all_sizes(self, free_sizes: Sequence[int]) -> tuple[int, ...]:

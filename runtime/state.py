@@ -17,7 +17,7 @@ from npucc.runtime.errors import InputError
 from npucc.runtime.memory import aligned_copy
 from npucc.runtime.native.teams import avoiding_lost_threads
 from npucc.runtime.overlap import may_repeat
-from npucc.runtime.plan import Buffer
+from npucc.runtime.plan import GlobalBuffer
 
 _Write = tuple[Callable[[Any, Any], None], Any, Any]
 """A function that copies, its destination and its source. Doing it twice does no harm."""
@@ -99,7 +99,7 @@ def _finish(*queues: list[_Write]) -> None:
 
 def _require_writable(
     arrays: Arrays,
-    buffers: Sequence[Buffer],
+    buffers: Sequence[GlobalBuffer],
     given: Sequence[Any],
     mutated: Sequence[int],
     state: Sequence[np.ndarray],

@@ -6,13 +6,13 @@ from dataclasses import replace
 from torch.fx import Graph, Node
 
 from npucc.capture import nodes
-from npucc.runtime.plan import Origin, Plan
+from npucc.runtime.plan import Plan, SourceOp
 
 
-def origin(node: Node) -> Origin:
+def origin(node: Node) -> SourceOp:
     node = nodes.parent(node) if nodes.is_getitem(node) else node
     op = str(node.target).removesuffix(".default")
-    return Origin.at(op, nodes.module_path(node), *(nodes.source_line(node) or ("", 0)))
+    return SourceOp.at(op, nodes.module_path(node), *(nodes.source_line(node) or ("", 0)))
 
 
 def value_keys(graph: Graph) -> dict[Node, str]:

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from npucc.capture import Captured, nodes
 from npucc.runtime.errors import UnsupportedError
 from npucc.runtime.expressions import Evaluator
-from npucc.runtime.plan import Size
+from npucc.runtime.plan import DynamicSize
 from npucc.runtime.signature import ArgumentExtent, Condition
 from npucc.torch_internals.size_expressions import Symbols, expression_of
 
@@ -26,9 +26,9 @@ _SIZE = re.compile(r"\bs(\d+)\b")
 
 def free_sizes(
     exported: ExportedProgram, captured: Captured, arguments: Arguments
-) -> list[tuple[Size, ArgumentExtent]]:
+) -> list[tuple[DynamicSize, ArgumentExtent]]:
     """Each free size with its declared range, and the argument that shows it."""
-    shown: dict[str, tuple[Size, ArgumentExtent]] = {}
+    shown: dict[str, tuple[DynamicSize, ArgumentExtent]] = {}
     for name, source, extent in _extents(arguments):
         constant, rest = expression_of(extent).as_coeff_Add()
         coefficient, symbol = rest.as_coeff_Mul()
@@ -41,7 +41,7 @@ def free_sizes(
             lower = -((offset - int(max(bounds.lower, 0))) // scale)
             upper = (int(bounds.upper) - offset) // scale if bounds.upper.is_Integer else None
             source = replace(source, scale=scale, offset=offset, example=example)
-            shown.setdefault(str(symbol), (Size(name, max(lower, 0), upper), source))
+            shown.setdefault(str(symbol), (DynamicSize(name, max(lower, 0), upper), source))
     sizes = []
     for traced in (size for size in captured.sizes if size.expression is None):
         if traced.symbol not in shown:
@@ -74,7 +74,7 @@ def assumed(
     exported: ExportedProgram,
     captured: Captured,
     arguments: Arguments,
-    free: Sequence[tuple[Size, ArgumentExtent]],
+    free: Sequence[tuple[DynamicSize, ArgumentExtent]],
 ) -> Iterator[Condition]:
     """What tracing took for granted, as when the model branches on a size.
 
@@ -117,11 +117,11 @@ def _later_assumptions(exported: ExportedProgram, arguments: Arguments) -> Itera
 
 
 def _holds_from_two(
-    expression: str, used: Sequence[int], free: Sequence[tuple[Size, ArgumentExtent]]
+    expression: str, used: Sequence[int], free: Sequence[tuple[DynamicSize, ArgumentExtent]]
 ) -> bool:
     """Whether it holds at a spread of the allowed sizes from 2 up, in every combination."""
 
-    def spread(position: int, size: Size, source: ArgumentExtent) -> set[int]:
+    def spread(position: int, size: DynamicSize, source: ArgumentExtent) -> set[int]:
         if position not in used:
             return {source.example}
         least, most = max(size.lower, 2), size.upper or 2**20

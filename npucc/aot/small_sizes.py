@@ -22,7 +22,7 @@ from npucc.aot.branches import Branches
 from npucc.capture import nodes
 from npucc.capture.arguments import arguments_of
 from npucc.capture.refusals import size_refusal
-from npucc.runtime.plan import Size
+from npucc.runtime.plan import DynamicSize
 from npucc.runtime.signature import Condition
 from npucc.torch_internals.size_expressions import Symbolic, Symbols, Values, expression_of
 
@@ -34,7 +34,7 @@ def refused_small_sizes(
     programs: Sequence[ExportedProgram],
     branches: Branches | None,
     symbols: Symbols,
-    sizes: Mapping[sympy.Symbol, Size],
+    sizes: Mapping[sympy.Symbol, DynamicSize],
 ) -> Iterator[Condition]:
     """`sizes` are the free ones in order, and `programs` the model before and after decomposing."""
     small = {symbol: range(size.lower, 2) for symbol, size in sizes.items() if size.lower < 2}
@@ -72,7 +72,9 @@ def refused_small_sizes(
 
 
 def _condition(
-    choice: Mapping[sympy.Symbol, int | None], reason: str, sizes: Mapping[sympy.Symbol, Size]
+    choice: Mapping[sympy.Symbol, int | None],
+    reason: str,
+    sizes: Mapping[sympy.Symbol, DynamicSize],
 ) -> Condition:
     tests = [
         (size.name, f"s{position}", "< 2" if choice[symbol] is None else f"!= {choice[symbol]}")

@@ -8,11 +8,11 @@ import numpy as np
 
 from npucc.program import Program
 from npucc.runtime.errors import InputError
-from npucc.runtime.plan import Buffer
+from npucc.runtime.plan import GlobalBuffer
 
 NamedArrays = dict[str, np.ndarray]
 
-_INTEGER = Buffer("", "int64", (), (), 8)
+_INTEGER = GlobalBuffer("", "int64", (), (), 8)
 
 
 def paired_by_order(
@@ -56,7 +56,7 @@ def _are_numbered(names: Sequence[str]) -> bool:
     return len(stems) == 1 and numbers == list(range(numbers[0], numbers[0] + len(names)))
 
 
-def _fits(array: np.ndarray, buffer: Buffer) -> bool:
+def _fits(array: np.ndarray, buffer: GlobalBuffer) -> bool:
     dtypes = ("bfloat16", "float32") if buffer.dtype == "bfloat16" else (buffer.dtype,)
     return (
         array.dtype.name in dtypes

@@ -22,7 +22,7 @@ from npucc.passes.pipeline import fusion_passes, graph_passes
 from npucc.passes.runner import as_unit, run_passes
 from npucc.runtime.executors import executor_for
 from npucc.runtime.memory import aligned_bytes, aligned_copy
-from npucc.runtime.plan import Plan, Size
+from npucc.runtime.plan import DynamicSize, Plan
 from npucc.tensors.weights import bytes_of
 
 Constants = dict[int, np.ndarray]
@@ -40,7 +40,9 @@ def compile_to_plan(
     `weights`, even if empty, asks for a plan that can be saved: whatever does not depend on a call
     is computed now, and the back end packages the kernels.
     """
-    sizes = [Size(each.symbol, each.lower, each.upper, each.expression) for each in captured.sizes]
+    sizes = [
+        DynamicSize(each.symbol, each.lower, each.upper, each.expression) for each in captured.sizes
+    ]
     with captured.module.context, context():  # loading the dialects takes 8 ms, so do it once
         lowered = as_unit(run_passes(captured.module, [TorchToNpu()]))
         assert isinstance(lowered, Graph)
@@ -60,7 +62,9 @@ def compile_to_plan(
     return plan, constants
 
 
-def _fuse_and_plan(graph: Graph, target: Target, sizes: Sequence[Size], progress: Progress) -> Plan:
+def _fuse_and_plan(
+    graph: Graph, target: Target, sizes: Sequence[DynamicSize], progress: Progress
+) -> Plan:
     with context():
         fused = as_unit(run_passes(graph, fusion_passes(target)))
         assert isinstance(fused, FusedGraph)
@@ -73,7 +77,7 @@ def _plan_with_constants(
     graph: Graph,
     data: Mapping[Tensor, np.ndarray],
     target: Target,
-    sizes: Sequence[Size],
+    sizes: Sequence[DynamicSize],
     progress: Progress,
 ) -> tuple[Plan, Constants]:
     """`data` has the bytes of the inputs that are weights."""

@@ -13,10 +13,22 @@ from npucc.passes.backend import KernelCode
 from npucc.passes.memory.arena import plan_arena
 from npucc.passes.pipeline import compile_kernel
 from npucc.runtime.expressions import Expression
-from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Origin, Part, Plan, Size, Slot
+from npucc.runtime.plan import (
+    CompiledKernel,
+    DynamicSize,
+    GlobalBuffer,
+    InputPart,
+    Machine,
+    Plan,
+    PlannedLaunch,
+    Slot,
+    SourceOp,
+)
 
 
-def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: Progress) -> Plan:
+def plan_of(
+    graph: FusedGraph, target: Target, sizes: Sequence[DynamicSize], progress: Progress
+) -> Plan:
     arena = plan_arena(graph)
     homes: dict[Tensor, Tensor] = {}  # for each tied result, the input that holds it
     for launch in graph.launches:
@@ -24,7 +36,7 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
     outputs = [homes.get(tensor, tensor) for tensor in graph.outputs]
     tensors = dict.fromkeys((*graph.inputs, *outputs, *arena, *homes))
     buffer_at = {tensor: position for position, tensor in enumerate(tensors)}
-    parts = [Part(buffer_at[tensor], buffer_at[home], 0) for tensor, home in homes.items()]
+    parts = [InputPart(buffer_at[tensor], buffer_at[home], 0) for tensor, home in homes.items()]
     kernel_at = {kernel: position for position, kernel in enumerate(graph.kernels)}
 
     def positions(some: Sequence[Tensor]) -> tuple[int, ...]:
@@ -33,7 +45,7 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
     launches = []
     for launch in graph.launches:
         origins = tuple(
-            Origin.at(each.op, each.module, each.file, each.line) for each in launch.origins
+            SourceOp.at(each.op, each.module, each.file, each.line) for each in launch.origins
         )
         operands, ties = list(positions(launch.operands)), []
         for new, old in launch.ties.items():
@@ -41,10 +53,10 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
             if launch.offset is not None:
                 operands[number] = buffer_at[replace(launch.kernel.inputs[number])] = len(buffer_at)
                 offset = _expression(launch.offset * old.dtype.bytes)
-                parts.append(Part(operands[number], buffer_at[homes[new]], offset))
+                parts.append(InputPart(operands[number], buffer_at[homes[new]], offset))
             ties.append((buffer_at[new], operands[number]))
         kernel, results = kernel_at[launch.kernel], positions(launch.results)
-        launches.append(Launch(kernel, tuple(operands), results, origins, tuple(ties)))
+        launches.append(PlannedLaunch(kernel, tuple(operands), results, origins, tuple(ties)))
     binaries = [compile_kernel(each, target) for each in progress(graph.kernels, "compiling")]
     features = (*target.features, *sorted({name for each in binaries for name in each.features}))
     return Plan(
@@ -63,28 +75,28 @@ def plan_of(graph: FusedGraph, target: Target, sizes: Sequence[Size], progress: 
     )
 
 
-def buffer_of(tensor: Tensor) -> Buffer:
+def buffer_of(tensor: Tensor) -> GlobalBuffer:
     nbytes = _expression(tensor.span * tensor.dtype.bytes)
     if tensor.volume.constant is None:
         nbytes = f"{nbytes} if {tensor.volume} > 0 else 0"
     elif tensor.volume == 0:
         nbytes = 0
     shape, strides = (tuple(map(_expression, each)) for each in (tensor.shape, tensor.layout))
-    return Buffer(tensor.name or "", tensor.dtype.value, shape, strides, nbytes)
+    return GlobalBuffer(tensor.name or "", tensor.dtype.value, shape, strides, nbytes)
 
 
 def _expression(index: Index) -> Expression:
     return str(index) if index.constant is None else index.constant
 
 
-def _kernel(kernel: Graph, binary: KernelCode) -> Kernel:
+def _kernel(kernel: Graph, binary: KernelCode) -> CompiledKernel:
     properties = {
         name: _expression(value) if isinstance(value, Index) else value
         for name, value in binary.properties.items()
     }
     reads = tuple(_bytes_read(kernel, tensor) for tensor in kernel.inputs)
     tied_bytes = total(kernel.producers[tensor].stored_bytes for tensor in kernel.ties)
-    return Kernel(kernel.name, binary.files, properties, reads, _expression(tied_bytes))
+    return CompiledKernel(kernel.name, binary.files, properties, reads, _expression(tied_bytes))
 
 
 def _bytes_read(kernel: Graph, operand: Tensor) -> Expression:

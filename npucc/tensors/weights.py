@@ -6,11 +6,11 @@ import torch
 from npucc.runtime.arrays import Form
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.memory import bytes_at
-from npucc.runtime.plan import Buffer
+from npucc.runtime.plan import GlobalBuffer
 from npucc.tensors.arrays import Tensors
 
 
-def bytes_of(weight: torch.Tensor, buffer: Buffer) -> np.ndarray:
+def bytes_of(weight: torch.Tensor, buffer: GlobalBuffer) -> np.ndarray:
     """A view of a weight's memory, which keeps it alive, laid out as the static `buffer` is."""
     values = Evaluator(())
     shape, strides = values.each(buffer.shape), values.each(buffer.strides)

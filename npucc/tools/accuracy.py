@@ -20,7 +20,7 @@ from npucc.compiler.progress import Progress, silently
 from npucc.program import Program
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, NpuccError, OptionError
-from npucc.runtime.plan import Origin
+from npucc.runtime.plan import SourceOp
 from npucc.runtime.signature import Signature
 from npucc.tensors import Tensors
 from npucc.tools.call_memory import CallMemory
@@ -268,5 +268,5 @@ def _kernels(
                 noise = reference.noise.get(node)
                 comparison = compare(name, got.reshape(value.shape), value, tolerance, noise)
                 rows.append(KernelComparison(name, provenance.origin(node), comparison))
-        last = launch.origins[-1] if launch.origins else Origin("", "", "")
+        last = launch.origins[-1] if launch.origins else SourceOp("", "", "")
         yield from rows or [KernelComparison(name, last, None)]

@@ -9,7 +9,7 @@ from npucc.program import Program
 from npucc.runtime.arrays import Form, numpy_dtype, viewed
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.memory import aligned_bytes
-from npucc.runtime.plan import Launch
+from npucc.runtime.plan import PlannedLaunch
 from npucc.runtime.signature import Tree
 
 
@@ -37,7 +37,7 @@ class CallMemory:
         for buffer, data in self._unwritten.items():
             self._memory[buffer][:] = data
 
-    def buffers(self, launch: Launch) -> list[np.ndarray]:
+    def buffers(self, launch: PlannedLaunch) -> list[np.ndarray]:
         return [self._memory[buffer] for buffer in launch.buffers]
 
     def array(self, buffer: int) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from npucc.runtime.plan import Origin
+from npucc.runtime.plan import SourceOp
 from npucc.tensors import Tensors
 from npucc.tools.scales import Scales
 from npucc.tools.tables import printable, table
@@ -83,7 +83,7 @@ class KernelComparison:
     """`comparison` is None for a kernel whose results, such as partial sums, eager never has."""
 
     kernel: str
-    origin: Origin
+    origin: SourceOp
     comparison: Comparison | None
 
 

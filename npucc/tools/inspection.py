@@ -5,15 +5,15 @@ from collections import Counter
 from typing import Any
 
 from npucc.runtime.artifact import Artifact
-from npucc.runtime.plan import Buffer, Launch
+from npucc.runtime.plan import GlobalBuffer, PlannedLaunch
 from npucc.tools.tables import byte_count, printable
 
 
-def op_names(launch: Launch) -> list[str]:
+def op_names(launch: PlannedLaunch) -> list[str]:
     return [origin.op for origin in launch.origins]
 
 
-def op_summary(launch: Launch) -> str:
+def op_summary(launch: PlannedLaunch) -> str:
     """Such as `add x2, native_layer_norm`."""
     counts = Counter(name.split(".")[1] if "." in name else name for name in op_names(launch))
     return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
@@ -75,7 +75,7 @@ def as_text(artifact: Artifact) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _tensor(buffer: Buffer) -> dict[str, Any]:
+def _tensor(buffer: GlobalBuffer) -> dict[str, Any]:
     return {"name": buffer.name, "dtype": buffer.dtype, "shape": list(buffer.shape)}
 
 

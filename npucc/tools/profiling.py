@@ -8,7 +8,7 @@ from typing import Any
 from npucc.compiler.progress import Progress, silently
 from npucc.program import Program
 from npucc.runtime.measurements import Estimator, Measurement
-from npucc.runtime.plan import Launch
+from npucc.runtime.plan import PlannedLaunch
 from npucc.tools.call_memory import CallMemory
 from npucc.tools.inspection import op_names, op_summary
 from npucc.tools.tables import byte_count, table
@@ -20,7 +20,7 @@ _FEWEST_RUNS, _MOST_RUNS = 3, 51
 @dataclass(frozen=True)
 class ProfiledLaunch:
     name: str
-    launch: Launch
+    launch: PlannedLaunch
     measurement: Measurement
     least_bytes: int
     """What it needs of its operands read once, and its results written once."""

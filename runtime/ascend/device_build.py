@@ -1,4 +1,7 @@
-"""Has Huawei's compiler turn each kernel's HIVM into a device binary."""
+"""Has Huawei's compiler turn each kernel's HIVM into a device binary.
+
+`with_binaries` is the Ascend back end's `packager`, which the compiler calls by that name.
+"""
 
 import os
 import shutil
@@ -11,12 +14,12 @@ from pathlib import Path
 
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.errors import CompileError
-from npucc.runtime.plan import Kernel, Plan
+from npucc.runtime.plan import CompiledKernel, Plan
 
 BINARY_FILE = "device.o"
 
 
-def pipeline(kernel: Kernel) -> str:
+def pipeline(kernel: CompiledKernel) -> str:
     """The flag that has `bishengir-opt` lower this kernel.
 
     A "mix" kernel has its workspaces and halves already. Left to its defaults, the pipeline would
@@ -32,7 +35,7 @@ class Toolchain:
 
     hivmc: Path
 
-    def build(self, kernel: Kernel) -> bytes:
+    def build(self, kernel: CompiledKernel) -> bytes:
         """The kernel's device binary.
 
         Left to lower HIVM itself, `bishengir-compile` starts with a conversion that crashes on a
@@ -49,7 +52,9 @@ class Toolchain:
             self._run(kernel, "bishengir-compile", lowered, binary, *linking)
             return binary.read_bytes()
 
-    def _run(self, kernel: Kernel, program: str, source: Path, result: Path, *flags: str) -> None:
+    def _run(
+        self, kernel: CompiledKernel, program: str, source: Path, result: Path, *flags: str
+    ) -> None:
         outcome = subprocess.run(
             [vendor_program(program), source, *flags, "-o", result],
             env=os.environ | {"BISHENG_INSTALL_PATH": str(self.hivmc.parent)},

@@ -4,10 +4,10 @@ import numpy as np
 
 from npucc.dialects.ascend.chip import STATUS_WORDS, VECTOR_CORES_PER_CUBE
 from npucc.runtime.errors import KernelError
-from npucc.runtime.plan import Kernel
+from npucc.runtime.plan import CompiledKernel
 
 
-def new_status(kernel: Kernel) -> np.ndarray | None:
+def new_status(kernel: CompiledKernel) -> np.ndarray | None:
     """The extra buffer that a kernel with checks takes."""
     if not kernel.properties["messages"]:
         return None
@@ -15,6 +15,6 @@ def new_status(kernel: Kernel) -> np.ndarray | None:
     return np.zeros(kernel.properties["cores"] * per_block * STATUS_WORDS, np.int32)
 
 
-def raise_on_failure(kernel: Kernel, status: np.ndarray | None) -> None:
+def raise_on_failure(kernel: CompiledKernel, status: np.ndarray | None) -> None:
     if status is not None and (failed := int(status.max())):
         raise KernelError(kernel.properties["messages"][failed - 1])

@@ -11,7 +11,7 @@ from npucc.runtime.cpu import host
 from npucc.runtime.errors import KernelError
 from npucc.runtime.executors import Executor
 from npucc.runtime.expressions import Evaluator
-from npucc.runtime.measurements import Event, Measurement
+from npucc.runtime.measurements import BusySpan, Measurement
 from npucc.runtime.memory import ArrayBlock, borrow
 from npucc.runtime.native import teams
 from npucc.runtime.native.driver import CLOCK_WORDS, Base, Header, driver
@@ -73,7 +73,7 @@ class CpuExecutor(Executor):
         spans = (spans - spans[threads, 0].min()) / 1e3
         name = self.plan.kernels[kernel].name
         events = [
-            Event(f"thread {thread}", "cpu", name, float(start), float(end - start))
+            BusySpan(f"thread {thread}", "cpu", name, float(start), float(end - start))
             for thread, (start, end) in zip(threads, spans[threads])
         ]
         microseconds = float(spans[threads, 1].max())

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npucc.runtime.plan import Launch, Layout, Plan
+from npucc.runtime.plan import Layout, Plan, PlannedLaunch
 
 _ARENA, _WORKSPACES = -1, -2
 
@@ -37,7 +37,7 @@ class Cache:
         self._capacity = capacity
         self._held: dict[_Span, int] = {}
 
-    def launch(self, plan: Plan, layout: Layout, launch: Launch) -> tuple[Argument, ...]:
+    def launch(self, plan: Plan, layout: Layout, launch: PlannedLaunch) -> tuple[Argument, ...]:
         """Its buffers and then its workspaces. If they do not all fit, it leaves nothing of use."""
         spans = list(_spans(plan, layout, launch))
         found = tuple(
@@ -64,7 +64,7 @@ class Cache:
         self._held[span] = span.nbytes
 
 
-def _spans(plan: Plan, layout: Layout, launch: Launch) -> Iterator[_Span]:
+def _spans(plan: Plan, layout: Layout, launch: PlannedLaunch) -> Iterator[_Span]:
     kernel = plan.kernels[launch.kernel]
     bounds = iter(layout.values.each(kernel.reads))
     for buffer in launch.buffers:

@@ -81,7 +81,7 @@ class Place(NamedTuple):
         return run
 
 
-class Transfer(NamedTuple):
+class Traffic(NamedTuple):
     """Traffic between a core and one argument, whose time depends on what L2 holds."""
 
     argument: int
@@ -96,7 +96,7 @@ class Cost:
     cycles: float = 0
     blocks: bool = False
     """Whether the scalar unit waits for it, and so issues nothing else meanwhile."""
-    transfer: Transfer | None = None
+    transfer: Traffic | None = None
     multiply_adds: int = 0
     peak_cycles: float = 0
     """What those would take if the cube never waited and no fractal were part empty."""
@@ -108,7 +108,7 @@ def cost_of(
     """`places` are the op's buffers, and `sizes` a product's m, k and n."""
     first, last, function = places[0], places[-1], options.get("function", op.partition(".")[2])
     if op == "memref.load" and first.space is Space.GLOBAL:
-        word = Transfer(first.buffer, Space.UNIFIED, first.bits // 8, 0)
+        word = Traffic(first.buffer, Space.UNIFIED, first.bits // 8, 0)
         return Cost("scalar", SCALAR_CYCLES, blocks=True, transfer=word)
     if op.startswith("memref."):
         return _scalar_loop(1)
@@ -148,17 +148,17 @@ def _scalar_loop(elements: int) -> Cost:
     return Cost("scalar", SCALAR_CYCLES * elements, blocks=True)
 
 
-def _transfer(far: Place, near: Place) -> Transfer:
+def _transfer(far: Place, near: Place) -> Traffic:
     """On chip, each row starts a block. In global memory, each run starts a sector."""
     if not (nbytes := far.elements * far.bits // 8):
-        return Transfer(far.buffer, near.space, 0, 0)
+        return Traffic(far.buffer, near.space, 0, 0)
 
     def padded(run: int, unit: int) -> int:
         return far.elements // run * _ceil(run * far.bits // 8, unit) * unit
 
     row = near.run if near.space is Space.UNIFIED else far.sizes[-1]
     moved = max(padded(row, BLOCK), padded(far.run, SECTOR))
-    return Transfer(far.buffer, near.space, nbytes, moved)
+    return Traffic(far.buffer, near.space, nbytes, moved)
 
 
 def _product(

@@ -14,10 +14,10 @@ from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import SimulatorError
 from npucc.runtime.executors import Executor
 from npucc.runtime.measurements import Measurement
-from npucc.runtime.plan import Kernel, Layout, Plan
+from npucc.runtime.plan import CompiledKernel, Layout, Plan
 from npucc.runtime.simulator.cache import Argument, Cache
 from npucc.runtime.simulator.interpreter import Interpreter
-from npucc.runtime.simulator.races import Core
+from npucc.runtime.simulator.races import ActiveCore
 from npucc.runtime.simulator.repair import with_whole_columns
 from npucc.runtime.simulator.storage import JUNK, Fault
 from npucc.runtime.simulator.timing import estimate
@@ -28,7 +28,7 @@ SOURCE = "ascend.mlir"
 
 
 class SimulatedKernel:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: CompiledKernel) -> None:
         self._kernel = kernel
 
     @cached_property
@@ -41,7 +41,7 @@ class SimulatedKernel:
         with self._function() as function:
             return Tracer(function)
 
-    def run(self, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> Core:
+    def run(self, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> ActiveCore:
         properties, status = self._kernel.properties, new_status(self._kernel)
         workspaces = [np.full(n, JUNK, np.uint8) for n in properties.get("workspaces", ())]
         undefined = range(len(buffers), len(buffers) + len(workspaces))

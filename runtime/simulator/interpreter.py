@@ -13,9 +13,9 @@ from torch_mlir import ir
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Chip, Space
 from npucc.dialects.ascend.footprint import claims, nested_ops
-from npucc.runtime.simulator.races import Core
+from npucc.runtime.simulator.races import ActiveCore
 from npucc.runtime.simulator.scalars import arithmetic_of, options_of
-from npucc.runtime.simulator.storage import ELEMENTS, Fault, Storage, View
+from npucc.runtime.simulator.storage import ELEMENTS, Fault, MemRef, Storage
 from npucc.runtime.simulator.units import INSTRUCTIONS
 
 
@@ -24,7 +24,7 @@ class _Machine:
     """One launch: a place for each SSA value, and the running core."""
 
     values: list[Any]
-    core: Core
+    core: ActiveCore
 
 
 Action = Callable[[_Machine], None]
@@ -58,12 +58,12 @@ class Interpreter:
         self._actions = self._block(body)
         self._slots.clear()
 
-    def run(self, arguments: Sequence[Any], cores: int, workspaces: range = range(0)) -> Core:
+    def run(self, arguments: Sequence[Any], cores: int, workspaces: range = range(0)) -> ActiveCore:
         """Run each core or block in turn on flat arrays and sizes, and return the traffic.
 
         `workspaces` are the positions of the arguments that start undefined.
         """
-        machine = _Machine(list(self._initial), Core())
+        machine = _Machine(list(self._initial), ActiveCore())
         for slot, (dtype, argument) in enumerate(zip(self._arguments, arguments, strict=True)):
             machine.values[slot] = (
                 argument
@@ -159,7 +159,7 @@ class Interpreter:
 
         def act(machine: _Machine) -> None:
             values = machine.values
-            base: View = values[source]
+            base: MemRef = values[source]
             steps = tuple([values[slot] for slot in strides])
             if relative:
                 offset = base.offset + sum(values[at] * by for at, by in zip(offsets, base.strides))
@@ -216,7 +216,7 @@ def _as_half(half: int, action: Action) -> Action:
     return act
 
 
-def _bitcast(dtype: np.dtype) -> Callable[[View], View]:
+def _bitcast(dtype: np.dtype) -> Callable[[MemRef], MemRef]:
     return lambda view: view.storage.view(dtype, view.offset, view.sizes, view.strides)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from npucc.runtime.simulator.storage import Fault, View
+from npucc.runtime.simulator.storage import Fault, MemRef
 
 _WRITER = 0xFF
 _WROTE, _READ, _WROTE_EARLIER = (0x100, 0x200), (0x400, 0x800), (0x1000, 0x2000)
@@ -19,7 +19,7 @@ _WROTE, _READ, _WROTE_EARLIER = (0x100, 0x200), (0x400, 0x800), (0x1000, 0x2000)
 
 
 @dataclass
-class Core:
+class ActiveCore:
     """The core that is running, and the traffic of all that have run so far."""
 
     number: int = 0
@@ -32,7 +32,7 @@ class Core:
         return f"core {self.number}" + ("" if self.half is None else f", half {self.half}")
 
 
-def note_read(core: Core, view: View, marks: np.ndarray) -> None:
+def note_read(core: ActiveCore, view: MemRef, marks: np.ndarray) -> None:
     if view.storage.is_workspace and not marks.all():
         where = np.argwhere(marks == 0)[0].tolist()
         raise Fault(f"read of uninitialized workspace: element {where} of {view} is undefined")
@@ -49,7 +49,7 @@ def note_read(core: Core, view: View, marks: np.ndarray) -> None:
     np.bitwise_or(marks, _READ[core.half], out=marks, where=marks != 0)
 
 
-def note_scalar_read(core: Core, view: View, marks: np.ndarray) -> None:
+def note_scalar_read(core: ActiveCore, view: MemRef, marks: np.ndarray) -> None:
     """Huawei's compiler goes past the scalar unit's cache only for what the same core writes."""
     note_read(core, view, marks)
     own = 0 if core.half is None else _WROTE[core.half] | _WROTE_EARLIER[core.half]
@@ -57,7 +57,7 @@ def note_scalar_read(core: Core, view: View, marks: np.ndarray) -> None:
         raise Fault("race: the scalar unit's cache misses what the cube has written")
 
 
-def note_write(core: Core, marks: np.ndarray) -> None:
+def note_write(core: ActiveCore, marks: np.ndarray) -> None:
     if marks.any():
         _require_own(core, marks, "writes")
         if core.half is not None:
@@ -66,7 +66,7 @@ def note_write(core: Core, marks: np.ndarray) -> None:
     marks[...] = core.number + 1 + (0 if core.half is None else _WROTE[core.half])
 
 
-def _require_own(core: Core, marks: np.ndarray, deed: str) -> None:
+def _require_own(core: ActiveCore, marks: np.ndarray, deed: str) -> None:
     writers = marks & _WRITER
     if (others := writers[(writers != 0) & (writers != core.number + 1)]).size:
         raise Fault(f"race: it {deed} a byte that core {others[0] - 1} wrote")

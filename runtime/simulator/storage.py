@@ -41,7 +41,7 @@ class Storage:
     data: np.ndarray
     marks: np.ndarray
     is_workspace: bool = False
-    _views: dict[Any, "View"] = field(default_factory=dict)
+    _views: dict[Any, "MemRef"] = field(default_factory=dict)
 
     @staticmethod
     def on_chip(space: Space, length: int, dtype: np.dtype) -> "Storage":
@@ -55,19 +55,19 @@ class Storage:
 
     def view(
         self, dtype: np.dtype, offset: int, sizes: Sequence[int], strides: Sequence[int]
-    ) -> "View":
+    ) -> "MemRef":
         if self.space is Space.GLOBAL:
-            return View(self, dtype, offset, sizes, strides)
+            return MemRef(self, dtype, offset, sizes, strides)
         key = dtype, offset, sizes, strides
         if key not in self._views:
-            self._views[key] = View(self, dtype, offset, sizes, strides)
+            self._views[key] = MemRef(self, dtype, offset, sizes, strides)
         return self._views[key]
 
-    def whole(self) -> "View":
+    def whole(self) -> "MemRef":
         return self.view(self.data.dtype, 0, (self.data.size,), (1,))
 
 
-class View:
+class MemRef:
     """A strided part of a buffer. Making one is harmless; `access` faults if it is illegal."""
 
     __slots__ = "storage", "dtype", "offset", "sizes", "strides", "_arrays", "_aligned"
@@ -109,7 +109,7 @@ class View:
                 self._aligned = not padding
         return self.access()
 
-    def corner(self, rows: int, columns: int) -> "View":
+    def corner(self, rows: int, columns: int) -> "MemRef":
         """The first rows and columns of a part of a tile in L1 or L0C, which starts a fractal."""
         width = BLOCK // self.dtype.itemsize if self.storage.space is Space.L1 else FRACTAL
         pitch = self.strides[0]

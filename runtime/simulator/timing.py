@@ -7,9 +7,9 @@ from typing import Any
 
 from npucc.dialects.ascend.chip import CHIPS, L2, VECTOR_CORES_PER_CUBE, Chip, Space, start_cycles
 from npucc.dialects.hardware import GLOBAL
-from npucc.runtime.measurements import Event, Measurement
+from npucc.runtime.measurements import BusySpan, Measurement
 from npucc.runtime.simulator.cache import Argument
-from npucc.runtime.simulator.costs import Transfer
+from npucc.runtime.simulator.costs import Traffic
 from npucc.runtime.simulator.pipes import schedule
 from npucc.runtime.simulator.tracing import Alternate, Step, Switch, Tracer
 
@@ -53,10 +53,10 @@ class _Traffic:
     def total(self, way: str) -> int:
         return sum(nbytes for (its, _), nbytes in self.moved.items() if its == way)
 
-    def missed(self, transfer: Transfer) -> float:
+    def missed(self, transfer: Traffic) -> float:
         return transfer.nbytes * self._missing[transfer.argument]
 
-    def alone(self, pipe: str, transfer: Transfer) -> float:
+    def alone(self, pipe: str, transfer: Traffic) -> float:
         """The cycles for which it holds its pipe, if the other cores leave it room."""
         near, nbytes, rate = transfer.near, transfer.padded_bytes, self._chip.rate
         if pipe == "store":
@@ -76,7 +76,7 @@ class _Events:
     start: float
     megahertz: int
 
-    def __iter__(self) -> Iterator[Event]:
+    def __iter__(self) -> Iterator[BusySpan]:
         for number, work in enumerate(self.works):
             halves = (number * VECTOR_CORES_PER_CUBE + n for n in range(VECTOR_CORES_PER_CUBE))
             names = [f"{self.kind} {number}", *(f"vector {half}" for half in halves)]
@@ -88,7 +88,7 @@ class _Events:
                 spans.append((what, start, stop))
             for what, start, stop in spans:
                 times = self.start + start, stop - start
-                yield Event(*what, *(cycles / self.megahertz for cycles in times))
+                yield BusySpan(*what, *(cycles / self.megahertz for cycles in times))
 
 
 def estimate(
@@ -137,7 +137,7 @@ def _cycles(
     The cores run in step, so the same pipe on all of them together cannot outrun HBM.
     """
     cycles = {step: step.cost.cycles for step in steps}
-    routes: dict[tuple[str, Space], list[tuple[Step, Transfer]]] = defaultdict(list)
+    routes: dict[tuple[str, Space], list[tuple[Step, Traffic]]] = defaultdict(list)
     for step in steps:
         if step.cost.transfer:
             routes[step.cost.pipe, step.cost.transfer.near].append((step, step.cost.transfer))

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from npucc.dialects.ascend.chip import BLOCK, Space
-from npucc.runtime.simulator.races import Core, note_read, note_scalar_read, note_write
-from npucc.runtime.simulator.storage import Fault, View
+from npucc.runtime.simulator.races import ActiveCore, note_read, note_scalar_read, note_write
+from npucc.runtime.simulator.storage import Fault, MemRef
 
-Operand = View | np.generic
+Operand = MemRef | np.generic
 
 
 def _divide(lhs: np.ndarray, rhs: Any, out: np.ndarray) -> None:
@@ -54,35 +54,35 @@ ROUNDINGS = {"rint": np.rint, "floor": np.floor, "ceil": np.ceil, "trunc": np.tr
 
 
 def _lanes(operand: Operand) -> tuple[Any, Any]:
-    return operand.rows(or_column=True) if isinstance(operand, View) else (operand, np.True_)
+    return operand.rows(or_column=True) if isinstance(operand, MemRef) else (operand, np.True_)
 
 
-def _require_defined(defined: np.ndarray, view: View) -> None:
+def _require_defined(defined: np.ndarray, view: MemRef) -> None:
     if not defined.all():
         where = np.argwhere(~np.atleast_1d(defined))[0].tolist()
         raise Fault(f"read of uninitialized scratchpad: element {where} of {view} is undefined")
 
 
-def _fetch(core: Core, source: View) -> np.ndarray:
+def _fetch(core: ActiveCore, source: MemRef) -> np.ndarray:
     values, marks = source.rows()
     note_read(core, source, marks)
     core.bytes_read += values.nbytes
     return values
 
 
-def load(core: Core, source: View, padding: int, destination: View) -> None:
+def load(core: ActiveCore, source: MemRef, padding: int, destination: MemRef) -> None:
     values, (out, defined) = _fetch(core, source), destination.rows(padding=padding)
     out[...], defined[...] = values, True
 
 
-def load_matrix(core: Core, source: View, destination: View) -> None:
+def load_matrix(core: ActiveCore, source: MemRef, destination: MemRef) -> None:
     (rows, columns), is_bias = source.sizes, destination.storage.data.size == destination.strides[0]
     width = 1 if is_bias else BLOCK // source.dtype.itemsize
     out, defined = destination.corner(rows, -(-columns // width) * width).access()
     out[:, :columns], out[:, columns:], defined[...] = _fetch(core, source), 0, True
 
 
-def store(core: Core, source: View, destination: View, relu: bool = False) -> None:
+def store(core: ActiveCore, source: MemRef, destination: MemRef, relu: bool = False) -> None:
     (values, defined), (out, marks) = source.rows(), destination.rows()
     _require_defined(defined, source)
     note_write(core, marks)
@@ -90,25 +90,25 @@ def store(core: Core, source: View, destination: View, relu: bool = False) -> No
     core.bytes_written += out.nbytes
 
 
-def fixpipe(core: Core, source: View, destination: View, relu: bool = False) -> None:
+def fixpipe(core: ActiveCore, source: MemRef, destination: MemRef, relu: bool = False) -> None:
     store(core, source.corner(*destination.sizes), destination, relu)
 
 
-def copy(_: Core, source: Operand, destination: View) -> None:
+def copy(_: ActiveCore, source: Operand, destination: MemRef) -> None:
     out, defined = destination.rows()
     out[...], defined[...] = _lanes(source)
 
 
-def unary(_: Core, source: View, destination: View, function: str) -> None:
+def unary(_: ActiveCore, source: MemRef, destination: MemRef, function: str) -> None:
     (values, known), (out, defined) = source.rows(), destination.rows()
     FUNCTIONS[function](values, out=out)
     defined[...] = known
 
 
-def binary(_: Core, lhs: View, rhs: Operand, destination: View, function: str) -> None:
+def binary(_: ActiveCore, lhs: MemRef, rhs: Operand, destination: MemRef, function: str) -> None:
     (left, left_known), (right, right_known) = _lanes(lhs), _lanes(rhs)
     out, defined = destination.rows()
-    known = left_known & right_known if isinstance(rhs, View) else left_known
+    known = left_known & right_known if isinstance(rhs, MemRef) else left_known
     if left.dtype == np.bool_:
         decisive = function == "or"
         known |= (left_known & (left == decisive)) | (right_known & (right == decisive))
@@ -116,14 +116,16 @@ def binary(_: Core, lhs: View, rhs: Operand, destination: View, function: str) -
     defined[...] = known
 
 
-def select(_: Core, mask: View, chosen: Operand, other: Operand, destination: View) -> None:
+def select(
+    _: ActiveCore, mask: MemRef, chosen: Operand, other: Operand, destination: MemRef
+) -> None:
     (bits, bits_known), (out, defined) = mask.rows(), destination.rows()
     (left, left_known), (right, right_known) = _lanes(chosen), _lanes(other)
     known = bits_known & ((bits & left_known) | (~bits & right_known))
     out[...], defined[...] = np.where(bits, left, right), known
 
 
-def cast(_: Core, source: View, destination: View, rounding: str) -> None:
+def cast(_: ActiveCore, source: MemRef, destination: MemRef, rounding: str) -> None:
     (values, known), (out, defined) = source.rows(), destination.rows()
     if values.dtype == out.dtype:
         values = ROUNDINGS[rounding](values)
@@ -141,12 +143,12 @@ def _saturated(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return result
 
 
-def arange(_: Core, start: int, step: int, destination: View) -> None:
+def arange(_: ActiveCore, start: int, step: int, destination: MemRef) -> None:
     out, defined = destination.rows()
     out[...], defined[...] = start + step * np.arange(out.size), True
 
 
-def gather(_: Core, source: View, indices: View, destination: View) -> None:
+def gather(_: ActiveCore, source: MemRef, indices: MemRef, destination: MemRef) -> None:
     (values, known), (out, defined) = source.access(), destination.rows()
     places, places_known = indices.rows()
     _require_defined(places_known, indices)
@@ -155,12 +157,12 @@ def gather(_: Core, source: View, indices: View, destination: View) -> None:
     out[...], defined[...] = values.take(places), known.take(places)
 
 
-def transpose(_: Core, source: View, destination: View) -> None:
+def transpose(_: ActiveCore, source: MemRef, destination: MemRef) -> None:
     (values, known), (out, defined) = source.rows(), destination.rows()
     out[...], defined[...] = values.T, known.T
 
 
-def reduce(_: Core, source: View, destination: View, function: str, dim: int) -> None:
+def reduce(_: ActiveCore, source: MemRef, destination: MemRef, function: str, dim: int) -> None:
     (values, known), (out, defined) = source.rows(), _lanes(destination)
     if not values.size:
         raise Fault(f"out of bounds: {source} is empty")
@@ -183,16 +185,18 @@ def _in_halves(function: np.ufunc, rows: np.ndarray) -> np.ndarray:
     return rows
 
 
-def scan(_: Core, source: View, destination: View, function: str, dim: int) -> None:
+def scan(_: ActiveCore, source: MemRef, destination: MemRef, function: str, dim: int) -> None:
     (values, known), (out, defined) = source.rows(), destination.rows()
     out[...] = FUNCTIONS[function].accumulate(values, dim, values.dtype)
     defined[...] = np.logical_and.accumulate(known, dim)
 
 
-def matmul(_: Core, lhs: View, rhs: View, first: bool, m: int, k: int, n: int, *rest: Any) -> None:
+def matmul(
+    _: ActiveCore, lhs: MemRef, rhs: MemRef, first: bool, m: int, k: int, n: int, *rest: Any
+) -> None:
     *bias, destination, transposed = rest
 
-    def corner(view: View, rows: int, columns: int, flip: bool) -> tuple[np.ndarray, np.ndarray]:
+    def corner(view: MemRef, rows: int, columns: int, flip: bool) -> tuple[np.ndarray, np.ndarray]:
         values, known = (array.T if flip else array for array in view.rows())
         if not (0 < rows <= values.shape[0] and 0 < columns <= values.shape[1]):
             raise Fault(f"out of bounds: {view} holds no {rows}x{columns} matrix")
@@ -214,7 +218,7 @@ def _widened(matrix: np.ndarray) -> np.ndarray:
     return matrix.astype(np.float64 if matrix.dtype == np.int8 else np.float32, copy=False)
 
 
-def read_element(core: Core, view: View, position: int) -> Any:
+def read_element(core: ActiveCore, view: MemRef, position: int) -> Any:
     values, marks = view.access()
     _require_inside(view, position)
     if view.storage.space is Space.GLOBAL:
@@ -225,7 +229,7 @@ def read_element(core: Core, view: View, position: int) -> Any:
     return values[position]
 
 
-def write_element(_: Core, value: Any, view: View, position: int) -> None:
+def write_element(_: ActiveCore, value: Any, view: MemRef, position: int) -> None:
     if view.storage.space is not Space.UNIFIED:
         raise Fault("race: the scalar unit's writes to global memory are not coherent")
     values, defined = view.access()
@@ -233,7 +237,7 @@ def write_element(_: Core, value: Any, view: View, position: int) -> None:
     values[position], defined[position] = value, True
 
 
-def _require_inside(view: View, position: int) -> None:
+def _require_inside(view: MemRef, position: int) -> None:
     if not 0 <= position < view.sizes[0]:
         raise Fault(f"out of bounds: element {position} of {view}")
 

@@ -8,7 +8,15 @@ from npucc.runtime.arrays import NumpyArrays
 from npucc.runtime.calls import calls_by_size
 from npucc.runtime.cpu.executor import OBJECT_FILE, CpuExecutor
 from npucc.runtime.native.emitter import Emitter, object_code
-from npucc.runtime.plan import Buffer, Kernel, Launch, Machine, Plan, Size, Slot
+from npucc.runtime.plan import (
+    CompiledKernel,
+    DynamicSize,
+    GlobalBuffer,
+    Machine,
+    Plan,
+    PlannedLaunch,
+    Slot,
+)
 
 
 def increment_kernel(cycles_per_tile):
@@ -29,21 +37,21 @@ def increment_kernel(cycles_per_tile):
         "scratch_bytes": 8,
         "messages": ["a value is negative"],
     }
-    return Kernel("increment", {OBJECT_FILE: object_code(module)}, properties)
+    return CompiledKernel("increment", {OBJECT_FILE: object_code(module)}, properties)
 
 
 def add_three(cycles_per_tile=100_000):
     """A function that adds 3 to an int64 vector, in three launches that go through the arena."""
     plan = Plan(
         target="cpu",
-        sizes=(Size("length"),),
-        buffers=tuple(Buffer(name, "int64", ("s0",), (1,), "8 * s0") for name in "xaby"),
+        sizes=(DynamicSize("length"),),
+        buffers=tuple(GlobalBuffer(name, "int64", ("s0",), (1,), "8 * s0") for name in "xaby"),
         inputs=(0,),
         outputs=(3,),
         constants=(),
         arena=(Slot(1, ()), Slot(2, (1,))),
         kernels=(increment_kernel(cycles_per_tile),),
-        launches=tuple(Launch(0, (step,), (step + 1,)) for step in range(3)),
+        launches=tuple(PlannedLaunch(0, (step,), (step + 1,)) for step in range(3)),
         machine=Machine(platform.machine(), ()),
     )
     call_at = calls_by_size(CpuExecutor(plan, {}), NumpyArrays())

@@ -9,7 +9,7 @@ from npucc.runtime import executors
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.errors import DeviceError, OptionError
 from npucc.runtime.measurements import Measurement
-from npucc.runtime.plan import Buffer, Kernel, Launch, Plan
+from npucc.runtime.plan import CompiledKernel, GlobalBuffer, Plan, PlannedLaunch
 from npucc.runtime.signature import Signature, Tree
 
 X = np.arange(4, dtype=np.float32)
@@ -28,8 +28,11 @@ class Abacus(executors.Executor):
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setattr(executors, "_executors", dict(executors._executors))
-    buffers = tuple(Buffer(name, "float32", (4,), (1,), 16) for name in ("x", "output"))
-    kernels, launches = (Kernel("triple", {}, {"factor": 3}),), (Launch(0, (0,), (1,)),)
+    buffers = tuple(GlobalBuffer(name, "float32", (4,), (1,), 16) for name in ("x", "output"))
+    kernels, launches = (
+        (CompiledKernel("triple", {}, {"factor": 3}),),
+        (PlannedLaunch(0, (0,), (1,)),),
+    )
     plan = Plan("abacus2", (), buffers, (0,), (1,), (), (), kernels, launches)
     parameters = Tree("dict", children=(Tree("array", "x"),))
     signature = Signature(parameters, 1, Tree("array", value=0), (), (), (), ())

@@ -15,7 +15,7 @@ from npucc.passes.ascend.emit_hivm import EmitHivm
 from npucc.passes.ascend.reuse_buffers import ReuseBuffers
 from npucc.runtime.ascend.device_build import Toolchain
 from npucc.runtime.errors import SimulatorError
-from npucc.runtime.plan import Kernel
+from npucc.runtime.plan import CompiledKernel
 from npucc.runtime.simulator.executor import SOURCE, SimulatedKernel
 
 FACTS = {
@@ -36,7 +36,7 @@ def kernel(name, old="", new=""):
         ReuseBuffers().run(module)
         files = {SOURCE: str(module).encode()}
         EmitHivm().run(module)
-        return Kernel(name, files | {"hivm.mlir": str(module).encode()}, facts)
+        return CompiledKernel(name, files | {"hivm.mlir": str(module).encode()}, facts)
 
 
 def run(kernel, *arrays, sizes=()):

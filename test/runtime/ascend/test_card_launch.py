@@ -15,7 +15,15 @@ import npucc
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.ascend.device import Device
 from npucc.runtime.errors import DeviceError, KernelError
-from npucc.runtime.plan import Buffer, Kernel, Launch, Part, Plan, Size, Slot
+from npucc.runtime.plan import (
+    CompiledKernel,
+    DynamicSize,
+    GlobalBuffer,
+    InputPart,
+    Plan,
+    PlannedLaunch,
+    Slot,
+)
 from npucc.runtime.simulator.executor import SimulatedKernel
 
 WEIGHT = np.array([10], np.float32)
@@ -24,24 +32,29 @@ WEIGHT = np.array([10], np.float32)
 def kernel(name, core_type, cores, messages):
     facts = {"entry": "npucc_kernel", "chip": "Ascend910B2", "size_arguments": [1]}
     facts |= {"core_type": core_type, "cores": cores, "messages": messages}
-    return Kernel(name, {"device.o": name.encode()}, facts)
+    return CompiledKernel(name, {"device.o": name.encode()}, facts)
 
 
 def vector(name):
-    return Buffer(name, "float32", ("s1",), (1,), "4*s1")
+    return GlobalBuffer(name, "float32", ("s1",), (1,), "4*s1")
 
 
 # y = sqrt(x * weight), where s1 is the length and s0 is there to be left out.
 PLAN = Plan(
     target="ascend910b",
-    sizes=(Size("unused"), Size("length")),
-    buffers=(vector("x"), Buffer("weight", "float32", (), (), 4), vector("scaled"), vector("y")),
+    sizes=(DynamicSize("unused"), DynamicSize("length")),
+    buffers=(
+        vector("x"),
+        GlobalBuffer("weight", "float32", (), (), 4),
+        vector("scaled"),
+        vector("y"),
+    ),
     inputs=(0,),
     outputs=(3,),
     constants=(1,),
     arena=(Slot(2, ()),),
     kernels=(kernel("scale", "cube", 24, []), kernel("root", "vector", 48, ["other", "negative"])),
-    launches=(Launch(0, (0, 1), (2,)), Launch(1, (2,), (3,))),
+    launches=(PlannedLaunch(0, (0, 1), (2,)), PlannedLaunch(1, (2,), (3,))),
     spare_bytes=32,
 )
 
@@ -121,7 +134,7 @@ def test_a_mix_kernel_gets_workspaces_a_status_for_each_half_and_the_sync_addres
     mix = kernel("mixed", "mix", 24, ["the last half failed"])
     mix = replace(mix, properties=mix.properties | {"workspaces": [100, 4096]})
     fake.run_kernel = mixed
-    device = load(replace(PLAN, kernels=(mix,), launches=(Launch(0, (0,), (3,)),)))
+    device = load(replace(PLAN, kernels=(mix,), launches=(PlannedLaunch(0, (0,), (3,)),)))
     assert fake.magics == [b"CUBE"]
     with pytest.raises(KernelError, match="the last half failed"):
         call(device, [1, 2])
@@ -224,13 +237,13 @@ def test_no_toolkit(monkeypatch, tmp_path):
 def test_a_write_to_a_part_of_an_input_comes_back(fake):
     plan = replace(
         PLAN,
-        buffers=(vector("x"), vector("new"), Buffer("part", "float32", (2,), (1,), 8)),
+        buffers=(vector("x"), vector("new"), GlobalBuffer("part", "float32", (2,), (1,), 8)),
         outputs=(0,),
         constants=(),
         arena=(),
-        parts=(Part(1, 0, 0), Part(2, 0, 32)),
+        parts=(InputPart(1, 0, 0), InputPart(2, 0, 32)),
         kernels=(kernel("negate", "vector", 1, []),),
-        launches=(Launch(0, (2,), (1,), ties=((1, 2),)),),
+        launches=(PlannedLaunch(0, (2,), (1,), ties=((1, 2),)),),
     )
     device, x = Device(plan, {}), np.ones(11, np.float32)
     device.run(plan.layout((0, 11)), [x.view(np.uint8)] * 2)
@@ -246,13 +259,13 @@ def test_interleaved_inputs_come_back_without_their_gaps(fake):
     fake.run_kernel = negate_both
     plan = replace(
         PLAN,
-        buffers=tuple(Buffer(name, "float32", (3,), (2,), 20) for name in "kv"),
+        buffers=tuple(GlobalBuffer(name, "float32", (3,), (2,), 20) for name in "kv"),
         inputs=(0, 1),
         outputs=(0, 1),
         constants=(),
         arena=(),
         kernels=(kernel("negate", "vector", 1, []),),
-        launches=(Launch(0, (0, 1), ()),),
+        launches=(PlannedLaunch(0, (0, 1), ()),),
     )
     both = np.ones(6, np.float32)
     Device(plan, {}).run(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from npucc.runtime.errors import SimulatorError
-from npucc.runtime.plan import Kernel
+from npucc.runtime.plan import CompiledKernel
 from npucc.runtime.simulator.executor import SOURCE, SimulatedKernel
 
 GLOBAL, TILE = 'memref<64xf32, "gm">', 'memref<64xf32, "ub">'
@@ -26,7 +26,7 @@ def kernel(*lines, cores=1):
     )
     properties = {"cores": cores, "messages": [], "size_arguments": []}
     properties |= {"chip": "Ascend910B2", "megahertz": 1800, "core_type": "vector"}
-    return SimulatedKernel(Kernel("probe", {SOURCE: text.encode()}, properties))
+    return SimulatedKernel(CompiledKernel("probe", {SOURCE: text.encode()}, properties))
 
 
 def view(name, of, space, offset, size=8, stride=1):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import npucc
 from npucc.dialects.ascend.chip import DMA_LATENCY, FLAG_LATENCY, Space
-from npucc.runtime.simulator.costs import Cost, Place, Transfer, cost_of
+from npucc.runtime.simulator.costs import Cost, Place, Traffic, cost_of
 from npucc.runtime.simulator.executor import SimulatedKernel
 from npucc.runtime.simulator.interpreter import Interpreter
 from npucc.runtime.simulator.pipes import schedule
@@ -130,7 +130,7 @@ def test_short_runs_in_global_memory_move_whole_sectors():
 def test_flags_order_the_cube_and_vector_cores_on_one_argument():
     def dma(pipe, argument, tile):
         ends = ((argument,), (tile,))[:: 1 if pipe == "load" else -1]
-        return Step(pipe, Cost(pipe, transfer=Transfer(argument, Space.UNIFIED, 0, 0)), *ends)
+        return Step(pipe, Cost(pipe, transfer=Traffic(argument, Space.UNIFIED, 0, 0)), *ends)
 
     def starts(*trace):
         return np.array([start for _, _, start, _ in schedule(trace, dict.fromkeys(trace, 100))])
