@@ -210,11 +210,15 @@ def test_a_model_is_right_when_kernels_spoil_their_padding(fake, monkeypatch, tm
         launch = next(launches)
         kernel, lengths = plan.kernels[launch.kernel], plan.layout().nbytes
         assert code == kernel.files["device.o"] and cores == kernel.properties["cores"]
-        spans = [(at, lengths[buffer]) for at, buffer in zip(words, launch.buffers, strict=True)]
+        if kernel.properties["core_type"] == "mix":
+            *words, sync_address = words
+            assert sync_address == SYNC_ADDRESS
+        own = [lengths[buffer] for buffer in launch.buffers]
+        spans = list(zip(words, [*own, *kernel.properties["workspaces"]], strict=True))
         for at, nbytes in spans:
             assert at % 64 == 0
             fake.memory(at, -(-nbytes // 32) * 32 + 32)[nbytes:] = 0xFF
-        SimulatedKernel(kernel).run([fake.memory(*span) for span in spans], [])
+        SimulatedKernel(kernel).run([fake.memory(*span) for span in spans[: len(own)]], [])
 
     fake.run_kernel = simulate
     result = npucc.load(tmp_path / "model.npu", device="npu")(x.numpy())

@@ -10,8 +10,9 @@ from npucc.runtime.errors import CompileError, DeviceError
 
 
 def compiled(target="ascend910b3"):
-    model = torch.nn.Sequential(torch.nn.Linear(64, 48, bias=False), torch.nn.Softmax(1))
-    return npucc.compile(model, (torch.zeros(16, 64),), target=target)
+    """A cube kernel, and a vector kernel that cannot fuse with it."""
+    arguments = torch.zeros(16, 64), torch.zeros(64, 48), torch.zeros(5, 7)
+    return npucc.compile(lambda x, w, y: (x @ w, y.softmax(1)), arguments, target=target)
 
 
 @pytest.fixture
