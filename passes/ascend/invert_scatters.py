@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -82,7 +83,7 @@ def _inverted(stage: Stage) -> Iterator[Stage]:
     plane = places.axes[:rank]
     distance = scalar.load(places.write) - number(dot(turns, strides) * side)
     corners = itertools.product(map(Index.of, range(side)), repeat=len(lengths))
-    near = functools.reduce(Scalar.__or__, (distance.eq(dot(x, strides).hint) for x in corners))
+    near = functools.reduce(operator.or_, (distance.eq(dot(x, strides).hint) for x in corners))
     wrong = scalar.select(near, scalar.const(0, DType.F32), 1)
     astray = new(Kind.REDUCE, planes, DType.F32, wrong)
     astray = replace(astray, reduced=stage.reduced, combiner=Combiner.MAX)
