@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fuzz import reference
 from fuzz.cases import DTYPES, Case, Input, names_in
-from fuzz.expressions import KINDS, attention, convolution, product
+from fuzz.expressions import KINDS, attention, convolution, near_attention, product
 from npucc.dialects.dot_products import DOT_PRODUCTS
 
 # Lanes and register blocks of each CPU, as settings that any host can run.
@@ -18,7 +18,7 @@ CPUS = ["cpu"] + [
 # Plain code can stand in for a dot product that the host lacks.
 UNITS = [f",{name}=1,plain_units=1" for name in DOT_PRODUCTS]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130, 257, 1100]
-_PRODUCT_KINDS = KINDS + [product] * 14 + [attention] * 8 + [convolution] * 14
+_PRODUCT_KINDS = KINDS + [product, convolution] * 14 + [attention, near_attention] * 6
 _MOST_TRIES = 60
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 

@@ -166,6 +166,34 @@ def attention(draw, x):
     )()
 
 
+@kind(1)
+def near_attention(draw, x):
+    """Other uses of a softmax's weights, which its rewrites must get right or leave alone."""
+    *batch, _, depth = [1, 1, *x.sizes][-max(2, x.rank) :]
+    keys = draw.pick(draw.size(), 130, 257, 700)
+    k, v = (draw.input([*batch, keys, depth], x.dtype) for _ in range(2))
+    ones = "torch.ones(s.shape[-2:], dtype=b8)"
+    shift = draw.pick(-2, 0, 1, 40, 300)
+    scores = draw.pick(
+        *("s", "s.float()", "s.tanh() * 3", "s - s[..., :1]", "s.flip(-1)"),
+        f"s.masked_fill({ones}.triu({max(1, shift)}), -inf)",
+        f"torch.where({ones}.triu({min(0, -shift)}) & {ones}.tril(50), s, -inf)",
+    )
+    weights = draw.pick("t.softmax(-1)", "(t - t.amax(-1, True)).exp()", "t.softmax(-2)")
+    narrowed = f"w.to({v}.dtype)"
+    use = draw.pick(
+        f"{narrowed} @ {v}",
+        f"{narrowed} @ {v} / (w * {narrowed}).sum(-1, True)",
+        f"{narrowed} @ {v} + {narrowed} @ {k} - t.amax(-1, True)",
+        f"{narrowed} @ {v} * (w * s).sum(-1, True)",
+        f"{narrowed} @ {v} + w[..., :1]",
+        f"w[..., :-1].to({v}.dtype) @ {v}[..., 1:, :]",
+        f"{narrowed}[..., ::2] @ {v}[..., ::2, :]",
+        f"{narrowed}.mT @ {x}",
+    )
+    return f"(lambda s: (lambda t: (lambda w: {use})({weights}))({scores}))({x} @ {k}.mT * 0.25)"
+
+
 @kind(3)
 def convolution(draw, x):
     n, channels = max(1, x.rank - 2), (x.sizes[1:2] or [(1,)])[0][0]
