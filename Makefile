@@ -13,11 +13,12 @@ test: $(VENV)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p npucc
 	$(BIN)/lit -sv test/lit
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 fuzz: $(VENV)/installed-test
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 5000
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 500 --simulator
+	PYTHONPATH=test $(BIN)/python -m fuzz --programs 1000 --simulator --products
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks

@@ -21,6 +21,7 @@ EXTRAS = {
         "lit",
         "mypy",
         "pytest",
+        "pytest-xdist",
         "ruff",
         "transformers",
     ],
