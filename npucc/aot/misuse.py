@@ -17,6 +17,7 @@ from npucc.torch_internals.symbols import GuardOnDataDependentSymNode
 
 _FOLDERS = map(os.path.dirname, (torch.__file__, npucc.__file__))
 _NOT_THE_MODELS = ("<", contextlib.__file__, *(folder + os.sep for folder in _FOLDERS))
+_SHARED_AND_WRITTEN = "expected compiled_fn to be GraphModule"  # torch wraps such a graph
 
 
 def check_call(
@@ -96,6 +97,11 @@ def explained() -> Iterator[None]:
         ) from error
     except Exception as error:
         message = str(error).partition("\n\nThe error above occurred")[0].strip()
+        if _SHARED_AND_WRITTEN in message:
+            raise UnsupportedError(
+                "the model writes a buffer that shares memory with another of its tensors. "
+                "Register only the whole, and take views of it in forward()"
+            ) from error
         if any(word in repr(error) for word in ("Constraint", "dynamic_shapes")):
             advice = "Change dynamic_shapes, and give each dynamic size an example of 2 or more"
         else:

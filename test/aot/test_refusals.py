@@ -174,3 +174,18 @@ def test_what_only_looks_like_an_array_is_refused(function):
         program(X.clone())
         with pytest.raises(InputError):
             program(value)
+
+
+def test_a_written_buffer_that_shares_memory_is_named_as_the_cause():
+    class Cache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("both", torch.zeros(2, 4))
+            self.register_buffer("keys", self.both[0])
+
+        def forward(self, x):
+            self.both.add_(x)
+            return self.keys * 2
+
+    with pytest.raises(UnsupportedError, match="shares memory"):
+        npucc.compile(Cache(), (torch.ones(4),))
