@@ -411,6 +411,10 @@ class Cast(VectorInstruction, name="cast"):
         yield from _same_shape(self.source, self.destination)
 
 
+LANEWISE = Unary | Binary | Select | Cast
+"""Each of these reads a lane just before it writes the same lane."""
+
+
 class Broadcast(VectorInstruction, name="broadcast"):
     """Repeats a scalar, or a view along one of its dimensions."""
 

@@ -14,7 +14,6 @@ from npucc.dialects.stage import Combiner
 from npucc.dialects.tile import TileOp
 from npucc.passes.ascend.bounds import Extents, at_origin, end_set_by, own_extents
 from npucc.passes.ascend.builder import Builder, Number
-from npucc.passes.ascend.elements import held_as
 from npucc.passes.ascend.frame import FILLER, Constant, Frame, Lanes, Value
 from npucc.passes.ascend.transfers import address_in, each_point, element_at
 
@@ -31,10 +30,6 @@ def function_of(op: TileOp) -> str:
     if op.result.dtype is DType.BOOL:
         return {Combiner.SUM: "max", Combiner.PROD: "min"}.get(op.combiner, op.combiner.value)
     return op.combiner.value
-
-
-def identity_of(op: TileOp) -> Constant:
-    return Constant(op.combiner.identity(op.result.dtype).detail, held_as(op.result.dtype))
 
 
 def reduced_extents(op: TileOp) -> dict[int, int]:
@@ -70,9 +65,7 @@ def _source(frame: Frame, value: Value, combined: Iterable[int]) -> Lanes:
     return frame.private(lanes, lanes.strides) if is_part else lanes
 
 
-def reduce(
-    frame: Frame, value: Value, function: str, identity: Constant, counts: Mapping[int, Number]
-) -> Value:
+def reduce(frame: Frame, value: Value, function: str, counts: Mapping[int, Number]) -> Value:
     """Combine the axes in `counts`, each of which is the frame's last or before all the others."""
     if not counts:
         return value
@@ -80,8 +73,7 @@ def reduce(
     lanes = _source(frame, value, counts)
     for position in frame.ordered(counts):
         kept = [p for p in lanes.strides if p != position]
-        # The vendor's conversion to CPU code adds to what the destination holds.
-        result, size = frame.dense(identity, kept), frame.volume(kept)
+        result, size = frame.new(lanes.element, kept), frame.volume(kept)
         if position != last:
             sizes, strides, shape = [counts[position], size], [size, 1], [1, size]
         else:

@@ -166,6 +166,15 @@ class Frame:
         self.builder.emit("ascend.arange", start, step, self.flat(result))
         return result
 
+    def uniform(self, number: Number, element: str) -> Constant:
+        """An index that the scalar unit has, as an operand."""
+        if not isinstance(number, int):
+            integer = ir.Type.parse("i64" if element == "i64" else "i32")
+            number = self.builder.emit("arith.index_cast", number, result=integer)
+            if element == "f32":
+                number = self.builder.emit("arith.sitofp", number, result=ir.F32Type.get())
+        return Constant(number, element)
+
     def small_quotient(self, dividend: Lanes, divisor: int) -> Lanes:
         """Floor division of i32 below 2^22 in size, where f32 is exact. There is no i32 divide."""
         centred = self.binary("add", self.cast(dividend, "f32"), 0.5)
@@ -288,8 +297,7 @@ class Frame:
         first = self.builder.index(start)
         if start.below(source.length - length + 1):
             return self.take(source, places, first, length)
-        shift = first if isinstance(first, int) else self.arange("i32", (), first, 0)
-        shifted = self.binary("add", places, shift)
+        shifted = self.binary("add", places, self.uniform(first, "i32"))
         return self.take(source, self.clamp(shifted, 0, source.length - 1))
 
     def whole(self, buffer: Buffer) -> tuple[Frame, Lanes]:

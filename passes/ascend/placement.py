@@ -54,6 +54,7 @@ def allocate(frame: Frame, op: TileOp, rows: Extents | None, element: str) -> Pl
     affordable = is_load(op) or padding <= _MOST_PADDING
     if not (padded := rows is not None and affordable):
         layout = Frame(frame.builder, extents, 1)
-    buffer = frame.builder.alloc(element, frame.rounded(layout.volume(layout.extents)))
+    spare = max(0, frame.granule - per_block(element))  # for a value that starts in the last block
+    buffer = frame.builder.alloc(element, frame.rounded(layout.volume(layout.extents) + spare))
     strides = layout.strides(layout.extents)
     return Placement(buffer, [strides.get(dim, 0) for dim in range(tensor.rank)], padded=padded)

@@ -12,7 +12,6 @@ from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
 _SMALL = 64  # elements
-_LANEWISE = ops.Unary | ops.Binary | ops.Select | ops.Cast
 
 
 @dataclass
@@ -105,7 +104,7 @@ def _in_step(op: ir.OpView, source: ir.Value, destination: ir.Value) -> bool:
     def layout(view: ir.Value) -> tuple:
         return ops.shape_of(view), view.type.get_strides_and_offset()
 
-    return isinstance(op, _LANEWISE) and layout(source) == layout(destination)
+    return isinstance(op, ops.LANEWISE) and layout(source) == layout(destination)
 
 
 def _may_join(life: _Life, group: list[_Life]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.footprint import VIEWS, buffer_bytes, nested_ops
+from npucc.dialects.ascend.footprint import VIEWS, allocation_of, buffer_bytes, nested_ops
 from npucc.dialects.targets import Target
 from npucc.passes.ascend.effects import blocks_of, buffers_of, is_pure, with_nested, written_by
 from npucc.passes.ascend.level import LEGALIZED
@@ -28,6 +29,7 @@ class ReuseValues(Pass):
           "ascend.cast"(%x, %b)                   "ascend.binary"(%a, %a, %c)
           "ascend.binary"(%a, %b, %c)
 
+    A value that is only copied somewhere is computed there.
     A value is a buffer that one op writes, so this comes before `reuse-buffers`.
     """
 
@@ -43,6 +45,8 @@ class ReuseValues(Pass):
             for op in reversed(list(nested_ops(body))):
                 if op.name == "scf.for":
                     values.hoist(op)
+            for copy in [op for op in nested_ops(body) if isinstance(op, ops.Copy)]:
+                values.forward(copy)
 
 
 class _Values:
@@ -74,9 +78,8 @@ class _Values:
             if op.name == "memref.alloc":
                 needs[op.result] = [op]
                 continue
-            if (is_pure(op) or self._defines(op)) and all(
-                x in needs for x in inside & {*op.operands}
-            ):
+            may_move = is_pure(op) or (self._defines(op) and _is_safe(op))
+            if may_move and all(x in needs for x in inside & {*op.operands}):
                 steps = [step for each in op.operands for step in needs.get(each, ())]
                 if is_pure(op):
                     needs[op.results[0]] = [*dict.fromkeys(steps), op]
@@ -88,13 +91,31 @@ class _Values:
                     continue
             if not is_pure(op):
                 used += (x for each in with_nested(op) for x in buffers_of(each) if x in fixed)
-        moving: set[ir.OpView] = set()
-        for buffer in sorted(dict.fromkeys(used), key=buffer_bytes):
+        moving, waiting = set[ir.OpView](), list(dict.fromkeys(used))
+        while waiting:
+            waiting.remove(buffer := min(waiting, key=buffer_bytes))
             if sum(map(buffer_bytes, self._kept | {buffer})) <= self._room:
                 self._kept.add(buffer)
                 moving.update(needs[buffer])
+            else:
+                waiting += (each for each in _sources(needs[buffer][-1]) if each in fixed)
         for op in [op for op in _turn(body) if op in moving]:
             _move_before(op, loop)
+
+    def forward(self, copy: ops.Copy) -> None:
+        """Have the op just before a copy write to the copy's destination itself."""
+        ahead = itertools.takewhile(copy.__ne__, copy.operation.block.operations)
+        *_, op = None, *(each for each in ahead if not is_pure(each))
+        if not isinstance(op, ops.LANEWISE) or not self._defines(op):
+            return
+        source, destination = copy.operands
+        others = [each for each in op.operands[:-1] if ops.is_buffer(each) and each != destination]
+        is_private = source == op.operands[-1] == _result(op) and len(list(source.uses)) == 2
+        if is_private and allocation_of(destination) not in map(allocation_of, others):
+            op.move_before(copy)
+            op.operands[len(op.operands) - 1] = destination
+            copy.erase()
+            source.owner.erase()
 
     def _defines(self, op: ir.OpView) -> bool:
         """Whether the op alone gives a buffer its value, wherever that buffer can be seen."""
@@ -106,14 +127,26 @@ class _Values:
 
 
 def _turn(body: ir.Block) -> Iterator[ir.OpView]:
-    """The ops that run in every turn of a loop."""
+    """The ops that run at most once in a turn of a loop."""
     for op in body.operations:
-        yield from op.body.blocks[0].operations if isinstance(op, ops.EachHalf) else [op]
+        if op.name == "scf.if" or isinstance(op, ops.EachHalf):
+            yield from _turn(op.regions[0].blocks[0])
+        else:
+            yield op
+
+
+def _is_safe(op: ir.OpView) -> bool:
+    """Whether it does no harm in a turn that would have skipped it."""
+    is_fixed = all(each.type.has_static_shape for each in op.operands if ops.is_buffer(each))
+    return op.parent.name != "scf.if" or (is_fixed and not isinstance(op, ops.Gather))
 
 
 def _move_before(op: ir.OpView, loop: ir.OpView) -> None:
     """An instruction that leaves the region of the vector cores needs one of its own."""
-    if op.parent != loop.operation and isinstance(op, ops.VectorInstruction | ops.Copy):
+    parent = op.parent
+    while parent.name == "scf.if":
+        parent = parent.parent
+    if parent != loop.operation and isinstance(op, ops.VectorInstruction | ops.Copy):
         half = ops.EachHalf(ip=ir.InsertionPoint(loop), loc=op.location)
         half.body.blocks.append(ir.IndexType.get(), arg_locs=[op.location]).append(op)
     else:

@@ -16,7 +16,7 @@ from npucc.dialects.tensor import Access, Space, Tensor
 from npucc.dialects.tile import Statement, TileKernel, TileOp, filling, replace_ops, scratch
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.ascend.bounds import own_extents, static_steps
-from npucc.passes.ascend.tile_ops import is_on_cube
+from npucc.passes.ascend.tile_ops import is_on_cube, replace_nodes
 from npucc.passes.base import TilePass
 
 Shifts = Mapping[int, int]
@@ -103,7 +103,7 @@ class _Window:
         rows = scratch(shape, self._dtype(value, {*values, *padded}))
         reads = {node: self._read(rows, tap, tap.detail.guards) for node, tap in values.items()}
         reads |= {node: self._read(rows, tap, ()) for node, tap in padded.items()}
-        op = op.map_values(lambda each: _replaced(each, reads))
+        op = op.map_values(lambda each: replace_nodes(each, reads.get))
         return filling(rows, value, op.depth), op
 
     def _forms(self, tap: Scalar) -> dict[Scalar, Scalar]:
@@ -160,12 +160,3 @@ def _bounds(access: Access) -> Sequence[Index]:
 
 def _kept_inside(access: Access) -> Access:
     return replace(access, guards=conditions(_bounds(access)))
-
-
-def _replaced(root: Scalar, reads: Mapping[Scalar, Scalar]) -> Scalar:
-    """Unlike `rewrite`, this looks each node up as it was, before its arguments changed."""
-    new: dict[Scalar, Scalar] = {}
-    for node in scalar.walk(root):
-        args = tuple(new[arg] for arg in node.args)
-        new[node] = reads[node] if node in reads else Scalar(node.op, node.dtype, args, node.detail)
-    return new[root]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from npucc.dialects.index import Index
-from npucc.dialects.scalar import Scalar, const, select
+from npucc.dialects.scalar import Scalar, const, select, walk
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space
 from npucc.dialects.tile import Statement, TileOp, ops_in, own_element, scratch
@@ -38,6 +38,15 @@ def in_two_steps(
         ),
         replace(fresh, kind=Kind.MAP, values=(total,), reduced=(), where=ragged_edges(reduce)),
     )
+
+
+def replace_nodes(root: Scalar, change: Callable[[Scalar, Scalar], Scalar]) -> Scalar:
+    """As `scalar.rewrite`, but nothing is folded, and `change` also gets each node as it was."""
+    new: dict[Scalar, Scalar] = {}
+    for node in walk(root):
+        args = tuple(new[arg] for arg in node.args)
+        new[node] = change(node, Scalar(node.op, node.dtype, args, node.detail))
+    return new[root]
 
 
 def switched(position: Scalar, on: Scalar) -> Scalar:

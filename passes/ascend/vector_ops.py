@@ -158,7 +158,7 @@ class VectorOps:
         stored_as = op.result.dtype if op.kind is Kind.MAP else None
         value = frame.as_number(vectorizer.value(term, stored_as))
         if op.kind is Kind.REDUCE:
-            value = combining.reduce(frame, value, function, combining.identity_of(op), counts)
+            value = combining.reduce(frame, value, function, counts)
         elif along:
             value = combining.scan(frame, value, function, *along)
         return frame, value
@@ -241,7 +241,7 @@ def _highest(frame: Frame, mask: Value, chosen: int, other: int) -> Lanes:
     """One i32: `chosen` if the mask holds anywhere on the tile, and else the lower `other`."""
     numbers = frame.select(mask, Constant(chosen, "i32"), Constant(other, "i32"))
     counts = {p: frame.extents[p] for p in frame.ordered({*numbers.strides, frame.last})}
-    highest = combining.reduce(frame, numbers, "max", Constant(other, "i32"), counts)
+    highest = combining.reduce(frame, numbers, "max", counts)
     assert isinstance(highest, Lanes)
     return highest
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 
@@ -11,18 +12,20 @@ import numpy as np
 from npucc.dialects import scalar
 from npucc.dialects.ascend.instructions import per_block
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Axis, Index, Quotient
+from npucc.dialects.index import ZERO, Axis, Index, Quotient
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.ascend.bounds import at_origin, static_steps, sweep
-from npucc.passes.ascend.builder import STORED_AS, Buffer, Number, memref_type
+from npucc.passes.ascend.builder import STORED_AS, Buffer, memref_type
 from npucc.passes.ascend.elements import COMPUTED_AS, held_as, widened
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.placement import Placement
+from npucc.passes.ascend.tile_ops import replace_nodes
 from npucc.passes.ascend.transfers import element_at
 from npucc.runtime.errors import UnsupportedError
 
 _EXACT_IN_F32 = 2**22
+_WORTH_A_BRANCH = 1024  # lanes
 _UNARY = {"abs": "abs", "exp": "exp", "log": "ln", "sqrt": "sqrt"}
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "rint", "trunc": "trunc"}
 _BINARY = {
@@ -54,13 +57,18 @@ class Vectorizer:
         """In its compute type, or perhaps already in the 16-bit float that it will be stored as."""
         if stored_as in (DType.F16, DType.BF16):
             root = root.narrow(stored_as)
+        root = replace_nodes(root, lambda _, rebuilt: self._at_edges(rebuilt))
         nodes = scalar.walk(root)
+        uses = Counter(arg for node in nodes for arg in node.args)
         unrounded = {x for node in nodes if node.detail is not DType.F16 for x in node.args}
         for node in nodes:
             if node not in self._values:
                 self._note_if_defined(node)
                 half = self._in_f16(node, is_rounded=node is not root and node not in unrounded)
-                self._values[node] = half or self._compute(node)
+                if node.op == "edge":
+                    self._values[node] = self._edge(node, is_only_user=uses[node.args[0]] == 1)
+                else:
+                    self._values[node] = half or self._compute(node)
         value = self._values[root]
         is_ready = stored_as is not None and value.element == STORED_AS[stored_as]
         return value if is_ready else self._wide(root)
@@ -163,26 +171,29 @@ class Vectorizer:
         view = self._builder.emit("ascend.bitcast", source.memref, result=type_)
         return Lanes(Buffer(view, element, source.length), lanes.strides, lanes.offset)
 
-    def _index(self, index: Index, element: str, plus: Number = 0) -> Lanes:
-        """`index + plus`, as a sum of one ramp for each axis and of the quotients that vary."""
+    def _index(self, index: Index, element: str) -> Lanes:
+        """A sum of one ramp for each axis, of the quotients that vary, and of what does not.
+
+        That comes last, so that the ramps are the same on every tile.
+        """
         frame, builder = self.frame, self._builder
         fixed, varying = index.split(frame.extents)
-        start = builder.arith("addi", builder.index(fixed), plus)
+        start = builder.index(fixed)
+        early = start if isinstance(start, int) or element == "i64" else 0
         steps = {atom.position: step for atom, step in varying.items() if isinstance(atom, Axis)}
-        terms: list[Lanes] = []
+        terms: list[Value] = []
         for position in frame.ordered(steps):
             step = builder.index(steps[position])
-            terms.append(frame.arange(element, [position], 0 if terms else start, step))
-        terms = terms or [frame.arange(element, (), start, 0)]
+            terms.append(frame.arange(element, [position], 0 if terms else early, step))
+        terms = terms or [frame.arange(element, (), early, 0)]
         for quotient in (atom for atom in varying if isinstance(atom, Quotient)):
             scale = self._uniform(varying[quotient], element)
             terms.append(frame.binary("mul", self._quotient(quotient, element), scale))
-        return functools.reduce(functools.partial(frame.binary, "add"), terms)
+        terms += [] if early is start else [frame.uniform(start, element)]
+        return frame.dense(functools.reduce(functools.partial(frame.binary, "add"), terms))
 
     def _uniform(self, index: Index, element: str) -> Value:
-        if index.constant is not None:
-            return Constant(index.constant, element)
-        return self.frame.arange(element, (), self._builder.index(index), 0)
+        return self.frame.uniform(self._builder.index(index), element)
 
     def _quotient(self, quotient: Quotient, element: str) -> Lanes:
         """The scalar unit divides where the tile starts, so the rest are small numbers."""
@@ -204,17 +215,60 @@ class Vectorizer:
         return result if element == "i64" else frame.cast(result, element, "wrap")
 
     def _holds(self, condition: Index) -> Lanes:
-        """Only the sign matters, so a margin far from zero is brought near enough for an i32."""
+        """Only the sign matters, so a margin far from zero is brought near enough for an f32."""
         frame, builder = self.frame, self._builder
-        if (swept := sweep(condition, frame.padded)) and swept[1] < _EXACT_IN_F32:
-            lowest, width = swept
-            near = builder.arith(
-                "minsi", builder.arith("maxsi", builder.index(lowest), -width - 1), 0
-            )
-            margin = self._index(condition - lowest, "i32", near)
+        if not (swept := sweep(condition, frame.padded)) or swept[1] >= _EXACT_IN_F32:
+            return frame.compare("ge", frame.cast(self._index(condition, "i64"), "f32"), 0.0)
+        lowest, width = swept
+        least = builder.arith("minsi", builder.arith("maxsi", builder.index(-lowest), 0), width + 1)
+        rest = condition - lowest
+        ramp = (
+            frame.cast(self._index(rest, "i32"), "f32")
+            if rest.quotients
+            else self._index(rest, "f32")
+        )
+        return frame.compare("ge", ramp, frame.uniform(least, "f32"))
+
+    def _at_edges(self, node: Scalar) -> Scalar:
+        """A choice of a number outside some bounds, as an `edge` op that most tiles can skip."""
+        if node.op != "select" or node.dtype is not DType.F32:
+            return node
+        test, value, fill = node.args
+        if value.op == "const" and test.op == "holds":
+            test, value, fill = scalar.holds(-1 - test.detail), fill, value
+        parts = scalar.walk(test)
+        if fill.op != "const" or any(each.op not in ("and", "holds") for each in parts):
+            return node
+        bounds = [each.detail for each in parts if each.op == "holds"]
+        own = self.frame.extents
+        moving = [c for c in bounds if c.axes - own.keys() and sweep(c, own)]
+        if not moving or self.frame.volume(own) < _WORTH_A_BRANCH:
+            return node
+        others = scalar.holds(*(c for c in bounds if c not in moving))
+        return Scalar("edge", node.dtype, (scalar.select(others, value, fill), fill), (*moving,))
+
+    def _edge(self, node: Scalar, is_only_user: bool) -> Lanes:
+        frame, builder, (inner, fill) = self.frame, self._builder, node.args
+        value, number = self._values[inner], _as_f16(self._values[fill])
+        if value.element != "f16" or number is None or frame.granule < per_block("f16"):
+            value, number = self._wide(inner), self._values[fill]
+        axes = {*value.strides, frame.last}.union(
+            *(c.axes & frame.extents.keys() for c in node.detail)
+        )
+        held = (place.buffer for place in self._placements.values())
+        is_spare = is_only_user and inner.op not in ("read", "bitcast")
+        if isinstance(value, Lanes) and is_spare and value.buffer not in held:
+            del self._values[inner]
+            self._wide_values.pop(inner, None)
+            lanes = frame.dense(value, axes)
         else:
-            margin = self._index(condition, "i64")
-        return frame.compare("ge", frame.cast(margin, "f32"), 0.0)
+            lanes = frame.private(value, axes)
+        for condition in node.detail:
+            lowest, _ = sweep(condition, frame.extents) or (ZERO, 0)
+            with builder.when([builder.index(-1 - lowest)]):
+                mask = frame.dense(self._holds(condition), axes)
+                builder.emit("ascend.select", *map(frame.flat, (mask, lanes, number, lanes)))
+        return lanes
 
     def _read(self, access: Access, lookups: list[Value]) -> Lanes:
         frame, tensor = self.frame, access.tensor

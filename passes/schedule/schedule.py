@@ -12,7 +12,7 @@ from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import main_walk
 from npucc.passes.base import GraphPass
 from npucc.passes.levels import KERNELS
-from npucc.passes.schedule.blocks import Sizes, block_sizes
+from npucc.passes.schedule.blocks import Sizes, block_sizes, round_up
 from npucc.passes.schedule.footprint import footprint, local_bytes
 from npucc.passes.schedule.search import choose
 from npucc.passes.schedule.sketch import Sketch, Sketches, sketch_kernel
@@ -20,6 +20,7 @@ from npucc.passes.schedule.sketch import Sketch, Sketches, sketch_kernel
 _REGISTER_COLUMNS = 128  # results that two passes over the registers hold
 _LONG_RUN = 1024  # elements in a page
 _SHORTEST_DYNAMIC = 32
+_PIECE_UNIT = 128  # a ragged last piece costs as much as a whole one, so pieces are made even
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,10 @@ class Schedule(GraphPass):
             tile[axis] = extent.constant or _power_of_two(max(extent.hint, _SHORTEST_DYNAMIC))
             while tile[axis] > 1 and self._held([each], [tile]) > room * (1 - (axis in first) / 8):
                 tile[axis] = _power_of_two(tile[axis]) // 2
+            if extent.constant and extent.constant > tile[axis] > _PIECE_UNIT:
+                tile[axis] = round_up(
+                    extent.constant / -(-extent.constant // tile[axis]), _PIECE_UNIT
+                )
         return {axis: tile[axis] for axis in own if tile[axis] != stage.extents[axis]}
 
 

@@ -54,3 +54,13 @@ func.func @out_of_a_half(%w: !tile, %total: !tile, %n: index) attributes {ascend
   }
   return
 }
+
+// CHECK-LABEL: func.func @into_place
+// CHECK-NEXT: "ascend.binary"(%arg0, %arg1, %arg0)
+// CHECK-NEXT: return
+func.func @into_place(%total: !tile, %x: !tile) {
+  %a = memref.alloc() : !tile
+  "ascend.binary"(%total, %x, %a) {function = "add"} : (!tile, !tile, !tile) -> ()
+  "ascend.copy"(%a, %total) : (!tile, !tile) -> ()
+  return
+}

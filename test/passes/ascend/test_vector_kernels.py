@@ -115,3 +115,15 @@ def test_integers_are_compared_with_constants_exactly():
     _, verdicts = checked(lambda x: function(x)[:3], x)
     assert not any(verdict.has_scalar_loop for verdict in verdicts)
     checked(function, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_mask_is_applied_only_on_the_tiles_that_it_cuts(dtype):
+    def function(x):
+        scaled = x * 3
+        return scaled.tril(40) + scaled.triu(-7), x.triu(3) - x
+
+    program, _ = checked(function, noise(700, 300, dtype=dtype))
+    for kernel in program.plan.kernels:
+        selects = [x for x in kernel.files["ascend.mlir"].decode().splitlines() if "select" in x]
+        assert selects and all(line.startswith(" " * 8) for line in selects)  # in a loop's branch

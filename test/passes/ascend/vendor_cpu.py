@@ -7,6 +7,7 @@ interpret. Scans are left out: it accumulates along the dims after the one that 
 
 import ctypes
 import re
+from types import SimpleNamespace
 
 import numpy as np
 import vendor
@@ -31,6 +32,7 @@ _TO_LLVM = (
 )
 _ROUNDINGS = {"rint": "roundeven", "floor": "floor", "ceil": "ceil", "trunc": "trunc"}
 _OP = re.compile(r'"hivm\.hir\.(copy|vcast|vcmp|vgather|vnot)"\((.*?)\)(.*?) : \((.*)\) -> \(\)')
+_REDUCE = re.compile(r'"hivm.hir.vreduce"\(\S+, (\S+)\).*reduce_op<(\w+)>.*, (memref<.*)\) -> \(\)')
 
 
 def _element(type_):
@@ -81,8 +83,21 @@ def _as_loop(match):
     )
 
 
+def _with_start(match):
+    """Their conversion combines with what the destination holds. Their library starts afresh."""
+    destination, function, type_ = match.groups()
+    dtype = np.dtype(_element(type_).replace("i", "int").replace("f", "float"))
+    limits = np.iinfo(dtype) if dtype.kind == "i" else SimpleNamespace(min=-np.inf, max=np.inf)
+    start = np.array({"sum": 0, "prod": 1, "max": limits.min, "min": limits.max}[function], dtype)
+    name, element = f"%start{match.start()}", _element(type_)
+    return (
+        f"{name} = arith.constant {start.view(f'u{dtype.itemsize}'):#x} : {element}  "
+        f"linalg.fill ins({name} : {element}) outs({destination} : {type_})  {match[0]}"
+    )
+
+
 def _engine(kernel):
-    text = _OP.sub(_as_loop, kernel.files["hivm.mlir"].decode())
+    text = _REDUCE.sub(_with_start, _OP.sub(_as_loop, kernel.files["hivm.mlir"].decode()))
     # The core's number has no conversion either: it becomes the first argument.
     text = re.sub(r'"hivm.hir.get_block_idx".*', "arith.ori %core, %core : i64", text)
     signature = r"(%core: i64, \1 attributes {llvm.emit_c_interface} {"
