@@ -16,6 +16,8 @@ from npucc.passes.schedule.strips import Sharing, matrix_core
 from npucc.passes.schedule.work import product_work, suits_its_unit, vector_cycles
 
 _RAGGED = 0.1  # the share of its missing points that a ragged tile still pays for
+_FEW_POINTS = 64
+_HIDDEN = 0.25  # the share of such a step that still shows
 _STRAGGLING = 0.15  # tiles that the slowest core is behind the others
 _CACHED = 0.2  # the cost of reading from the scratchpad, as a share of reading from memory
 _UNFIT = 1e15  # for each point, so that the smallest of the tiles that do not fit is best
@@ -81,7 +83,10 @@ def _in_turn(
             work = product_work(sketch, tile, target)
             computing = max(work.multiplying + work.feeding, work.fetching)
         moving = _traffic(sketch, tile, again, seen, target) / target.bytes_per_cycle
-        total += (target.step_cycles + computing + moving) * (turns if sketch.loop else 1)
+        # With two copies of a tile, a step on a row's statistics passes while the next tile moves.
+        is_hidden = target.scratchpad.copies > 1 and total and sketch.points(tile) <= _FEW_POINTS
+        starting = target.step_cycles * (_HIDDEN if is_hidden else 1)
+        total += (starting + computing + moving) * (turns if sketch.loop else 1)
     return total
 
 

@@ -1,7 +1,7 @@
-// RUN: npucc-opt %S/../../ascend/kernels/attention.mlir --double-buffer=target=ascend910b \
+// RUN: npucc-opt %S/../../passes/ascend/kernels/attention.mlir --double-buffer=target=ascend910b \
 // RUN:   --reuse-buffers | FileCheck %s --check-prefix=BUFFERS
-// RUN: npucc-opt %S/../../ascend/kernels/attention.mlir --emit-hivm | FileCheck %s --check-prefix=MIX
-// RUN: npucc-opt %S/../../ascend/kernels/linear.mlir --emit-hivm | FileCheck %s --check-prefix=CUBE
+// RUN: npucc-opt %S/../../passes/ascend/kernels/attention.mlir --emit-hivm | FileCheck %s --check-prefix=MIX
+// RUN: npucc-opt %S/../../passes/ascend/kernels/linear.mlir --emit-hivm | FileCheck %s --check-prefix=CUBE
 
 // Sums that leave in a loop, and what a half loads there, have two copies.
 // BUFFERS: scf.for

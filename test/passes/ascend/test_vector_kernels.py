@@ -127,3 +127,9 @@ def test_a_mask_is_applied_only_on_the_tiles_that_it_cuts(dtype):
     for kernel in program.plan.kernels:
         selects = [x for x in kernel.files["ascend.mlir"].decode().splitlines() if "select" in x]
         assert selects and all(line.startswith(" " * 8) for line in selects)  # in a loop's branch
+
+
+def test_a_large_rms_norm_is_one_kernel():
+    x = torch.empty(4096, 4096, dtype=torch.bfloat16)
+    program = compiled(lambda x, w: F.rms_norm(x, (4096,), w), x, x[0].clone(), chip="ascend910b4")
+    assert len(program.plan.launches) == 1
