@@ -34,9 +34,6 @@ from npucc.passes.graph.merge_products import MergeProducts
 from npucc.passes.runner import as_unit, dump, run_passes
 from npucc.passes.schedule.footprint import Overflow
 
-REVISION = 2
-"""Tells the runtime that a kernel keeps the rule on L0B. Those with no revision predate it."""
-
 
 class AscendBackend(Backend):
     name = "ascend910b"
@@ -77,7 +74,6 @@ class AscendBackend(Backend):
         largest = max((tuple(map(static, op.extents)) for op in tiled.ops), key=math.prod)
         properties = {
             "entry": tiled.name,
-            "revision": REVISION,
             "chip": target.chip,
             "megahertz": target.megahertz,
             "core_type": attributes["ascend.core_type"].value,

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import ml_dtypes
+import numpy as np
+
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, select
@@ -11,6 +14,8 @@ from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tile import Statement, TileKernel, TileOp, replace_ops
 from npucc.passes.ascend.tile_ops import in_two_steps, is_on_cube, ragged_edges
 from npucc.passes.base import TilePass
+
+_HALVES = {DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,9 @@ def _on_floats(node: Scalar) -> Scalar:
     match node.op, node.args:
         case "sub", [a, b] if a.op == "const":
             return b * -1 + a
+        case "narrow", [a] if a.op == "const" and node.detail in _HALVES:
+            with np.errstate(over="ignore"):
+                return scalar.const(float(_HALVES[node.detail](a.detail)), node.dtype)
         case "div", [a, b] if b.op == "const" and abs(math.frexp(b.detail)[0]) == 0.5:
             return a * (1 / b.detail) if 2**-126 <= abs(b.detail) <= 2**126 else node
     return node

@@ -221,12 +221,7 @@ class Vectorizer:
             return frame.compare("ge", frame.cast(self._index(condition, "i64"), "f32"), 0.0)
         lowest, width = swept
         least = builder.arith("minsi", builder.arith("maxsi", builder.index(-lowest), 0), width + 1)
-        rest = condition - lowest
-        ramp = (
-            frame.cast(self._index(rest, "i32"), "f32")
-            if rest.quotients
-            else self._index(rest, "f32")
-        )
+        ramp = frame.cast(self._index(condition - lowest, "i32"), "f32")
         return frame.compare("ge", ramp, frame.uniform(least, "f32"))
 
     def _at_edges(self, node: Scalar) -> Scalar:

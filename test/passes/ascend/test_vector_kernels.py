@@ -1,6 +1,7 @@
 """The shortcuts of the vector cores give eager's results, and are taken where they should be."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -120,13 +121,16 @@ def test_integers_are_compared_with_constants_exactly():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_a_mask_is_applied_only_on_the_tiles_that_it_cuts(dtype):
     def function(x):
-        scaled = x * 3
-        return scaled.tril(40) + scaled.triu(-7), x.triu(3) - x
+        return F.pad(x * 3, (0, 0, 5, 9), value=2.5)
 
-    program, _ = checked(function, noise(700, 300, dtype=dtype))
-    for kernel in program.plan.kernels:
-        selects = [x for x in kernel.files["ascend.mlir"].decode().splitlines() if "select" in x]
-        assert selects and all(line.startswith(" " * 8) for line in selects)  # in a loop's branch
+    x = noise(1500, 320, dtype=dtype)
+    program, _ = checked(function, x)
+    (launch,) = profile(program, (x,)).launches
+    names = Counter(event.name for event in launch.measurement.events)
+    assert 0 < names["select"] < names["mul"] / 10
+
+    x = x[:700, :300].contiguous()
+    checked(lambda x: ((x * 3).tril(40) + (x * 3).triu(-7), x.triu(3) - x), x)
 
 
 def test_a_large_rms_norm_is_one_kernel():
