@@ -64,9 +64,9 @@ def fusion_passes(target: Target) -> list[Pass]:
     return [TieResults(target), Fuse(target)]
 
 
-def tile_passes(target: Target) -> list[Pass]:
+def tile_passes(target: Target, part: tuple[int, ...], strip: tuple[int, ...]) -> list[Pass]:
     """From a scheduled kernel to a tile kernel in the math that the target has."""
-    return [Tile(), *backend_of(target).after_tiling(target), ExpandMath(target)]
+    return [Tile(part, strip), *backend_of(target).after_tiling(target), ExpandMath(target)]
 
 
 def lower_kernel(kernel: Graph, target: Target) -> tuple[ir.Module, TileKernel, Graph]:
@@ -83,10 +83,10 @@ def lower_kernel(kernel: Graph, target: Target) -> tuple[ir.Module, TileKernel, 
             planned = target if nbytes == capacity else target.set(scratchpad_bytes=nbytes)
             schedule = Schedule(planned, most_points=0 if keeps_rows else max(1, nbytes // 16))
             scheduled = as_unit(run_passes(entry, [*loop_passes(planned), schedule]))
-            tiled = as_unit(run_passes(scheduled, tile_passes(target)))
-            assert isinstance(scheduled, Graph) and isinstance(tiled, TileKernel)
-            part, strip = strips_of(scheduled, planned)
-            tiled = replace(tiled, part=part, strip=strip)
+            assert isinstance(scheduled, Graph)
+            tiling = tile_passes(target, *strips_of(scheduled, planned))
+            tiled = as_unit(run_passes(scheduled, tiling))
+            assert isinstance(tiled, TileKernel)
             try:
                 module = backend_of(target).lower(tiled, target, Room(nbytes, keeps_rows))
                 return module, tiled, scheduled

@@ -7,7 +7,6 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 FOLDERS = ["dialects", "passes", "runtime", "npucc"]
 NAMED_BY_OTHERS = ["npucc/npu/module", "npucc/npu/stand_in"]  # torch.npu, and torch_npu
-STILL_SHARED = {"Buffer", "DoubleBuffer", "Space"}  # in the Ascend back end
 
 
 def public_classes():
@@ -32,4 +31,4 @@ def test_only_an_op_and_its_mirror_share_a_name():
         for name, paths in others.items()
         if len(paths) > 1 or (ops[name] and paths[0].parts[0] != "dialects")
     }
-    assert clashes.keys() <= STILL_SHARED, clashes
+    assert not clashes

@@ -55,7 +55,7 @@ def start_cycles(cores: int, loaded: float = math.inf) -> float:
     return 300 + small + (large - small) * min(1, loaded / 25_000) - DMA_LATENCY
 
 
-class Space(StrEnum):
+class MemorySpace(StrEnum):
     """A memory. Each is the memory space of a memref."""
 
     GLOBAL = "gm"
@@ -79,24 +79,24 @@ _910B1 = Bandwidths(
     megahertz=1850,
     hbm=1617,
     links={
-        (GLOBAL, Space.UNIFIED): 100.9,
-        (L2, Space.UNIFIED): 137,
-        (Space.UNIFIED, L2): 93,
-        (GLOBAL, Space.L1): 135,
-        (L2, Space.L1): 110 * 1.85,
-        (Space.ACCUMULATOR, L2): 70,
+        (GLOBAL, MemorySpace.UNIFIED): 100.9,
+        (L2, MemorySpace.UNIFIED): 137,
+        (MemorySpace.UNIFIED, L2): 93,
+        (GLOBAL, MemorySpace.L1): 135,
+        (L2, MemorySpace.L1): 110 * 1.85,
+        (MemorySpace.ACCUMULATOR, L2): 70,
     },
 )
 _910B4 = Bandwidths(
     megahertz=1500,
     hbm=1060,
     links={
-        (GLOBAL, Space.UNIFIED): 64.4,
-        (L2, Space.UNIFIED): 87.4,
-        (Space.UNIFIED, L2): 64.8,
-        (GLOBAL, Space.L1): 82.5,
-        (L2, Space.L1): 110 * 1.5,
-        (Space.ACCUMULATOR, L2): 46.7,
+        (GLOBAL, MemorySpace.UNIFIED): 64.4,
+        (L2, MemorySpace.UNIFIED): 87.4,
+        (MemorySpace.UNIFIED, L2): 64.8,
+        (GLOBAL, MemorySpace.L1): 82.5,
+        (L2, MemorySpace.L1): 110 * 1.5,
+        (MemorySpace.ACCUMULATOR, L2): 46.7,
     },
 )
 
@@ -112,10 +112,10 @@ class Chip:
     """Its twin, if Huawei's compiler does not know it."""
 
     in_each_core = (
-        Memory(Space.UNIFIED, 192 * KIB, BLOCK, copies=2),
-        Memory(Space.L1, 512 * KIB, BLOCK, copies=2),
+        Memory(MemorySpace.UNIFIED, 192 * KIB, BLOCK, copies=2),
+        Memory(MemorySpace.L1, 512 * KIB, BLOCK, copies=2),
         Memory("l0ab", 64 * KIB, BLOCK, copies=2),  # each of L0A and L0B
-        Memory(Space.ACCUMULATOR, 128 * KIB, FRACTAL * 4),
+        Memory(MemorySpace.ACCUMULATOR, 128 * KIB, FRACTAL * 4),
     )
 
     @classmethod
@@ -124,7 +124,7 @@ class Chip:
 
     @property
     def kinds(self) -> tuple[Core, ...]:
-        count, buffer = self.cube_cores * VECTOR_CORES_PER_CUBE, Space.UNIFIED
+        count, buffer = self.cube_cores * VECTOR_CORES_PER_CUBE, MemorySpace.UNIFIED
         vector = Core("vector", count, REPEAT, scratchpad=buffer, nearest=buffer, temporaries=3)
         cube = Core("cube", self.cube_cores, partners=VECTOR_CORES_PER_CUBE)
         return replace(vector, window_taps=125), cube
@@ -154,7 +154,10 @@ class Chip:
     @property
     def links(self) -> tuple[Link, ...]:
         vector, cube = self.kinds
-        sides = (vector, Space.UNIFIED, Space.UNIFIED), (cube, Space.L1, Space.ACCUMULATOR)
+        sides = (
+            (vector, MemorySpace.UNIFIED, MemorySpace.UNIFIED),
+            (cube, MemorySpace.L1, MemorySpace.ACCUMULATOR),
+        )
         return tuple(
             Link(start, end, min(self.rate(start, end), share))
             for kind, loaded, stored in sides
@@ -168,8 +171,8 @@ class Chip:
             return MatrixUnit(
                 *("mmad", "cube", operands, sums, FRACTAL, FRACTAL, BLOCK // operands.bytes),
                 cycles=cube_cycles(operands.bytes),
-                operands_in=Space.L1,
-                sums_in=Space.ACCUMULATOR,
+                operands_in=MemorySpace.L1,
+                sums_in=MemorySpace.ACCUMULATOR,
                 feed_bytes_per_cycle=2 / sum(1 / feed for feed in FEEDS),
                 deepest=1024 // min(2, operands.bytes),
                 takes_matrices=True,

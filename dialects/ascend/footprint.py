@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import BLOCK, REPEAT, Space
+from npucc.dialects.ascend.chip import BLOCK, REPEAT, MemorySpace
 from npucc.dialects.ascend.instructions import ELEMENT_BITS
 
 VIEWS = ("memref.reinterpret_cast", "memref.subview", "ascend.bitcast")
@@ -76,23 +76,23 @@ def vendor_scratch(op: ir.OpView) -> int:
     return 0
 
 
-def claims(body: ir.Block) -> Iterator[tuple[ir.OpView, Space, int]]:
+def claims(body: ir.Block) -> Iterator[tuple[ir.OpView, MemorySpace, int]]:
     """Each op that makes the kernel need more of a memory, and how many more bytes.
 
     Buffers last for the whole kernel. The vendor's temporaries last for one op, so they share.
     """
     scratch = 0
     for op in nested_ops(body):
-        if op.name == "memref.alloc" or isinstance(op, ops.DoubleBuffer):
-            buffer = op.buffer if isinstance(op, ops.DoubleBuffer) else op.result
-            yield op, Space(ops.space_of(buffer) or ""), buffer_bytes(buffer)
+        if op.name == "memref.alloc" or isinstance(op, ops.TwoCopies):
+            buffer = op.buffer if isinstance(op, ops.TwoCopies) else op.result
+            yield op, MemorySpace(ops.space_of(buffer) or ""), buffer_bytes(buffer)
         elif (needed := blocks(vendor_scratch(op))) > scratch:
-            yield op, Space.UNIFIED, needed - scratch
+            yield op, MemorySpace.UNIFIED, needed - scratch
             scratch = needed
 
 
-def footprint(body: ir.Block) -> Counter[Space]:
-    total: Counter[Space] = Counter()
+def footprint(body: ir.Block) -> Counter[MemorySpace]:
+    total: Counter[MemorySpace] = Counter()
     for _, space, nbytes in claims(body):
         total[space] += nbytes
     return total

@@ -1,8 +1,8 @@
 """The `ascend` dialect: each op is one instruction of Huawei's HIVM.
 
-A kernel is a function that every core runs. Its buffers are flat memrefs in a `Space`, and its
-operands are strided views of them. Loops and scalar arithmetic are `scf`, `arith` and `memref` ops.
-An op's last operand is the one that it writes.
+A kernel is a function that every core runs. Its buffers are flat memrefs in a `MemorySpace`, and
+its operands are strided views of them. Loops and scalar arithmetic are `scf`, `arith` and `memref`
+ops. An op's last operand is the one that it writes.
 
 In a function whose `ascend.core_type` is "mix", a block of one cube core and two vector cores runs
 the kernel, and what the vector cores do is inside `each_half`.
@@ -19,7 +19,7 @@ from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Result
 
 from npucc.dialects.ascend import cube, instructions
-from npucc.dialects.ascend.chip import BIAS_COLUMNS, BLOCK, FRACTAL, Space
+from npucc.dialects.ascend.chip import BIAS_COLUMNS, BLOCK, FRACTAL, MemorySpace
 from npucc.dialects.context import context
 
 Problems = Iterator[str]
@@ -47,7 +47,7 @@ def element_bytes(value: ir.Value) -> int:
 
 
 def fractal_width(tile: ir.Value) -> int:
-    return instructions.per_block(element_of(tile)) if space_of(tile) == Space.L1 else FRACTAL
+    return instructions.per_block(element_of(tile)) if space_of(tile) == MemorySpace.L1 else FRACTAL
 
 
 def longest_transposed(element: str) -> int:
@@ -92,7 +92,7 @@ def misplaced(op: ir.OpView, on_cube: bool) -> Problems:
         yield f"runs only on a {'cube' if on_cube else 'vector'} core"
 
 
-def _in_space(space: Space, *values: ir.Value) -> Problems:
+def _in_space(space: MemorySpace, *values: ir.Value) -> Problems:
     if any(space_of(value) != space for value in values):
         yield f'needs its operand in "{space}"'
 
@@ -193,7 +193,7 @@ class Instruction(Ascend.Operation):
 
     def verify_invariants(self) -> bool:
         problem = next(self.problems(), None)
-        if problem is None and not isinstance(self, CoreId | DoubleBuffer | Bitcast):
+        if problem is None and not isinstance(self, CoreId | TwoCopies | Bitcast):
             problem = next(misplaced(self, runs_on_cube(self)), None)
         if problem is not None:
             self.location.emit_error(f"'{self.operation.name}' op {problem}")
@@ -208,7 +208,7 @@ class VectorInstruction(Instruction):
 
     def problems(self) -> Problems:
         *sources, destination = self.operation.operands
-        yield from _in_space(Space.UNIFIED, *filter(is_buffer, sources), destination)
+        yield from _in_space(MemorySpace.UNIFIED, *filter(is_buffer, sources), destination)
         yield from self.vector_problems()
 
 
@@ -233,7 +233,7 @@ class EachHalf(Instruction, name="each_half", traits=[ir.NoTerminatorTrait]):
             yield "needs one block, whose argument is an index"
 
 
-class DoubleBuffer(Instruction, name="double_buffer"):
+class TwoCopies(Instruction, name="double_buffer"):
     """Marks a buffer whose loop alternates between two copies, so that the pipes overlap."""
 
     buffer: Operand[ir.MemRefType]
@@ -257,13 +257,13 @@ class Bitcast(Instruction, name="bitcast"):
 class Transfer(Instruction):
     """Moves elements from one memory to another."""
 
-    def route_problems(self, start: Space, end: Space) -> Problems:
+    def route_problems(self, start: MemorySpace, end: MemorySpace) -> Problems:
         source, *_, destination = self.operation.operands
         if (space_of(source), space_of(destination)) != (start, end):
             yield f'has no route from "{space_of(source)}" to "{space_of(destination)}"'
-        if end is not Space.L1:
+        if end is not MemorySpace.L1:
             yield from _same_shape(source, destination)
-        if start is not Space.ACCUMULATOR:
+        if start is not MemorySpace.ACCUMULATOR:
             yield from _same_element(source, destination)
         if element_of(source) == "i1":
             yield "has no i1 form"
@@ -277,7 +277,7 @@ class Load(Transfer, name="load"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        return self.route_problems(Space.GLOBAL, Space.UNIFIED)
+        return self.route_problems(MemorySpace.GLOBAL, MemorySpace.UNIFIED)
 
 
 class Store(Transfer, name="store"):
@@ -287,7 +287,7 @@ class Store(Transfer, name="store"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        return self.route_problems(Space.UNIFIED, Space.GLOBAL)
+        return self.route_problems(MemorySpace.UNIFIED, MemorySpace.GLOBAL)
 
 
 class Copy(Transfer, name="copy"):
@@ -297,7 +297,7 @@ class Copy(Transfer, name="copy"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        return self.route_problems(Space.UNIFIED, Space.UNIFIED)
+        return self.route_problems(MemorySpace.UNIFIED, MemorySpace.UNIFIED)
 
 
 class LoadMatrix(Transfer, name="load_matrix"):
@@ -311,7 +311,7 @@ class LoadMatrix(Transfer, name="load_matrix"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        yield from self.route_problems(Space.GLOBAL, Space.L1)
+        yield from self.route_problems(MemorySpace.GLOBAL, MemorySpace.L1)
         yield from _matrices(self.source, self.destination)
         yield from _contiguous_rows(self.source)
         if not is_bias(self.destination):
@@ -331,7 +331,7 @@ class Fixpipe(Transfer, name="fixpipe"):
     destination: Operand[ir.MemRefType]
 
     def problems(self) -> Problems:
-        yield from self.route_problems(Space.ACCUMULATOR, Space.GLOBAL)
+        yield from self.route_problems(MemorySpace.ACCUMULATOR, MemorySpace.GLOBAL)
         yield from _matrices(self.source, self.destination)
         yield from _contiguous_rows(self.destination)
         yield from _part_of_tile(self.source)
@@ -539,8 +539,8 @@ class Matmul(Instruction, name="matmul"):
 
     def problems(self) -> Problems:
         lhs, rhs, n, bias, sums = self.product
-        yield from _in_space(Space.L1, lhs, rhs)
-        yield from _in_space(Space.ACCUMULATOR, sums)
+        yield from _in_space(MemorySpace.L1, lhs, rhs)
+        yield from _in_space(MemorySpace.ACCUMULATOR, sums)
         yield from _of_element(instructions.MATMUL, lhs)
         yield from _of_element({instructions.MATMUL[element_of(lhs)]}, sums)
         yield from _same_element(lhs, rhs)
@@ -566,7 +566,7 @@ class Matmul(Instruction, name="matmul"):
 
 
 def _bias_problems(bias: ir.Value, columns: int, sums: str) -> Problems:
-    yield from _in_space(Space.L1, bias)
+    yield from _in_space(MemorySpace.L1, bias)
     if element_of(bias) not in instructions.BIAS[sums]:
         yield f"takes no {element_of(bias)} bias for {sums} sums"
     if shape_of(bias) != (1, columns) or not is_bias(bias):

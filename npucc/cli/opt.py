@@ -85,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     for name, kind in sorted(passes.items()):
         options = ", ".join(field.name for field in fields(kind))
-        summary = (kind.__doc__ or "").splitlines()[0] + (f" [{options}]" if options else "")
+        summary = (kind.__doc__ or "").partition("\n")[0] + (f" [{options}]" if options else "")
         group.add_argument(f"--{name}", action="store_true", help=summary)
 
     # Passes are picked out first, since their order matters and they may repeat.

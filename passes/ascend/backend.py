@@ -7,7 +7,7 @@ from collections import Counter
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.chip import MemorySpace
 from npucc.dialects.ascend.footprint import footprint
 from npucc.dialects.ascend.ops import ascend_context
 from npucc.dialects.graph import Graph
@@ -92,5 +92,5 @@ class AscendBackend(Backend):
 BACKEND = AscendBackend()
 
 
-def _footprint(module: ir.Module) -> Counter[Space]:
+def _footprint(module: ir.Module) -> Counter[MemorySpace]:
     return footprint(module.body.operations[0].regions[0].blocks[0])

@@ -14,7 +14,7 @@ from torch_mlir import ir
 from torch_mlir.dialects.arith import CmpIPredicate
 
 from npucc.dialects import arithmetic
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.chip import MemorySpace
 from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Axis, IndexWalk, Quotient, Size
@@ -55,11 +55,11 @@ _NEUTRAL = {"addi": 0, "subi": 0, "muli": 1, "floordivsi": 1}
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class ChipBuffer:
     memref: ir.Value
     element: str
     length: int
-    space: Space = Space.UNIFIED
+    space: MemorySpace = MemorySpace.UNIFIED
     base: Number = 0
     """Where views count from: in a workspace, the start of the block's own part."""
 
@@ -73,7 +73,7 @@ class _Scope:
 
 
 def memref_type(
-    shape: Sequence[int], element: str, space: Space, layout: ir.Attribute | None = None
+    shape: Sequence[int], element: str, space: MemorySpace, layout: ir.Attribute | None = None
 ) -> ir.Type:
     return ir.MemRefType.get(list(shape), ir.Type.parse(element), layout, ir.StringAttr.get(space))
 
@@ -105,12 +105,12 @@ class Builder(IndexWalk[Number]):
         attributes["ascend.size_arguments"] = ir.ArrayAttr.get(list(map(integer, self._sizes)))
         attributes["ascend.messages"] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, messages)))
 
-    def argument(self, tensor: Tensor) -> Buffer:
+    def argument(self, tensor: Tensor) -> ChipBuffer:
         length = 0 if tensor.volume == 0 else tensor.span.constant or _ANY_LENGTH
         element = STORED_AS[tensor.dtype]
-        type_ = memref_type([length], element, Space.GLOBAL)
+        type_ = memref_type([length], element, MemorySpace.GLOBAL)
         value = self._entry.add_argument(type_, ir.Location.current)
-        return Buffer(value, element, length, Space.GLOBAL)
+        return ChipBuffer(value, element, length, MemorySpace.GLOBAL)
 
     def emit(
         self, name: str, *operands: Number, result: ir.Type | None = None, **attributes: Any
@@ -220,15 +220,17 @@ class Builder(IndexWalk[Number]):
         with self._inside(self._create("scf.if", (condition,), [], marks, regions=2), []):
             yield
 
-    def alloc(self, element: str, *shape: int, space: Space = Space.UNIFIED) -> Buffer:
+    def alloc(
+        self, element: str, *shape: int, space: MemorySpace = MemorySpace.UNIFIED
+    ) -> ChipBuffer:
         segments = ir.DenseI32ArrayAttr.get([0, 0])
         type_ = memref_type(shape, element, space)
         value = self.emit("memref.alloc", result=type_, operandSegmentSizes=segments)
-        return Buffer(value, element, math.prod(shape), space)
+        return ChipBuffer(value, element, math.prod(shape), space)
 
     def view(
         self,
-        buffer: Buffer,
+        buffer: ChipBuffer,
         sizes: Sequence[Number],
         strides: Sequence[Number] = (1,),
         offset: Number = 0,
@@ -240,7 +242,9 @@ class Builder(IndexWalk[Number]):
         layout = ir.StridedLayoutAttr.get(*_static([offset]), _static(strides))
         return self._slice("memref.reinterpret_cast", buffer, [offset], sizes, strides, layout)
 
-    def part(self, matrix: Buffer, corner: Sequence[Number], sizes: Sequence[Number]) -> ir.Value:
+    def part(
+        self, matrix: ChipBuffer, corner: Sequence[Number], sizes: Sequence[Number]
+    ) -> ir.Value:
         pitch, (row, column) = matrix.memref.type.shape[1], corner
         offset = self.arith("addi", self.arith("muli", row, pitch), column)
         layout = ir.StridedLayoutAttr.get(*_static([offset]), [pitch, 1])
@@ -249,7 +253,7 @@ class Builder(IndexWalk[Number]):
     def _slice(
         self,
         name: str,
-        buffer: Buffer,
+        buffer: ChipBuffer,
         offsets: Sequence[Number],
         sizes: Sequence[Number],
         strides: Sequence[Number],

@@ -18,21 +18,25 @@ from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Access, Space, Tensor
 from npucc.dialects.tile import TileOp
 from npucc.passes.ascend.bounds import at_origin, own_extents, static
-from npucc.passes.ascend.builder import STORED_AS, Buffer, Builder, Number
+from npucc.passes.ascend.builder import STORED_AS, Builder, ChipBuffer, Number
 from npucc.passes.ascend.transfers import Range, inside
 
 Ranges = Mapping[int, Range]
 
 
 class CubeOps:
-    def __init__(self, builder: Builder, arguments: Mapping[Tensor, Buffer]) -> None:
+    def __init__(self, builder: Builder, arguments: Mapping[Tensor, ChipBuffer]) -> None:
         self._builder, self._buffers = builder, dict(arguments)
         self._starts: dict[Tensor, TileOp] = {}
 
     def lower(self, op: TileOp) -> None:
         builder = self._builder
         if op.result not in self._buffers:
-            space = chip.Space.L1 if op.result.space is Space.OPERANDS else chip.Space.ACCUMULATOR
+            space = (
+                chip.MemorySpace.L1
+                if op.result.space is Space.OPERANDS
+                else chip.MemorySpace.ACCUMULATOR
+            )
             shape, element = map(static, op.result.shape), STORED_AS[op.result.dtype]
             self._buffers[op.result] = builder.alloc(element, *shape, space=space)
         if op.kind is Kind.MAP and op.result.space is Space.SUMS:
@@ -73,7 +77,7 @@ class CubeOps:
             offset = builder.index(at_origin(address, along))
             corner = [builder.index(at_origin(index, along)) for index in near.indices]
             matrix = self._buffers[near.tensor]
-            whole = matrix.space is chip.Space.L1 and len(along) == len(ranges)
+            whole = matrix.space is chip.MemorySpace.L1 and len(along) == len(ranges)
             yield (
                 matrix.memref if whole else builder.part(matrix, corner, counts),
                 builder.view(self._buffers[far.tensor], counts, strides, offset),

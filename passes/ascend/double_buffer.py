@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.chip import MemorySpace
 from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes, footprint, nested_ops
 from npucc.dialects.targets import Target
 from npucc.passes.ascend.level import LEGALIZED
@@ -47,12 +47,12 @@ class DoubleBuffer(Pass):
             for buffer in dict.fromkeys(moved):
                 if _is_in_loop(buffer.owner) and self._has_room(buffer, body):
                     with ir.InsertionPoint.after(buffer.owner):
-                        ops.DoubleBuffer(buffer)
+                        ops.TwoCopies(buffer)
 
     def _has_room(self, buffer: ir.Value, body: ir.Block) -> bool:
-        space = Space(ops.space_of(buffer) or "")
+        space = MemorySpace(ops.space_of(buffer) or "")
         capacity = self.target.memory(space).capacity
-        if space is Space.ACCUMULATOR:
+        if space is MemorySpace.ACCUMULATOR:
             return footprint(body)[space] + buffer_bytes(buffer) <= capacity
         return 4 * buffer_bytes(buffer) <= capacity
 

@@ -7,15 +7,23 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, memref
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import FRACTAL, Space
+from npucc.dialects.ascend.chip import FRACTAL, MemorySpace
 from npucc.dialects.ascend.footprint import nested_ops
 from npucc.passes.ascend.builder import Number
 from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
-_SPACES = {Space.GLOBAL: "gm", Space.UNIFIED: "ub", Space.L1: "cbuf", Space.ACCUMULATOR: "cc"}
+_SPACES = {
+    MemorySpace.GLOBAL: "gm",
+    MemorySpace.UNIFIED: "ub",
+    MemorySpace.L1: "cbuf",
+    MemorySpace.ACCUMULATOR: "cc",
+}
 _CORE_TYPES = {"vector": "AIV", "cube": "AIC", "mix": "MIX"}
-_IN_FRACTALS = (Space.L1, Space.ACCUMULATOR)  # a matrix lies there as columns of fractals
+_IN_FRACTALS = (
+    MemorySpace.L1,
+    MemorySpace.ACCUMULATOR,
+)  # a matrix lies there as columns of fractals
 _NARROWING = {"f16": "F322F16", "bf16": "F322BF16"}
 
 Spelling = tuple[str, dict[str, ir.Attribute]]
@@ -67,7 +75,7 @@ def _dims(dims: list[int]) -> ir.Attribute:
 
 def _in_vendor_space(value: ir.Value) -> ir.Type:
     """Unchecked, because MLIR refuses a memory space from a dialect that it does not know."""
-    type_, space = value.type, _SPACES[Space(ops.space_of(value) or "")]
+    type_, space = value.type, _SPACES[MemorySpace(ops.space_of(value) or "")]
     attribute = _opaque("hivm", "address_space", space)
     shape, layout = type_.shape, type_.layout
     is_view = isinstance(layout, ir.StridedLayoutAttr)
@@ -178,7 +186,7 @@ def _spelling(op: ir.OpView) -> Spelling:
     match op:
         case ops.CoreId():
             return "hivm.hir.get_block_idx", {}
-        case ops.DoubleBuffer():
+        case ops.TwoCopies():
             copies = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2)
             return "annotation.mark", {"hivm.multi_buffer": copies}
         case ops.Bitcast() | ops.Store() | ops.Copy():

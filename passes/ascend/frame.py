@@ -25,7 +25,7 @@ from npucc.dialects.ascend.instructions import (
 from npucc.dialects.ascend.ops import longest_transposed
 from npucc.dialects.index import ZERO, Index
 from npucc.passes.ascend.bounds import Extents
-from npucc.passes.ascend.builder import Buffer, Builder, Number
+from npucc.passes.ascend.builder import Builder, ChipBuffer, Number
 
 FILLER = -1
 """The position of an axis of extent one, which stands last when no other axis can."""
@@ -38,7 +38,7 @@ _FLOATS = {"f32", "f16", "bf16"}
 class Lanes:
     """A value on a tile. It does not depend on the axes that have no stride."""
 
-    buffer: Buffer
+    buffer: ChipBuffer
     strides: Mapping[int, int] = field(default_factory=dict)
     offset: Index = ZERO
 
@@ -283,7 +283,7 @@ class Frame:
         frame.padded = frame.extents
         return frame._gather(lanes, list(frame.extents))
 
-    def take(self, source: Buffer, indices: Lanes, start: Number = 0, length: int = 0) -> Lanes:
+    def take(self, source: ChipBuffer, indices: Lanes, start: Number = 0, length: int = 0) -> Lanes:
         """The elements of `source` at `start + indices`, all of which are below `length`."""
         if source.element == "i64":
             return self._take_halves(source, indices, start, length)
@@ -292,7 +292,7 @@ class Frame:
         self.builder.emit("ascend.gather", window, self.flat(indices), self.flat(result))
         return result
 
-    def window(self, source: Buffer, places: Lanes, start: Index, length: int) -> Lanes:
+    def window(self, source: ChipBuffer, places: Lanes, start: Index, length: int) -> Lanes:
         """As `take`, but the window may hang over the buffer's ends, where any element will do."""
         first = self.builder.index(start)
         if start.below(source.length - length + 1):
@@ -300,7 +300,7 @@ class Frame:
         shifted = self.binary("add", places, self.uniform(first, "i32"))
         return self.take(source, self.clamp(shifted, 0, source.length - 1))
 
-    def whole(self, buffer: Buffer) -> tuple[Frame, Lanes]:
+    def whole(self, buffer: ChipBuffer) -> tuple[Frame, Lanes]:
         """A frame in which to work on every element of a buffer."""
         return Frame(self.builder, {0: buffer.length}, self.granule), Lanes(buffer, {0: 1})
 
@@ -326,7 +326,7 @@ class Frame:
         strides = value.strides[order[cut - 1]], 1
         return self.builder.view(value.buffer, sizes, strides, self.builder.index(value.offset))
 
-    def _take_halves(self, source: Buffer, indices: Lanes, start: Number, length: int) -> Lanes:
+    def _take_halves(self, source: ChipBuffer, indices: Lanes, start: Number, length: int) -> Lanes:
         """There is no gather of 64-bit elements."""
         frame, wide = self.whole(source)
         halves = (frame.cast(half, "i32", "wrap") for half in (wide, frame.binary("shr", wide, 32)))
@@ -405,7 +405,7 @@ class Frame:
 
     def _places(
         self, axes: list[int], steps: tuple[tuple[int, int], ...], back: int, length: int
-    ) -> Buffer:
+    ) -> ChipBuffer:
         """Each lane's place: it moves evenly, but for a jump whenever an axis starts again."""
         places = self.arange("i32", axes, -back, steps[-1][1] if steps else 0)
         for position, (_, step), (size, inner_step) in zip(axes, steps, steps[1:]):

@@ -19,7 +19,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
 from npucc.dialects.tile import Loop, Statement, TileKernel, Turns
 from npucc.passes.ascend.bounds import static
-from npucc.passes.ascend.builder import Buffer, Builder, Number
+from npucc.passes.ascend.builder import Builder, ChipBuffer, Number
 from npucc.passes.ascend.cube_ops import CubeOps
 from npucc.passes.ascend.tile_ops import is_on_cube, runs
 from npucc.passes.ascend.vector_ops import VectorOps
@@ -109,7 +109,7 @@ class _Function:
         self._statements(kernel.body, len(kernel.grid))
         return tiles.constant
 
-    def _workspace(self, tensor: Tensor) -> Buffer:
+    def _workspace(self, tensor: Tensor) -> ChipBuffer:
         """Each block has a part of its own, which it uses again for every tile."""
         builder, line = self.builder, _CACHE_LINE // tensor.dtype.bytes
         length = -(-static(tensor.span) // line) * line

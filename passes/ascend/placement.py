@@ -9,7 +9,7 @@ from npucc.dialects.ascend.instructions import per_block
 from npucc.dialects.index import ZERO, Index, dot
 from npucc.dialects.tile import TileOp
 from npucc.passes.ascend.bounds import Extents, at_origin, static, static_steps
-from npucc.passes.ascend.builder import Buffer
+from npucc.passes.ascend.builder import ChipBuffer
 from npucc.passes.ascend.frame import FILLER, Frame, Lanes
 from npucc.passes.ascend.tile_ops import is_load
 
@@ -20,7 +20,7 @@ _MOST_PADDING = 4096  # lanes
 class Placement:
     """A stride for each dim. If it is `padded`, each part that is written starts on a block."""
 
-    buffer: Buffer
+    buffer: ChipBuffer
     strides: Sequence[int]
     offset: Index = ZERO
     padded: bool = True

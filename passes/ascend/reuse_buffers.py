@@ -6,7 +6,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import memref
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import Space
+from npucc.dialects.ascend.chip import MemorySpace
 from npucc.dialects.ascend.footprint import VIEWS, allocation_of
 from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
@@ -67,9 +67,9 @@ def _lives(body: ir.Block) -> list[_Life]:
         touched: set[ir.Value] = set()
         for op in blocks[-1].operations:
             start = clock = clock + 10
-            if op.name == "memref.alloc" and ops.space_of(op.result) == Space.UNIFIED:
+            if op.name == "memref.alloc" and ops.space_of(op.result) == MemorySpace.UNIFIED:
                 lives[op.result] = _Life(op.result, blocks)
-            elif isinstance(op, ops.DoubleBuffer):
+            elif isinstance(op, ops.TwoCopies):
                 lives.pop(op.buffer, None)
             elif isinstance(op, ops.EachHalf):
                 touched |= visit([*blocks, op.body.blocks[0]])

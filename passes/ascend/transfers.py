@@ -11,7 +11,7 @@ from torch_mlir import ir
 from npucc.dialects.ascend.instructions import per_block
 from npucc.dialects.index import ONE, ZERO, Index, axis, dot
 from npucc.passes.ascend.bounds import Extents, at_origin, cuts, linear_steps
-from npucc.passes.ascend.builder import Buffer, Builder, Number
+from npucc.passes.ascend.builder import Builder, ChipBuffer, Number
 from npucc.passes.ascend.frame import FILLER, Frame, Lanes
 
 
@@ -69,12 +69,17 @@ def address_in(lanes: Lanes, extents: Extents) -> Index:
     return lanes.offset + dot(axes, map(Index.of, lanes.strides.values()))
 
 
-def element_at(builder: Builder, buffer: Buffer, address: Number) -> ir.Value:
+def element_at(builder: Builder, buffer: ChipBuffer, address: Number) -> ir.Value:
     return builder.emit("memref.load", buffer.memref, address, result=ir.Type.parse(buffer.element))
 
 
 def copy_elements(
-    frame: Frame, source: Buffer, at: Index, destination: Buffer, to: Index, where: Sequence[Index]
+    frame: Frame,
+    source: ChipBuffer,
+    at: Index,
+    destination: ChipBuffer,
+    to: Index,
+    where: Sequence[Index],
 ) -> None:
     builder = frame.builder
     with each_point(builder, {p: n for p, n in frame.extents.items() if p != FILLER}, where):
@@ -90,7 +95,7 @@ def is_one_run(frame: Frame, part: Lanes, where: Sequence[Index]) -> bool:
 
 
 def transfer(
-    op: str, frame: Frame, near: Lanes, far: Buffer, address: Index, where: Sequence[Index]
+    op: str, frame: Frame, near: Lanes, far: ChipBuffer, address: Index, where: Sequence[Index]
 ) -> None:
     """Load `near` from `far` at `address`, or store or copy it there, in the frame's rows."""
     builder, lanes = frame.builder, per_block(near.element)

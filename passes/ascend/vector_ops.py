@@ -17,7 +17,7 @@ from npucc.dialects.tensor import Space, Tensor
 from npucc.dialects.tile import TileKernel, TileOp, ops_with_paths
 from npucc.passes.ascend import combining, transfers
 from npucc.passes.ascend.bounds import Extents, own_extents
-from npucc.passes.ascend.builder import STORED_AS, Buffer, Builder, Number
+from npucc.passes.ascend.builder import STORED_AS, Builder, ChipBuffer, Number
 from npucc.passes.ascend.elements import narrowed
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.ordering import axis_order
@@ -35,7 +35,7 @@ class VectorOps:
     """
 
     def __init__(
-        self, builder: Builder, kernel: TileKernel, arguments: Mapping[Tensor, Buffer]
+        self, builder: Builder, kernel: TileKernel, arguments: Mapping[Tensor, ChipBuffer]
     ) -> None:
         self._builder, self._arguments, self._messages = builder, arguments, kernel.messages
         self._granule = BLOCK // min(4, *(tensor.dtype.bytes for tensor in kernel.arguments))

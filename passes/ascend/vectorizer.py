@@ -16,7 +16,7 @@ from npucc.dialects.index import ZERO, Axis, Index, Quotient
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.ascend.bounds import at_origin, static_steps, sweep
-from npucc.passes.ascend.builder import STORED_AS, Buffer, memref_type
+from npucc.passes.ascend.builder import STORED_AS, ChipBuffer, memref_type
 from npucc.passes.ascend.elements import COMPUTED_AS, held_as, widened
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.placement import Placement
@@ -51,7 +51,7 @@ class Vectorizer:
         self._wide_values: dict[Scalar, Value] = {}
         self._starts_inside = all(at_origin(each, frame.extents).nonnegative for each in where)
         self._defined: set[Scalar] = set()
-        self._widened: dict[Tensor, Buffer] = {}
+        self._widened: dict[Tensor, ChipBuffer] = {}
 
     def value(self, root: Scalar, stored_as: DType | None = None) -> Value:
         """In its compute type, or perhaps already in the 16-bit float that it will be stored as."""
@@ -169,7 +169,7 @@ class Vectorizer:
         source = lanes.buffer
         type_ = memref_type([source.length], element, source.space)
         view = self._builder.emit("ascend.bitcast", source.memref, result=type_)
-        return Lanes(Buffer(view, element, source.length), lanes.strides, lanes.offset)
+        return Lanes(ChipBuffer(view, element, source.length), lanes.strides, lanes.offset)
 
     def _index(self, index: Index, element: str) -> Lanes:
         """A sum of one ramp for each axis, of the quotients that vary, and of what does not.
@@ -313,7 +313,7 @@ class Vectorizer:
         inside = frame.compare("lt", lane, float(frame.extents[frame.last]))
         return frame.binary("and", inside, self.value(scalar.holds(*self.where, *access.guards)))
 
-    def _widened_buffer(self, tensor: Tensor) -> Buffer:
+    def _widened_buffer(self, tensor: Tensor) -> ChipBuffer:
         buffer = self._placements[tensor].buffer
         if buffer.element != held_as(tensor.dtype) and tensor not in self._widened:
             self._widened[tensor] = widened(*self.frame.whole(buffer), tensor.dtype).buffer

@@ -34,13 +34,17 @@ class Tile(UnitPass):
     """
 
     takes = (KERNELS,)
+    part: tuple[int, ...] = ()
+    strip: tuple[int, ...] = ()
+    """The scheduler's last level, which the tile kernel records for its back end."""
 
     def apply(self, unit: Unit) -> list[Unit]:
         if isinstance(unit, FusedGraph):
-            return [_Tiler(kernel).kernel() for kernel in unit.kernels]
-        return [
-            _Tiler(unit).kernel() if isinstance(unit, Graph) and unit.shared is not None else unit
-        ]
+            return list(map(self._tiled, unit.kernels))
+        return [self._tiled(unit) if isinstance(unit, Graph) and unit.shared is not None else unit]
+
+    def _tiled(self, kernel: Graph) -> TileKernel:
+        return replace(_Tiler(kernel).kernel(), part=self.part, strip=self.strip)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from npucc.dialects.ascend.chip import (
     REPEAT,
     SECTOR,
     Chip,
-    Space,
+    MemorySpace,
     cube_cycles,
 )
 from npucc.dialects.ascend.instructions import ELEMENT_BITS, MOST_REPEATS, runs_as_scalar_loop
@@ -57,7 +57,7 @@ class Place(NamedTuple):
     """A view without its offset, which costs nothing."""
 
     buffer: int
-    space: Space
+    space: MemorySpace
     element: str
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
@@ -85,7 +85,7 @@ class Traffic(NamedTuple):
     """Traffic between a core and one argument, whose time depends on what L2 holds."""
 
     argument: int
-    near: Space
+    near: MemorySpace
     nbytes: int
     padded_bytes: int
 
@@ -107,14 +107,14 @@ def cost_of(
 ) -> Cost:
     """`places` are the op's buffers, and `sizes` a product's m, k and n."""
     first, last, function = places[0], places[-1], options.get("function", op.partition(".")[2])
-    if op == "memref.load" and first.space is Space.GLOBAL:
-        word = Traffic(first.buffer, Space.UNIFIED, first.bits // 8, 0)
+    if op == "memref.load" and first.space is MemorySpace.GLOBAL:
+        word = Traffic(first.buffer, MemorySpace.UNIFIED, first.bits // 8, 0)
         return Cost("scalar", SCALAR_CYCLES, blocks=True, transfer=word)
     if op.startswith("memref."):
         return _scalar_loop(1)
-    if first.space is Space.GLOBAL:
+    if first.space is MemorySpace.GLOBAL:
         return Cost("load", transfer=_transfer(first, last))
-    if last.space is Space.GLOBAL:
+    if last.space is MemorySpace.GLOBAL:
         return Cost("store", transfer=_transfer(last, first))
     if op == "ascend.matmul":
         return _product(first, places[1], last, options["transposed"], sizes)
@@ -156,7 +156,7 @@ def _transfer(far: Place, near: Place) -> Traffic:
     def padded(run: int, unit: int) -> int:
         return far.elements // run * _ceil(run * far.bits // 8, unit) * unit
 
-    row = near.run if near.space is Space.UNIFIED else far.sizes[-1]
+    row = near.run if near.space is MemorySpace.UNIFIED else far.sizes[-1]
     moved = max(padded(row, BLOCK), padded(far.run, SECTOR))
     return Traffic(far.buffer, near.space, nbytes, moved)
 

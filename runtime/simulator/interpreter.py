@@ -11,7 +11,7 @@ import numpy as np
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Chip, Space
+from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Chip, MemorySpace
 from npucc.dialects.ascend.footprint import claims, nested_ops
 from npucc.runtime.simulator.races import ActiveCore
 from npucc.runtime.simulator.scalars import arithmetic_of, options_of
@@ -50,7 +50,7 @@ class Interpreter:
         self._half: int | None = None
         self._slots: dict[tuple[ir.Value, int | None], int] = {}
         self._initial: list[Any] = []
-        self._allocations: dict[int, tuple[Space, tuple[int, ...], np.dtype]] = {}
+        self._allocations: dict[int, tuple[MemorySpace, tuple[int, ...], np.dtype]] = {}
         self._arguments = [
             ELEMENTS[ops.element_of(argument)] if ops.is_buffer(argument) else None
             for argument in body.arguments
@@ -131,7 +131,7 @@ class Interpreter:
             case "scf.if":
                 return _branch(inputs[0], self._block(op.regions[0].blocks[0]))
             case "memref.alloc":
-                space, dtype = Space(ops.space_of(op.result) or ""), _dtype(op.result)
+                space, dtype = MemorySpace(ops.space_of(op.result) or ""), _dtype(op.result)
                 self._allocations[result] = space, ops.shape_of(op.result), dtype
                 return lambda machine: machine.values[result].storage.marks.fill(False)
             case "memref.reinterpret_cast" | "memref.subview":
@@ -189,7 +189,7 @@ class Interpreter:
 
 
 def _check_capacity(body: ir.Block) -> None:
-    used: Counter[Space] = Counter()
+    used: Counter[MemorySpace] = Counter()
     for op, space, nbytes in claims(body):
         used[space] += nbytes
         if used[space] > Chip.capacity(space):
@@ -204,7 +204,7 @@ def _dtype(value: ir.Value) -> np.dtype:
 
 
 def _is_unified(value: ir.Value) -> bool:
-    return ops.space_of(value) == Space.UNIFIED
+    return ops.space_of(value) == MemorySpace.UNIFIED
 
 
 def _as_half(half: int, action: Action) -> Action:

@@ -7,7 +7,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from npucc.dialects.ascend.chip import BLOCK, FRACTAL, Space
+from npucc.dialects.ascend.chip import BLOCK, FRACTAL, MemorySpace
 
 ELEMENTS: dict[str, np.dtype] = {
     "i1": np.dtype(np.bool_),
@@ -37,26 +37,26 @@ class Storage:
     memory it says who has used it, as races.py lays down.
     """
 
-    space: Space
+    space: MemorySpace
     data: np.ndarray
     marks: np.ndarray
     is_workspace: bool = False
     _views: dict[Any, "MemRef"] = field(default_factory=dict)
 
     @staticmethod
-    def on_chip(space: Space, length: int, dtype: np.dtype) -> "Storage":
+    def on_chip(space: MemorySpace, length: int, dtype: np.dtype) -> "Storage":
         junk = np.full(length * dtype.itemsize, JUNK if dtype != np.bool_ else 1, np.uint8)
         return Storage(space, junk.view(dtype), np.zeros(length, np.bool_))
 
     @staticmethod
     def over(memory: np.ndarray, dtype: np.dtype, is_workspace: bool = False) -> "Storage":
         data = memory.view(dtype)
-        return Storage(Space.GLOBAL, data, np.zeros(data.size, np.uint16), is_workspace)
+        return Storage(MemorySpace.GLOBAL, data, np.zeros(data.size, np.uint16), is_workspace)
 
     def view(
         self, dtype: np.dtype, offset: int, sizes: Sequence[int], strides: Sequence[int]
     ) -> "MemRef":
-        if self.space is Space.GLOBAL:
+        if self.space is MemorySpace.GLOBAL:
             return MemRef(self, dtype, offset, sizes, strides)
         key = dtype, offset, sizes, strides
         if key not in self._views:
@@ -111,7 +111,7 @@ class MemRef:
 
     def corner(self, rows: int, columns: int) -> "MemRef":
         """The first rows and columns of a part of a tile in L1 or L0C, which starts a fractal."""
-        width = BLOCK // self.dtype.itemsize if self.storage.space is Space.L1 else FRACTAL
+        width = BLOCK // self.dtype.itemsize if self.storage.space is MemorySpace.L1 else FRACTAL
         pitch = self.strides[0]
         if self.offset % width:
             raise Fault(f"misaligned: {self} starts inside a fractal")
@@ -139,7 +139,7 @@ class MemRef:
     def _check_alignment(self, start: int, sizes: Sequence[int], strides: Sequence[int]) -> None:
         if sizes[-1] > 1 and strides[-1] != 1:
             raise Fault(f"misaligned: the rows of {self} are not contiguous")
-        if self.storage.space is Space.GLOBAL:
+        if self.storage.space is MemorySpace.GLOBAL:
             return
         per_block = 8 * BLOCK if self.dtype == np.bool_ else BLOCK // self.dtype.itemsize
         steps = [step for size, step in zip(sizes[:-1], strides) if size > 1]

@@ -5,7 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from npucc.dialects.ascend.chip import CHIPS, L2, VECTOR_CORES_PER_CUBE, Chip, Space, start_cycles
+from npucc.dialects.ascend.chip import (
+    CHIPS,
+    L2,
+    VECTOR_CORES_PER_CUBE,
+    Chip,
+    MemorySpace,
+    start_cycles,
+)
 from npucc.dialects.hardware import GLOBAL
 from npucc.runtime.measurements import BusySpan, Measurement
 from npucc.runtime.simulator.cache import Argument
@@ -45,7 +52,7 @@ class _Traffic:
         misses = {n: cold[n] + (total - first[n]) * evicted for n, total in totals.items()}
         self._missing = {n: misses[n] / (total or 1) for n, total in totals.items()}
         self.hbm_cycles = sum(misses.values()) / chip.hbm_bytes_per_cycle
-        ports = chip.kinds[0].count * chip.rate(L2, Space.UNIFIED)
+        ports = chip.kinds[0].count * chip.rate(L2, MemorySpace.UNIFIED)
         self.least_cycles = max(
             sum(cold.values()) / chip.hbm_bytes_per_cycle, sum(first.values()) / ports
         )
@@ -61,7 +68,7 @@ class _Traffic:
         near, nbytes, rate = transfer.near, transfer.padded_bytes, self._chip.rate
         if pipe == "store":
             return _DMA_START[pipe] + nbytes / rate(near, L2)
-        miss = nbytes / rate(GLOBAL, near) + _MATRIX_START * (near is Space.L1)
+        miss = nbytes / rate(GLOBAL, near) + _MATRIX_START * (near is MemorySpace.L1)
         share = self._missing[transfer.argument]
         return _DMA_START[pipe] + share * miss + (1 - share) * nbytes / rate(L2, near)
 
@@ -137,14 +144,14 @@ def _cycles(
     The cores run in step, so the same pipe on all of them together cannot outrun HBM.
     """
     cycles = {step: step.cost.cycles for step in steps}
-    routes: dict[tuple[str, Space], list[tuple[Step, Traffic]]] = defaultdict(list)
+    routes: dict[tuple[str, MemorySpace], list[tuple[Step, Traffic]]] = defaultdict(list)
     for step in steps:
         if step.cost.transfer:
             routes[step.cost.pipe, step.cost.transfer.near].append((step, step.cost.transfer))
     crowded = set()
     for (pipe, near), moves in routes.items():
         alone = {step: traffic.alone(pipe, transfer) for step, transfer in moves}
-        cores = blocks * (vector_cores if near is Space.UNIFIED else 1)
+        cores = blocks * (vector_cores if near is MemorySpace.UNIFIED else 1)
         missed = sum(traffic.missed(transfer) * steps[step] for step, transfer in moves)
         busy = sum(each * steps[step] for step, each in alone.items()) / cores
         if (stretch := missed / chip.hbm_bytes_per_cycle / (busy or 1)) > 1:

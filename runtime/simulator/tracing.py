@@ -8,7 +8,7 @@ from typing import Any
 from torch_mlir import ir
 
 from npucc.dialects.ascend import ops
-from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Space
+from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, MemorySpace
 from npucc.dialects.ascend.footprint import VIEWS, allocation_of
 from npucc.runtime.simulator.costs import Cost, Place, cost_of
 from npucc.runtime.simulator.scalars import arithmetic_of, options_of
@@ -109,7 +109,7 @@ class Tracer:
             return self._branch(op)
         if isinstance(op, ops.EachHalf):
             return self._halves(op)
-        if isinstance(op, ops.DoubleBuffer):
+        if isinstance(op, ops.TwoCopies):
             return [Alternate(self._buffer(op.buffer))]
         if op.name not in VIEWS and any(map(ops.is_buffer, op.operands)):
             return self._instruction(op)
@@ -157,7 +157,9 @@ class Tracer:
     def _instruction(self, op: ir.OpView) -> _Action | Trace:
         name, options = op.name, options_of(op)
         views = list(filter(ops.is_buffer, op.operands))
-        kinds = [(self._buffer(v), Space(ops.space_of(v) or ""), ops.element_of(v)) for v in views]
+        kinds = [
+            (self._buffer(v), MemorySpace(ops.space_of(v) or ""), ops.element_of(v)) for v in views
+        ]
         extents = [part for view in views for part in _extents(view)]
         is_product = name == "ascend.matmul"
         extents.append([x for x in op.operands if is_product and isinstance(x.type, ir.IndexType)])

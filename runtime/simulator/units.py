@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from npucc.dialects.ascend.chip import BLOCK, Space
+from npucc.dialects.ascend.chip import BLOCK, MemorySpace
 from npucc.runtime.simulator.races import ActiveCore, note_read, note_scalar_read, note_write
 from npucc.runtime.simulator.storage import Fault, MemRef
 
@@ -221,7 +221,7 @@ def _widened(matrix: np.ndarray) -> np.ndarray:
 def read_element(core: ActiveCore, view: MemRef, position: int) -> Any:
     values, marks = view.access()
     _require_inside(view, position)
-    if view.storage.space is Space.GLOBAL:
+    if view.storage.space is MemorySpace.GLOBAL:
         note_scalar_read(core, view, marks[position : position + 1])
         core.bytes_read += values.itemsize
     elif not marks[position]:
@@ -230,7 +230,7 @@ def read_element(core: ActiveCore, view: MemRef, position: int) -> Any:
 
 
 def write_element(_: ActiveCore, value: Any, view: MemRef, position: int) -> None:
-    if view.storage.space is not Space.UNIFIED:
+    if view.storage.space is not MemorySpace.UNIFIED:
         raise Fault("race: the scalar unit's writes to global memory are not coherent")
     values, defined = view.access()
     _require_inside(view, position)

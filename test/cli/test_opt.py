@@ -72,7 +72,9 @@ def test_mlirs_own_passes_change_no_result_and_lose_no_check(monkeypatch):
         return positive, x.exp() + x.exp(), ~(rows > 2), torch.nn.functional.pad(x, (1, 2)).amax(0)
 
     tile_passes = pipeline.tile_passes
-    monkeypatch.setattr(pipeline, "tile_passes", lambda t: [*tile_passes(t), Canonicalize(), Cse()])
+    monkeypatch.setattr(
+        pipeline, "tile_passes", lambda *a: [*tile_passes(*a), Canonicalize(), Cse()]
+    )
     pipeline._binaries.cache_clear()
     x, rows = (
         torch.randn(5, 19, generator=torch.Generator().manual_seed(0)),

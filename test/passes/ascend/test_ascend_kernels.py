@@ -129,7 +129,7 @@ def test_every_byte_of_a_mask_but_zero_is_true():
 
 
 def test_buffers_in_the_arena_keep_their_padding():
-    plan = compiled(lambda x: (x @ x).exp() @ x, noise(16, 16)).plan
+    plan = compiled(lambda x: x @ x @ x @ x, noise(16, 16)).plan
     first, second = sorted(plan.layout().offsets.values())
     assert second - first >= 16 * 16 * 4 + 32
 
@@ -140,7 +140,7 @@ def test_a_convolution_runs_on_the_cube():
 
     program, _ = checked(function, noise(2, 5, 15, 17), noise(24, 5, 3, 3), noise(24))
     kinds = [kernel.properties["core_type"] for kernel in program.plan.kernels]
-    assert kinds == ["vector", "cube", "vector"]
+    assert kinds == ["vector", "mix"]  # the padded image, and the product
 
 
 @pytest.mark.parametrize("rows", [10, 5000])

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from npucc.dialects.dtypes import DType
-from npucc.dialects.graph import FusedGraph, Launch
+from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.index import Index, Size
 from npucc.dialects.tensor import Tensor
 from npucc.passes.memory.arena import plan_arena
@@ -26,7 +26,8 @@ def graph_of(extents, operands_among):
     tensors, launches = [Tensor((ROWS,), DType.U8)], []
     for extent in extents:
         result = Tensor((Index.of(extent),), DType.U8)
-        launches.append(Launch(None, tuple(operands_among(tensors)), (result,)))
+        operands = tuple(operands_among(tensors))
+        launches.append(Launch(Graph(operands, (), (result,)), operands, (result,)))
         tensors.append(result)
     return FusedGraph((tensors[0],), tuple(launches), (tensors[-1],))
 

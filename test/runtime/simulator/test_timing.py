@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import npucc
-from npucc.dialects.ascend.chip import DMA_LATENCY, FLAG_LATENCY, Space
+from npucc.dialects.ascend.chip import DMA_LATENCY, FLAG_LATENCY, MemorySpace
 from npucc.runtime.simulator.costs import Cost, Place, Traffic, cost_of
 from npucc.runtime.simulator.executor import SimulatedKernel
 from npucc.runtime.simulator.interpreter import Interpreter
@@ -92,8 +92,8 @@ def place(space, element, *sizes, pitch=None):
 
 def product_cost(element, m, k, n, rows=None):
     rows = rows or m
-    tiles = place(Space.L1, element, rows, k), place(Space.L1, element, k, n)
-    sums = place(Space.ACCUMULATOR, "f32", rows, n)
+    tiles = place(MemorySpace.L1, element, rows, k), place(MemorySpace.L1, element, k, n)
+    sums = place(MemorySpace.ACCUMULATOR, "f32", rows, n)
     return cost_of("ascend.matmul", {"transposed": [False] * 2}, [*tiles, sums], (m, k, n))
 
 
@@ -110,18 +110,24 @@ def test_an_op_costs_the_instructions_that_the_library_issues():
     def cycles(op, *places, **options):
         return cost_of(f"ascend.{op}", options, places, ()).cycles
 
-    flat, narrow = place(Space.UNIFIED, "f32", 80, 8), place(Space.UNIFIED, "f32", 80, 8, pitch=16)
+    flat, narrow = (
+        place(MemorySpace.UNIFIED, "f32", 80, 8),
+        place(MemorySpace.UNIFIED, "f32", 80, 8, pitch=16),
+    )
     assert cycles("unary", flat, flat, function="exp") == 28 + 10 * 2
     assert cycles("unary", narrow, narrow, function="exp") == 28 + 80 * 2
     # Two halvings take rows of 256 down to a repeat, and one instruction sums those.
-    rows, sums = place(Space.UNIFIED, "f32", 4, 256), place(Space.UNIFIED, "f32", 4, 1)
+    rows, sums = place(MemorySpace.UNIFIED, "f32", 4, 256), place(MemorySpace.UNIFIED, "f32", 4, 1)
     halvings = (23 + 14 + 8 * 1.33) + (23 + 4 * 1.33)
     assert cycles("reduce", rows, sums, function="sum", dim=1) == pytest.approx(halvings + 32 + 28)
 
 
 def test_short_runs_in_global_memory_move_whole_sectors():
     def moved(pitch):
-        places = place(Space.GLOBAL, "f32", 10, 8, pitch=pitch), place(Space.UNIFIED, "f32", 10, 8)
+        places = (
+            place(MemorySpace.GLOBAL, "f32", 10, 8, pitch=pitch),
+            place(MemorySpace.UNIFIED, "f32", 10, 8),
+        )
         return cost_of("ascend.load", {}, places, ()).transfer.padded_bytes
 
     assert (moved(8), moved(1000)) == (384, 10 * 128)
@@ -130,7 +136,7 @@ def test_short_runs_in_global_memory_move_whole_sectors():
 def test_flags_order_the_cube_and_vector_cores_on_one_argument():
     def dma(pipe, argument, tile):
         ends = ((argument,), (tile,))[:: 1 if pipe == "load" else -1]
-        return Step(pipe, Cost(pipe, transfer=Traffic(argument, Space.UNIFIED, 0, 0)), *ends)
+        return Step(pipe, Cost(pipe, transfer=Traffic(argument, MemorySpace.UNIFIED, 0, 0)), *ends)
 
     def starts(*trace):
         return np.array([start for _, _, start, _ in schedule(trace, dict.fromkeys(trace, 100))])
