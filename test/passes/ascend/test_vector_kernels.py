@@ -1,6 +1,7 @@
 """The shortcuts of the vector cores give eager's results, and are taken where they should be."""
 
 import math
+import re
 from collections import Counter
 
 import pytest
@@ -56,8 +57,9 @@ def test_depthwise_convolutions(size, options, channels_last, gathers):
     x = x.contiguous(memory_format=torch.channels_last) if channels_last else x
     program, verdicts = checked(lambda x, w: F.conv2d(x, w, groups=16, **options), x, w)
     assert not any(verdict.has_scalar_loop for verdict in verdicts)
-    taken = count(program, "ascend.gather")
-    assert gathers or taken < 6  # masks and weights, but no tap
+    text = "".join(kernel.files["ascend.mlir"].decode() for kernel in program.plan.kernels)
+    lanes = re.findall(r'"ascend.gather".*memref<(\d+)x', text)
+    assert gathers or all(int(n) < x.shape[-1] for n in lanes)  # weights, but no row of the image
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
