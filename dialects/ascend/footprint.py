@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import BLOCK, REPEAT, MemorySpace
 from npucc.dialects.ascend.instructions import ELEMENT_BITS
 
@@ -34,23 +34,23 @@ def blocks(nbytes: int) -> int:
 
 
 def buffer_bytes(buffer: ir.Value) -> int:
-    bits = math.prod(ops.shape_of(buffer)) * ELEMENT_BITS[ops.element_of(buffer)]
+    bits = math.prod(memrefs.shape_of(buffer)) * ELEMENT_BITS[memrefs.element_of(buffer)]
     return blocks(-(-bits // 8))
 
 
 def _block_per_row(destination: ir.Value) -> int:
     """A broadcast along rows first spreads each element over a block, eight rows at a time."""
-    *outer, _ = ops.shape_of(destination)
+    *outer, _ = memrefs.shape_of(destination)
     return -(-math.prod(outer) // 8) * 8 * BLOCK
 
 
 def _reduction_scratch(op: ops.Reduce) -> int:
     whole = buffer_bytes(allocation_of(op.source))
-    *outer, length = ops.shape_of(op.source)
+    *outer, length = memrefs.shape_of(op.source)
     if op.dim.value < len(outer):
         return whole
     per_row = math.prod(outer) * (REPEAT + BLOCK)
-    if ops.element_of(op.source) != "f32" or op.function.value == "prod":
+    if memrefs.element_of(op.source) != "f32" or op.function.value == "prod":
         return per_row if length * 4 > REPEAT else 2 * whole
     if ir.ShapedType.is_dynamic_size(length):
         return whole
@@ -68,8 +68,8 @@ def vendor_scratch(op: ir.OpView) -> int:
             return buffer_bytes(allocation_of(op.source))
         case ops.Binary() | ops.Broadcast():
             *sources, destination = op.operands
-            last = len(ops.shape_of(destination)) - 1
-            spread = sum(last in ops.broadcast_dims(source, destination) for source in sources)
+            last = len(memrefs.shape_of(destination)) - 1
+            spread = sum(last in memrefs.broadcast_dims(source, destination) for source in sources)
             return BLOCK + spread * _block_per_row(destination)
         case ops.Select():
             return 3 * BLOCK
@@ -85,7 +85,7 @@ def claims(body: ir.Block) -> Iterator[tuple[ir.OpView, MemorySpace, int]]:
     for op in nested_ops(body):
         if op.name == "memref.alloc" or isinstance(op, ops.TwoCopies):
             buffer = op.buffer if isinstance(op, ops.TwoCopies) else op.result
-            yield op, MemorySpace(ops.space_of(buffer) or ""), buffer_bytes(buffer)
+            yield op, MemorySpace(memrefs.space_of(buffer) or ""), buffer_bytes(buffer)
         elif (needed := blocks(vendor_scratch(op))) > scratch:
             yield op, MemorySpace.UNIFIED, needed - scratch
             scratch = needed

@@ -10,7 +10,7 @@ the kernel, and what the vector cores do is inside `each_half`.
 
 # mypy: disable-error-code="call-arg, name-defined"
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -18,59 +18,20 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Result
 
-from npucc.dialects.ascend import cube, instructions
+from npucc.dialects.ascend import cube, instructions, memrefs
 from npucc.dialects.ascend.chip import BIAS_COLUMNS, BLOCK, FRACTAL, MemorySpace
+from npucc.dialects.ascend.memrefs import (
+    Problems,
+    element_bytes,
+    element_of,
+    is_bias,
+    is_buffer,
+    longest_transposed,
+    may_overrun_l0b,
+    shape_of,
+    space_of,
+)
 from npucc.dialects.context import context
-
-Problems = Iterator[str]
-
-
-def is_buffer(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.MemRefType)
-
-
-def element_of(value: ir.Value) -> str:
-    return str(value.type.element_type if is_buffer(value) else value.type)
-
-
-def space_of(value: ir.Value) -> str | None:
-    space = value.type.memory_space if is_buffer(value) else None
-    return space.value if isinstance(space, ir.StringAttr) else None
-
-
-def shape_of(value: ir.Value) -> tuple[int, ...]:
-    return tuple(value.type.shape) if is_buffer(value) else ()
-
-
-def element_bytes(value: ir.Value) -> int:
-    return instructions.ELEMENT_BITS[element_of(value)] // 8
-
-
-def fractal_width(tile: ir.Value) -> int:
-    return instructions.per_block(element_of(tile)) if space_of(tile) == MemorySpace.L1 else FRACTAL
-
-
-def longest_transposed(element: str) -> int:
-    return instructions.MOST_REPEATS * instructions.per_block(element)
-
-
-def is_bias(tile: ir.Value) -> bool:
-    """Whether this is a whole buffer of one row, which L1 holds as it is and not in fractals."""
-    return shape_of(tile)[0] == 1 and not isinstance(tile.type.layout, ir.StridedLayoutAttr)
-
-
-def may_overrun_l0b(transposed_tile: ir.Value, n: int | ir.Value) -> bool:
-    """Whether multiplying by `n` columns of this tile can go wrong. All of them never does."""
-    if isinstance(n, ir.OpResult) and n.owner.name == "arith.constant":
-        n = n.owner.attributes["value"].value
-    columns, depth = shape_of(transposed_tile)
-    known = n if isinstance(n, int) else None
-    return cube.may_overrun_l0b(columns, depth * element_bytes(transposed_tile), known)
-
-
-def broadcast_dims(source: ir.Value, destination: ir.Value) -> list[int]:
-    pairs = zip(shape_of(source), shape_of(destination))
-    return [dim for dim, (have, want) in enumerate(pairs) if have != want]
 
 
 def runs_on_cube(op: ir.OpView) -> bool:
@@ -90,86 +51,6 @@ def misplaced(op: ir.OpView, on_cube: bool) -> Problems:
             yield 'belongs on the cube\'s side of a "mix" kernel'
     elif on_cube != (core_type != "vector" and not in_half):
         yield f"runs only on a {'cube' if on_cube else 'vector'} core"
-
-
-def _in_space(space: MemorySpace, *values: ir.Value) -> Problems:
-    if any(space_of(value) != space for value in values):
-        yield f'needs its operand in "{space}"'
-
-
-def _of_element(allowed: Collection[str], value: ir.Value) -> Problems:
-    if element_of(value) not in allowed:
-        yield f"has no {element_of(value)} form"
-
-
-def _has_form(
-    table: Mapping[str, Collection[str]], name: ir.Attribute, value: ir.Value
-) -> Problems:
-    if name.value not in table:
-        yield f"has no function {name}"
-    yield from _of_element(table[name.value], value)
-
-
-def _same_element(*values: ir.Value) -> Problems:
-    if len(set(map(element_of, values))) > 1:
-        yield "needs operands of one element type"
-
-
-def _same_shape(*values: ir.Value) -> Problems:
-    if len({shape_of(value) for value in values if is_buffer(value)}) > 1:
-        yield "needs operands of one shape"
-
-
-def _flat(*values: ir.Value) -> Problems:
-    if any(len(shape_of(value)) > 1 for value in values):
-        yield "needs one-dimensional operands"
-
-
-def _matrices(*values: ir.Value) -> Problems:
-    if any(len(shape_of(value)) != 2 for value in values):
-        yield "needs two-dimensional operands"
-
-
-def _in_fractals(*tiles: ir.Value) -> Problems:
-    for tile in tiles:
-        (rows, columns), width = shape_of(tile), fractal_width(tile)
-        is_view = isinstance(tile.type.layout, ir.StridedLayoutAttr)
-        if is_view or not tile.type.has_static_shape or rows % FRACTAL or columns % width:
-            yield f"needs a whole buffer of {FRACTAL}x{width} fractals, not {tile.type}"
-
-
-def _part_of_tile(part: ir.Value) -> Problems:
-    """A whole tile, or a subview of one that starts at a fractal's first column."""
-    if getattr(part.owner, "name", None) != "memref.subview":
-        yield from _in_fractals(part)
-        return
-    tile, attributes = part.owner.operands[0], part.owner.attributes
-    yield from _in_fractals(tile)
-    if set(attributes["static_strides"]) != {1}:
-        yield "needs adjacent rows and columns of its tile"
-    _, column = attributes["static_offsets"]
-    if not ir.ShapedType.is_dynamic_size(column) and column % fractal_width(tile):
-        yield f"needs a part of its tile that starts with a fractal, not at column {column}"
-
-
-def _contiguous_rows(matrix: ir.Value) -> Problems:
-    """Huawei's library never looks at the inner stride."""
-    if shape_of(matrix)[-1] != 1 and matrix.type.get_strides_and_offset()[0][-1] != 1:
-        yield "needs contiguous rows in global memory"
-
-
-def _broadcasts(source: ir.Value, destination: ir.Value) -> Problems:
-    shape = shape_of(source)
-    if is_buffer(source) and (
-        len(shape) != len(shape_of(destination))
-        or any(shape[dim] != 1 for dim in broadcast_dims(source, destination))
-    ):
-        yield "cannot broadcast its operand to its destination"
-
-
-def _along(dim: ir.Attribute, source: ir.Value) -> Problems:
-    if not 0 <= dim.value < len(shape_of(source)) <= 2:
-        yield "runs along one dimension of a vector or matrix"
 
 
 class Ascend(ext.Dialect, name="ascend"):
@@ -208,7 +89,7 @@ class VectorInstruction(Instruction):
 
     def problems(self) -> Problems:
         *sources, destination = self.operation.operands
-        yield from _in_space(MemorySpace.UNIFIED, *filter(is_buffer, sources), destination)
+        yield from memrefs.in_space(MemorySpace.UNIFIED, *filter(is_buffer, sources), destination)
         yield from self.vector_problems()
 
 
@@ -262,9 +143,9 @@ class Transfer(Instruction):
         if (space_of(source), space_of(destination)) != (start, end):
             yield f'has no route from "{space_of(source)}" to "{space_of(destination)}"'
         if end is not MemorySpace.L1:
-            yield from _same_shape(source, destination)
+            yield from memrefs.same_shape(source, destination)
         if start is not MemorySpace.ACCUMULATOR:
-            yield from _same_element(source, destination)
+            yield from memrefs.same_element(source, destination)
         if element_of(source) == "i1":
             yield "has no i1 form"
 
@@ -312,11 +193,11 @@ class LoadMatrix(Transfer, name="load_matrix"):
 
     def problems(self) -> Problems:
         yield from self.route_problems(MemorySpace.GLOBAL, MemorySpace.L1)
-        yield from _matrices(self.source, self.destination)
-        yield from _contiguous_rows(self.source)
+        yield from memrefs.matrices(self.source, self.destination)
+        yield from memrefs.contiguous_rows(self.source)
         if not is_bias(self.destination):
-            yield from _of_element(instructions.MATMUL, self.source)
-            yield from _part_of_tile(self.destination)
+            yield from memrefs.of_element(instructions.MATMUL, self.source)
+            yield from memrefs.part_of_tile(self.destination)
         elif shape_of(self.destination)[1] % FRACTAL or shape_of(self.source)[0] != 1:
             yield f"loads a bias as one row, into a multiple of {FRACTAL} columns"
 
@@ -332,10 +213,10 @@ class Fixpipe(Transfer, name="fixpipe"):
 
     def problems(self) -> Problems:
         yield from self.route_problems(MemorySpace.ACCUMULATOR, MemorySpace.GLOBAL)
-        yield from _matrices(self.source, self.destination)
-        yield from _contiguous_rows(self.destination)
-        yield from _part_of_tile(self.source)
-        yield from _of_element(instructions.FIXPIPE, self.source)
+        yield from memrefs.matrices(self.source, self.destination)
+        yield from memrefs.contiguous_rows(self.destination)
+        yield from memrefs.part_of_tile(self.source)
+        yield from memrefs.of_element(instructions.FIXPIPE, self.source)
         sums, stored = element_of(self.source), element_of(self.destination)
         if stored not in instructions.FIXPIPE[sums]:
             yield f"has no conversion from {sums} to {stored}"
@@ -347,9 +228,9 @@ class Unary(VectorInstruction, name="unary"):
     function: ir.StringAttr
 
     def vector_problems(self) -> Problems:
-        yield from _has_form(instructions.UNARY, self.function, self.source)
-        yield from _same_element(self.source, self.destination)
-        yield from _same_shape(self.source, self.destination)
+        yield from memrefs.has_form(instructions.UNARY, self.function, self.source)
+        yield from memrefs.same_element(self.source, self.destination)
+        yield from memrefs.same_shape(self.source, self.destination)
 
 
 class Binary(VectorInstruction, name="binary"):
@@ -361,10 +242,10 @@ class Binary(VectorInstruction, name="binary"):
     function: ir.StringAttr
 
     def vector_problems(self) -> Problems:
-        yield from _has_form(instructions.BINARY, self.function, self.lhs)
-        yield from _same_element(self.lhs, self.rhs, self.destination)
-        yield from _broadcasts(self.lhs, self.destination)
-        yield from _broadcasts(self.rhs, self.destination)
+        yield from memrefs.has_form(instructions.BINARY, self.function, self.lhs)
+        yield from memrefs.same_element(self.lhs, self.rhs, self.destination)
+        yield from memrefs.broadcasts(self.lhs, self.destination)
+        yield from memrefs.broadcasts(self.rhs, self.destination)
         if self.function.value in instructions.VECTORS_ONLY and not is_buffer(self.rhs):
             yield "takes no scalar operand"
 
@@ -378,11 +259,11 @@ class Compare(VectorInstruction, name="compare"):
     function: ir.StringAttr
 
     def vector_problems(self) -> Problems:
-        yield from _has_form(instructions.COMPARE, self.function, self.lhs)
-        yield from _of_element({"i1"}, self.destination)
-        yield from _same_element(self.lhs, self.rhs)
-        yield from _same_shape(self.lhs, self.rhs, self.destination)
-        yield from _flat(self.destination)
+        yield from memrefs.has_form(instructions.COMPARE, self.function, self.lhs)
+        yield from memrefs.of_element({"i1"}, self.destination)
+        yield from memrefs.same_element(self.lhs, self.rhs)
+        yield from memrefs.same_shape(self.lhs, self.rhs, self.destination)
+        yield from memrefs.flat(self.destination)
 
 
 class Select(VectorInstruction, name="select"):
@@ -392,11 +273,11 @@ class Select(VectorInstruction, name="select"):
     destination: Operand[ir.MemRefType]
 
     def vector_problems(self) -> Problems:
-        yield from _of_element({"i1"}, self.mask)
-        yield from _of_element(instructions.NUMBERS | instructions.HALF, self.destination)
-        yield from _same_element(self.chosen, self.other, self.destination)
-        yield from _same_shape(self.mask, self.chosen, self.other, self.destination)
-        yield from _flat(self.destination)
+        yield from memrefs.of_element({"i1"}, self.mask)
+        yield from memrefs.of_element(instructions.NUMBERS | instructions.HALF, self.destination)
+        yield from memrefs.same_element(self.chosen, self.other, self.destination)
+        yield from memrefs.same_shape(self.mask, self.chosen, self.other, self.destination)
+        yield from memrefs.flat(self.destination)
 
 
 class Cast(VectorInstruction, name="cast"):
@@ -408,7 +289,7 @@ class Cast(VectorInstruction, name="cast"):
         source, destination = element_of(self.source), element_of(self.destination)
         if self.rounding.value not in instructions.CAST.get((source, destination), ()):
             yield f"has no {self.rounding} conversion from {source} to {destination}"
-        yield from _same_shape(self.source, self.destination)
+        yield from memrefs.same_shape(self.source, self.destination)
 
 
 LANEWISE = Unary | Binary | Select | Cast
@@ -422,9 +303,9 @@ class Broadcast(VectorInstruction, name="broadcast"):
     destination: Operand[ir.MemRefType]
 
     def vector_problems(self) -> Problems:
-        yield from _of_element(instructions.NUMBERS | instructions.HALF, self.source)
-        yield from _same_element(self.source, self.destination)
-        yield from _broadcasts(self.source, self.destination)
+        yield from memrefs.of_element(instructions.NUMBERS | instructions.HALF, self.source)
+        yield from memrefs.same_element(self.source, self.destination)
+        yield from memrefs.broadcasts(self.source, self.destination)
 
 
 class Arange(VectorInstruction, name="arange"):
@@ -435,8 +316,8 @@ class Arange(VectorInstruction, name="arange"):
     destination: Operand[ir.MemRefType]
 
     def vector_problems(self) -> Problems:
-        yield from _of_element(instructions.NUMBERS, self.destination)
-        yield from _flat(self.destination)
+        yield from memrefs.of_element(instructions.NUMBERS, self.destination)
+        yield from memrefs.flat(self.destination)
 
 
 class Gather(VectorInstruction, name="gather"):
@@ -447,11 +328,11 @@ class Gather(VectorInstruction, name="gather"):
     destination: Operand[ir.MemRefType]
 
     def vector_problems(self) -> Problems:
-        yield from _of_element(instructions.GATHER, self.source)
-        yield from _of_element({"i32"}, self.indices)
-        yield from _same_element(self.source, self.destination)
-        yield from _same_shape(self.indices, self.destination)
-        yield from _flat(self.source, self.destination)
+        yield from memrefs.of_element(instructions.GATHER, self.source)
+        yield from memrefs.of_element({"i32"}, self.indices)
+        yield from memrefs.same_element(self.source, self.destination)
+        yield from memrefs.same_shape(self.indices, self.destination)
+        yield from memrefs.flat(self.source, self.destination)
 
 
 class Transpose(VectorInstruction, name="transpose"):
@@ -459,9 +340,9 @@ class Transpose(VectorInstruction, name="transpose"):
     destination: Operand[ir.MemRefType]
 
     def vector_problems(self) -> Problems:
-        yield from _of_element(instructions.TRANSPOSE, self.source)
-        yield from _same_element(self.source, self.destination)
-        yield from _matrices(self.source, self.destination)
+        yield from memrefs.of_element(instructions.TRANSPOSE, self.source)
+        yield from memrefs.same_element(self.source, self.destination)
+        yield from memrefs.matrices(self.source, self.destination)
         sides = shape_of(self.source)
         if sides[::-1] != shape_of(self.destination):
             yield "needs a destination with its source's sides in the other order"
@@ -481,9 +362,9 @@ class Reduce(VectorInstruction, name="reduce"):
     dim: ir.IntegerAttr
 
     def vector_problems(self) -> Problems:
-        yield from _has_form(instructions.REDUCE, self.function, self.source)
-        yield from _same_element(self.source, self.destination)
-        yield from _along(self.dim, self.source)
+        yield from memrefs.has_form(instructions.REDUCE, self.function, self.source)
+        yield from memrefs.same_element(self.source, self.destination)
+        yield from memrefs.along(self.dim, self.source)
         shape = list(shape_of(self.source))
         shape[self.dim.value] = 1
         if tuple(shape) != shape_of(self.destination):
@@ -499,10 +380,10 @@ class Scan(VectorInstruction, name="scan"):
     dim: ir.IntegerAttr
 
     def vector_problems(self) -> Problems:
-        yield from _has_form(instructions.SCAN, self.function, self.source)
-        yield from _same_element(self.source, self.destination)
-        yield from _same_shape(self.source, self.destination)
-        yield from _along(self.dim, self.source)
+        yield from memrefs.has_form(instructions.SCAN, self.function, self.source)
+        yield from memrefs.same_element(self.source, self.destination)
+        yield from memrefs.same_shape(self.source, self.destination)
+        yield from memrefs.along(self.dim, self.source)
 
 
 class Product(NamedTuple):
@@ -539,13 +420,13 @@ class Matmul(Instruction, name="matmul"):
 
     def problems(self) -> Problems:
         lhs, rhs, n, bias, sums = self.product
-        yield from _in_space(MemorySpace.L1, lhs, rhs)
-        yield from _in_space(MemorySpace.ACCUMULATOR, sums)
-        yield from _of_element(instructions.MATMUL, lhs)
-        yield from _of_element({instructions.MATMUL[element_of(lhs)]}, sums)
-        yield from _same_element(lhs, rhs)
-        yield from _matrices(lhs, rhs, sums)
-        yield from _in_fractals(lhs, rhs, sums)
+        yield from memrefs.in_space(MemorySpace.L1, lhs, rhs)
+        yield from memrefs.in_space(MemorySpace.ACCUMULATOR, sums)
+        yield from memrefs.of_element(instructions.MATMUL, lhs)
+        yield from memrefs.of_element({instructions.MATMUL[element_of(lhs)]}, sums)
+        yield from memrefs.same_element(lhs, rhs)
+        yield from memrefs.matrices(lhs, rhs, sums)
+        yield from memrefs.in_fractals(lhs, rhs, sums)
         flip_lhs, flip_rhs = (flag.value for flag in self.transposed)
         rows, columns = shape_of(lhs)[flip_lhs], shape_of(rhs)[not flip_rhs]
         if shape_of(sums)[0] > rows:  # the library takes their number for m
@@ -566,7 +447,7 @@ class Matmul(Instruction, name="matmul"):
 
 
 def _bias_problems(bias: ir.Value, columns: int, sums: str) -> Problems:
-    yield from _in_space(MemorySpace.L1, bias)
+    yield from memrefs.in_space(MemorySpace.L1, bias)
     if element_of(bias) not in instructions.BIAS[sums]:
         yield f"takes no {element_of(bias)} bias for {sums} sums"
     if shape_of(bias) != (1, columns) or not is_bias(bias):

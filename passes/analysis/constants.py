@@ -49,6 +49,15 @@ def split_constants(graph: Graph, weights: Collection[Tensor]) -> Split:
     )
 
 
+def made_of_weights(graph: Graph, weights: Collection[int]) -> set[Tensor]:
+    """The inputs at these positions, and the results that depend on no others."""
+    known = {graph.inputs[position] for position in weights}
+    for stage in graph.stages:
+        if known.issuperset(stage.operands):
+            known.add(stage.result)
+    return known
+
+
 def _operands(stages: list[Stage]) -> dict[Tensor, None]:
     return dict.fromkeys(tensor for stage in stages for tensor in stage.operands)
 

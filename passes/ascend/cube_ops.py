@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from torch_mlir import ir
 
 from npucc.dialects.ascend import chip
-from npucc.dialects.ascend.ops import may_overrun_l0b
+from npucc.dialects.ascend.memrefs import may_overrun_l0b
 from npucc.dialects.index import ZERO, Index
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Access, Space, Tensor

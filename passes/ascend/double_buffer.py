@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import MemorySpace
 from npucc.dialects.ascend.footprint import allocation_of, buffer_bytes, footprint, nested_ops
 from npucc.dialects.targets import Target
@@ -50,7 +50,7 @@ class DoubleBuffer(Pass):
                         ops.TwoCopies(buffer)
 
     def _has_room(self, buffer: ir.Value, body: ir.Block) -> bool:
-        space = MemorySpace(ops.space_of(buffer) or "")
+        space = MemorySpace(memrefs.space_of(buffer) or "")
         capacity = self.target.memory(space).capacity
         if space is MemorySpace.ACCUMULATOR:
             return footprint(body)[space] + buffer_bytes(buffer) <= capacity

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.footprint import VIEWS, allocation_of, nested_ops
 
 
@@ -23,7 +23,7 @@ def with_nested(op: ir.OpView) -> Iterator[ir.OpView]:
 
 
 def buffers_of(op: ir.OpView) -> list[ir.Value]:
-    return [allocation_of(each) for each in op.operands if ops.is_buffer(each)]
+    return [allocation_of(each) for each in op.operands if memrefs.is_buffer(each)]
 
 
 def written_by(op: ir.OpView) -> Iterator[ir.Value]:

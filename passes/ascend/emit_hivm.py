@@ -6,7 +6,7 @@ from typing import Any
 from torch_mlir import ir
 from torch_mlir.dialects import arith, memref
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import FRACTAL, MemorySpace
 from npucc.dialects.ascend.footprint import nested_ops
 from npucc.passes.ascend.builder import Number
@@ -53,10 +53,10 @@ class EmitHivm(Pass):
                     elif isinstance(op, ops.Instruction):
                         _respell(op)
             for op in list(nested_ops(body)):
-                if op.name == "memref.subview" and ops.space_of(op.result) in _IN_FRACTALS:
+                if op.name == "memref.subview" and memrefs.space_of(op.result) in _IN_FRACTALS:
                     op.erase()  # its users have views of their own by now
             results = [result for op in nested_ops(body) for result in op.results]
-            for value in filter(ops.is_buffer, [*body.arguments, *results]):
+            for value in filter(memrefs.is_buffer, [*body.arguments, *results]):
                 value.set_type(_in_vendor_space(value))
             _mark_entry(function, body)
 
@@ -75,12 +75,12 @@ def _dims(dims: list[int]) -> ir.Attribute:
 
 def _in_vendor_space(value: ir.Value) -> ir.Type:
     """Unchecked, because MLIR refuses a memory space from a dialect that it does not know."""
-    type_, space = value.type, _SPACES[MemorySpace(ops.space_of(value) or "")]
+    type_, space = value.type, _SPACES[MemorySpace(memrefs.space_of(value) or "")]
     attribute = _opaque("hivm", "address_space", space)
     shape, layout = type_.shape, type_.layout
     is_view = isinstance(layout, ir.StridedLayoutAttr)
-    if ops.space_of(value) in _IN_FRACTALS and not is_view and not ops.is_bias(value):
-        (rows, columns), width = shape, ops.fractal_width(value)
+    if memrefs.space_of(value) in _IN_FRACTALS and not is_view and not memrefs.is_bias(value):
+        (rows, columns), width = shape, memrefs.fractal_width(value)
         shape, layout = [columns // width, rows // FRACTAL, FRACTAL, width], None
     return ir.MemRefType.get_unchecked(shape, type_.element_type, layout, attribute)
 
@@ -92,7 +92,7 @@ def _index(number: Number) -> ir.Value:
 def _sizes(view: ir.Value) -> list[Number]:
     return [
         memref.dim(view, _index(dim)) if ir.ShapedType.is_dynamic_size(size) else size
-        for dim, size in enumerate(ops.shape_of(view))
+        for dim, size in enumerate(memrefs.shape_of(view))
     ]
 
 
@@ -117,7 +117,7 @@ def _fractals_of(part: ir.Value, matrix: ir.Value) -> ir.Value:
         dynamic.pop(0) if ir.ShapedType.is_dynamic_size(start) else _index(start)
         for start in starts
     )
-    rows, width = ops.shape_of(tile)[0], ops.fractal_width(tile)
+    rows, width = memrefs.shape_of(tile)[0], memrefs.fractal_width(tile)
     offset = arith.addi(arith.muli(column, _index(rows)), arith.muli(row, _index(width)))
     down, across = (
         -(-size // side) if isinstance(size, int) else arith.ceildivsi(size, _index(side))
@@ -166,8 +166,8 @@ def _respell(op: ir.OpView) -> None:
         operands = [op.destination, op.start, op.step]
     elif isinstance(op, ops.Load):
         operands = [op.source, op.destination, op.padding]
-    elif isinstance(op, ops.LoadMatrix) and ops.is_bias(op.destination):
-        pitch = ops.shape_of(op.destination)[1]
+    elif isinstance(op, ops.LoadMatrix) and memrefs.is_bias(op.destination):
+        pitch = memrefs.shape_of(op.destination)[1]
         operands[1] = _view(op.destination, 0, _sizes(op.source), [pitch, 1])
     elif isinstance(op, ops.LoadMatrix):
         operands[1] = _fractals_of(op.destination, op.source)
@@ -193,7 +193,7 @@ def _spelling(op: ir.OpView) -> Spelling:
             return op.name.replace("ascend.", "hivm.hir."), {}
         case ops.Load():
             return "hivm.hir.load", _segments(1, 1, 0, 1, 0, 0)
-        case ops.LoadMatrix() if ops.is_bias(op.destination):
+        case ops.LoadMatrix() if memrefs.is_bias(op.destination):
             return "hivm.hir.load", _segments(1, 1, 0, 0, 0, 0)
         case ops.LoadMatrix():
             return "hivm.hir.nd2nz", _segments(1, 1, 0, 0) | {"dst_continuous": ir.UnitAttr.get()}
@@ -202,8 +202,8 @@ def _spelling(op: ir.OpView) -> Spelling:
         case ops.Unary():
             return f"hivm.hir.v{op.function.value}", _segments(1, 1, 0)
         case ops.Binary():
-            dims = ops.broadcast_dims(op.lhs, op.destination)
-            dims += ops.broadcast_dims(op.rhs, op.destination)
+            dims = memrefs.broadcast_dims(op.lhs, op.destination)
+            dims += memrefs.broadcast_dims(op.rhs, op.destination)
             counts = (2, 1) if op.function.value == "mod" else (2, 1, 0)
             return f"hivm.hir.v{op.function.value}", _segments(*counts) | {"broadcast": _dims(dims)}
         case ops.Compare():
@@ -214,7 +214,7 @@ def _spelling(op: ir.OpView) -> Spelling:
         case ops.Cast():
             return "hivm.hir.vcast", _segments(1, 1, 0) | _cast_modes(op)
         case ops.Broadcast():
-            dims = ops.broadcast_dims(op.source, op.destination)
+            dims = memrefs.broadcast_dims(op.source, op.destination)
             return "hivm.hir.vbrc", {"broadcast_dims": _dims(dims)}
         case ops.Arange():
             return "hivm.hir.varange", _segments(1, 1, 1)
@@ -237,7 +237,7 @@ def _spelling(op: ir.OpView) -> Spelling:
 
 def _fixpipe_modes(op: ops.Fixpipe) -> dict[str, ir.Attribute]:
     modes = {"dma_mode": _opaque("hivm", "dma_mode", "nz2nd")}
-    if narrowing := _NARROWING.get(ops.element_of(op.destination)):
+    if narrowing := _NARROWING.get(memrefs.element_of(op.destination)):
         modes["pre_quant"] = _opaque("hivm", "fixpipe_pre_quant_mode", narrowing)
     if "relu" in op.attributes:
         modes["pre_relu"] = _opaque("hivm", "fixpipe_pre_relu_mode", "NORMAL_RELU")
@@ -246,7 +246,7 @@ def _fixpipe_modes(op: ops.Fixpipe) -> dict[str, ir.Attribute]:
 
 def _cast_modes(op: ops.Cast) -> dict[str, ir.Attribute]:
     rounding = "truncwithoverflow" if op.rounding.value == "wrap" else op.rounding.value
-    unsigned = "ui8" in (ops.element_of(op.source), ops.element_of(op.destination))
+    unsigned = "ui8" in (memrefs.element_of(op.source), memrefs.element_of(op.destination))
     return {
         "round_mode": _opaque("hivm", "round_mode", rounding),
         "cast": _opaque("hivm", "cast", "cast_unsigned" if unsigned else "cast_signed"),

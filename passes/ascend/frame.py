@@ -22,7 +22,7 @@ from npucc.dialects.ascend.instructions import (
     per_block,
     runs_as_scalar_loop,
 )
-from npucc.dialects.ascend.ops import longest_transposed
+from npucc.dialects.ascend.memrefs import longest_transposed
 from npucc.dialects.index import ZERO, Index
 from npucc.passes.ascend.bounds import Extents
 from npucc.passes.ascend.builder import Builder, ChipBuffer, Number

@@ -13,6 +13,7 @@ from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.passes.analysis.constants import made_of_weights
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.analysis.roles import (
     Roles,
@@ -47,11 +48,9 @@ class PrepareContracts(GraphPass):
     weights: tuple[int, ...] = ()
 
     def transform(self, graph: Graph) -> Graph:
-        constant = {graph.inputs[position] for position in self.weights}
+        constant = made_of_weights(graph, self.weights)
         stages: list[Stage] = []
         for stage in graph.stages:
-            if constant.issuperset(stage.operands):
-                constant.add(stage.result)
             free = {t for t in constant & {*stage.operands} if len(graph.consumers[t]) == 1}
             stages += self._prepared(stage, free) if stage.kind is Kind.CONTRACT else [stage]
         return graph.with_stages(stages)

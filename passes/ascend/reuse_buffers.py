@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch_mlir import ir
 from torch_mlir.dialects import memref
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import MemorySpace
 from npucc.dialects.ascend.footprint import VIEWS, allocation_of
 from npucc.passes.ascend.level import LEGALIZED
@@ -48,7 +48,7 @@ class ReuseBuffers(Pass):
         for function in module.body:
             groups: list[list[_Life]] = []
             lives = _lives(function.regions[0].blocks[0])
-            for life in sorted(lives, key=lambda life: -ops.shape_of(life.buffer)[0]):
+            for life in sorted(lives, key=lambda life: -memrefs.shape_of(life.buffer)[0]):
                 fitting = (group for group in groups if _may_join(life, group))
                 if (group := next(fitting, None)) is None:
                     groups.append([life])
@@ -67,7 +67,7 @@ def _lives(body: ir.Block) -> list[_Life]:
         touched: set[ir.Value] = set()
         for op in blocks[-1].operations:
             start = clock = clock + 10
-            if op.name == "memref.alloc" and ops.space_of(op.result) == MemorySpace.UNIFIED:
+            if op.name == "memref.alloc" and memrefs.space_of(op.result) == MemorySpace.UNIFIED:
                 lives[op.result] = _Life(op.result, blocks)
             elif isinstance(op, ops.TwoCopies):
                 lives.pop(op.buffer, None)
@@ -91,7 +91,7 @@ def _lives(body: ir.Block) -> list[_Life]:
 
 
 def _uses(op: ir.OpView) -> list[tuple[ir.Value, int]]:
-    views = [operand for operand in op.operands if ops.is_buffer(operand)]
+    views = [operand for operand in op.operands if memrefs.is_buffer(operand)]
     return [
         (allocation_of(view), 0 if n + 1 < len(views) and _in_step(op, view, views[-1]) else 1)
         for n, view in enumerate(views)
@@ -102,7 +102,7 @@ def _in_step(op: ir.OpView, source: ir.Value, destination: ir.Value) -> bool:
     """Whether each lane is read just before the same lane of the destination is written."""
 
     def layout(view: ir.Value) -> tuple:
-        return ops.shape_of(view), view.type.get_strides_and_offset()
+        return memrefs.shape_of(view), view.type.get_strides_and_offset()
 
     return isinstance(op, ops.LANEWISE) and layout(source) == layout(destination)
 
@@ -111,8 +111,8 @@ def _may_join(life: _Life, group: list[_Life]) -> bool:
     """The vendor sizes its temporaries by whole buffers, so a small value avoids a large one."""
     mine, theirs = life.buffer, group[0].buffer
     return (
-        ops.element_of(mine) == ops.element_of(theirs)
-        and ops.shape_of(theirs)[0] <= max(2 * ops.shape_of(mine)[0], _SMALL)
+        memrefs.element_of(mine) == memrefs.element_of(theirs)
+        and memrefs.shape_of(theirs)[0] <= max(2 * memrefs.shape_of(mine)[0], _SMALL)
         and not any(map(life.overlaps, group))
     )
 

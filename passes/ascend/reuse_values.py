@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.footprint import VIEWS, allocation_of, buffer_bytes, nested_ops
 from npucc.dialects.targets import Target
 from npucc.passes.ascend.effects import blocks_of, buffers_of, is_pure, with_nested, written_by
@@ -109,7 +109,9 @@ class _Values:
         if not isinstance(op, ops.LANEWISE) or not self._defines(op):
             return
         source, destination = copy.operands
-        others = [each for each in op.operands[:-1] if ops.is_buffer(each) and each != destination]
+        others = [
+            each for each in op.operands[:-1] if memrefs.is_buffer(each) and each != destination
+        ]
         is_private = source == op.operands[-1] == _result(op) and len(list(source.uses)) == 2
         if is_private and allocation_of(destination) not in map(allocation_of, others):
             op.move_before(copy)
@@ -137,7 +139,7 @@ def _turn(body: ir.Block) -> Iterator[ir.OpView]:
 
 def _is_safe(op: ir.OpView) -> bool:
     """Whether it does no harm in a turn that would have skipped it."""
-    is_fixed = all(each.type.has_static_shape for each in op.operands if ops.is_buffer(each))
+    is_fixed = all(each.type.has_static_shape for each in op.operands if memrefs.is_buffer(each))
     return op.parent.name != "scf.if" or (is_fixed and not isinstance(op, ops.Gather))
 
 

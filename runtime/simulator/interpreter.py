@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch_mlir import ir
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, Chip, MemorySpace
 from npucc.dialects.ascend.footprint import claims, nested_ops
 from npucc.runtime.simulator.races import ActiveCore
@@ -52,7 +52,7 @@ class Interpreter:
         self._initial: list[Any] = []
         self._allocations: dict[int, tuple[MemorySpace, tuple[int, ...], np.dtype]] = {}
         self._arguments = [
-            ELEMENTS[ops.element_of(argument)] if ops.is_buffer(argument) else None
+            ELEMENTS[memrefs.element_of(argument)] if memrefs.is_buffer(argument) else None
             for argument in body.arguments
         ]
         self._actions = self._block(body)
@@ -117,7 +117,7 @@ class Interpreter:
                 return None
             case "arith.constant":
                 value = op.attributes["value"].value
-                is_float = ops.element_of(op.result) == "f32"
+                is_float = memrefs.element_of(op.result) == "f32"
                 self._initial[result] = np.float32(value) if is_float else value
                 return None
             case "scf.for":
@@ -131,8 +131,8 @@ class Interpreter:
             case "scf.if":
                 return _branch(inputs[0], self._block(op.regions[0].blocks[0]))
             case "memref.alloc":
-                space, dtype = MemorySpace(ops.space_of(op.result) or ""), _dtype(op.result)
-                self._allocations[result] = space, ops.shape_of(op.result), dtype
+                space, dtype = MemorySpace(memrefs.space_of(op.result) or ""), _dtype(op.result)
+                self._allocations[result] = space, memrefs.shape_of(op.result), dtype
                 return lambda machine: machine.values[result].storage.marks.fill(False)
             case "memref.reinterpret_cast" | "memref.subview":
                 return self._view(op, inputs, result)
@@ -200,11 +200,11 @@ def _check_capacity(body: ir.Block) -> None:
 
 
 def _dtype(value: ir.Value) -> np.dtype:
-    return ELEMENTS[ops.element_of(value)]
+    return ELEMENTS[memrefs.element_of(value)]
 
 
 def _is_unified(value: ir.Value) -> bool:
-    return ops.space_of(value) == MemorySpace.UNIFIED
+    return memrefs.space_of(value) == MemorySpace.UNIFIED
 
 
 def _as_half(half: int, action: Action) -> Action:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch_mlir import ir
 
-from npucc.dialects.ascend import ops
+from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE, MemorySpace
 from npucc.dialects.ascend.footprint import VIEWS, allocation_of
 from npucc.runtime.simulator.costs import Cost, Place, cost_of
@@ -56,7 +56,7 @@ class Tracer:
         self._initial: list[Any] = [0]  # the core's number
         self._slots: dict[ir.Value, int] = {}
         self._buffers = {argument: n for n, argument in enumerate(body.arguments)}
-        self._sizes = [self._slot(each) for each in body.arguments if not ops.is_buffer(each)]
+        self._sizes = [self._slot(each) for each in body.arguments if not memrefs.is_buffer(each)]
         self._run = self._block(body)
         self._slots.clear()
         self._buffers.clear()
@@ -111,7 +111,7 @@ class Tracer:
             return self._halves(op)
         if isinstance(op, ops.TwoCopies):
             return [Alternate(self._buffer(op.buffer))]
-        if op.name not in VIEWS and any(map(ops.is_buffer, op.operands)):
+        if op.name not in VIEWS and any(map(memrefs.is_buffer, op.operands)):
             return self._instruction(op)
         if (function := arithmetic_of(op)) is None or op.result not in self._slots:
             return []
@@ -156,9 +156,10 @@ class Tracer:
 
     def _instruction(self, op: ir.OpView) -> _Action | Trace:
         name, options = op.name, options_of(op)
-        views = list(filter(ops.is_buffer, op.operands))
+        views = list(filter(memrefs.is_buffer, op.operands))
         kinds = [
-            (self._buffer(v), MemorySpace(ops.space_of(v) or ""), ops.element_of(v)) for v in views
+            (self._buffer(v), MemorySpace(memrefs.space_of(v) or ""), memrefs.element_of(v))
+            for v in views
         ]
         extents = [part for view in views for part in _extents(view)]
         is_product = name == "ascend.matmul"

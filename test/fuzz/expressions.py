@@ -175,7 +175,7 @@ def near_attention(draw, x):
     ones = "torch.ones(s.shape[-2:], dtype=b8)"
     shift = draw.pick(-2, 0, 1, 40, 300)
     scores = draw.pick(
-        *("s", "s.float()", "s.tanh() * 3", "s - s[..., :1]", "s.flip(-1)"),
+        *("s", "s.to(f32)", "s.tanh() * 3", "s - s[..., :1]", "s.flip(-1)"),
         f"s.masked_fill({ones}.triu({max(1, shift)}), -inf)",
         f"torch.where({ones}.triu({min(0, -shift)}) & {ones}.tril(50), s, -inf)",
     )

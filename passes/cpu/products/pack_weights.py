@@ -9,6 +9,7 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.passes.analysis.constants import made_of_weights
 from npucc.passes.analysis.roles import product_of, slowest_first, with_operand
 from npucc.passes.base import GraphPass
 from npucc.passes.cpu.products.panels import panels_of
@@ -29,11 +30,9 @@ class PackWeights(GraphPass):
     weights: tuple[int, ...] = ()
 
     def transform(self, graph: Graph) -> Graph:
-        constant = {graph.inputs[position] for position in self.weights}
+        constant = made_of_weights(graph, self.weights)
         stages: list[Stage] = []
         for stage in graph.stages:
-            if constant.issuperset(stage.operands):
-                constant.add(stage.result)
             stages += [stage] if stage.result in constant else self._packed(stage, constant)
         return graph.with_stages(stages)
 
