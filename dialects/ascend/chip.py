@@ -127,7 +127,8 @@ class Chip:
         count, buffer = self.cube_cores * VECTOR_CORES_PER_CUBE, MemorySpace.UNIFIED
         vector = Core("vector", count, REPEAT, scratchpad=buffer, nearest=buffer, temporaries=3)
         cube = Core("cube", self.cube_cores, partners=VECTOR_CORES_PER_CUBE)
-        return replace(vector, window_taps=125), cube
+        # Huawei's compiler takes minutes over a body of a thousand instructions.
+        return replace(vector, window_taps=49), cube
 
     @property
     def l2(self) -> Memory:
