@@ -91,6 +91,8 @@ class _Draw:
         longer = replace(case, inputs=tuple(used), lines=(*case.lines, line), outputs=(name, *kept))
         if any(math.prod(shape) > 2 * self.most for each in used for shape in each.shapes):
             return case
+        if any(0 in each.below for each in used):
+            return case  # no index is in range, though eager may not look at them
         if (results := reference.first_results(longer)) is None:
             return case
         ranks, dtype = {y.dim() for y in results}, _NAMES.get(results[0].dtype)
