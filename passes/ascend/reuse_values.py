@@ -72,6 +72,7 @@ class _Values:
         """Move out what the loop does not change, the smallest first, while there is room."""
         body, changed = loop.regions[0].blocks[0], set(written_by(loop))
         inside = {*body.arguments, *(each for op in nested_ops(body) for each in op.results)}
+        inside.update(x for op in nested_ops(body) for b in blocks_of(op) for x in b.arguments)
         needs: dict[ir.Value, list[ir.OpView]] = {}
         fixed, used = set[ir.Value](), list[ir.Value]()
         for op in _turn(body):

@@ -106,6 +106,9 @@ class _Noisy(TorchDispatchMode):
         self.noise = noise
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        # A norm rounds its mean before it subtracts it, which noise in its result cannot show.
+        if self.noise and re.fullmatch(r"native_(group|layer|batch)_norm\.default", op.__name__):
+            args = args[0] * (1 + self.noise * (2 * torch.rand(args[0].shape) - 1)), *args[1:]
         results = op(*args, **(kwargs or {}))
         # The gradient of an extreme looks for the elements that equal it.
         noise = 0 if re.search("max(?<!softmax)|min|vector_norm", op.__name__) else self.noise

@@ -2,6 +2,7 @@
 
 !tile = memref<64xf32, "ub">
 !long = memref<20000xf32, "ub">
+!part = memref<64xf32, strided<[1], offset: ?>, "ub">
 
 // CHECK-LABEL: func.func @once
 // CHECK: "ascend.unary"(%arg0, %[[A:.*]]) {function = "exp"}
@@ -62,5 +63,22 @@ func.func @into_place(%total: !tile, %x: !tile) {
   %a = memref.alloc() : !tile
   "ascend.binary"(%total, %x, %a) {function = "add"} : (!tile, !tile, !tile) -> ()
   "ascend.copy"(%a, %total) : (!tile, !tile) -> ()
+  return
+}
+
+// CHECK-LABEL: func.func @of_its_half
+// CHECK: scf.for
+// CHECK: arith.muli
+// CHECK: function = "exp"
+func.func @of_its_half(%w: !long, %total: !tile, %n: index) attributes {ascend.core_type = "mix"} {
+  scf.for %i = %n to %n step %n {
+    "ascend.each_half"() ({ ^bb0(%half: index):
+      %at = arith.muli %half, %n : index
+      %own = memref.reinterpret_cast %w to offset: [%at], sizes: [64], strides: [1] : !long to !part
+      %a = memref.alloc() : !tile
+      "ascend.unary"(%own, %a) {function = "exp"} : (!part, !tile) -> ()
+      "ascend.binary"(%total, %a, %total) {function = "add"} : (!tile, !tile, !tile) -> ()
+    }) : () -> ()
+  }
   return
 }
