@@ -83,13 +83,13 @@ def _early_load(
     """The box that a read reaches in all its loops, and a load of what the cube wrote of that."""
     extents = (loop_extents(path, depth) or {}) | own_extents(op)
     box = box_of(access, extents, points(access, extents))
-    if box is None or max(box.axes, default=-1) >= depth or access.lookups or access.guards:
+    if box is None or max(box.axes, default=-1) >= depth or access.lookups:
         return None
     load = load_of(box, depth)
     shifts = zip(access.indices, load.reads[0].indices)
     ends = [(c + at, new) for at, new in shifts for c in op.where if at.axes & c.axes & {*extents}]
     edges = (end - new for end, new in ends if end.axes.isdisjoint(extents))
-    outer = (condition for condition in op.where if condition.axes.isdisjoint(extents))
+    outer = (c for c in (*op.where, *access.guards) if c.axes.isdisjoint(extents))
     return box, replace(load, where=conditions((*load.where, *edges, *outer)))
 
 

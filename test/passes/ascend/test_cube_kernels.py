@@ -119,3 +119,12 @@ def test_fusion_counts_the_padding_of_short_rows():
 
     shapes = (2, 64, 9), (2, 9, 6), (2, 9), (33, 64)
     checked(chain, *(torch.randint(-9, 9, s, dtype=torch.int32) for s in shapes), scratchpad=16384)
+
+
+def test_a_guarded_epilogue_loads_only_what_a_ragged_tile_wrote():
+    def stacked(x, w, left):
+        y = left @ F.conv2d(x, w, stride=2, padding=1)
+        return torch.stack([y, y * 2], -1)
+
+    args = noise(31, 2, 3, 1), noise(16, 2, 1, 1), noise(4, 3)
+    checked(stacked, *args, scratchpad=16384, chip="ascend910b4")
