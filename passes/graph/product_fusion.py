@@ -58,4 +58,6 @@ def fits(kernel: Graph, target: Target) -> bool:
     half = target.set(scratchpad_bytes=target.scratchpad.capacity // 2)
     for each in loop_passes(half):
         kernel = each.transform(kernel)
-    return best_tiling(kernel, half).resident
+    held = (s.result for s in kernel.stages if not s.loop and s.result not in kernel.outputs)
+    is_static = all(x.constant is not None for each in held for x in each.shape[kernel.shared :])
+    return is_static and best_tiling(kernel, half).resident

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from programs import assert_close, checked, compiled, noise
 
+import npucc
 from npucc.tools.profiling import profile
 
 
@@ -128,3 +129,16 @@ def test_a_guarded_epilogue_loads_only_what_a_ragged_tile_wrote():
 
     args = noise(31, 2, 3, 1), noise(16, 2, 1, 1), noise(4, 3)
     checked(stacked, *args, scratchpad=16384, chip="ascend910b4")
+
+
+def test_sums_with_a_dynamic_side_of_their_own_stay_out_of_a_workspace():
+    def chain(a, b, v):
+        scores = a @ b
+        return (scores - scores.sum(-1, keepdim=True)) @ v
+
+    rows, columns = torch.export.Dim("rows"), torch.export.Dim("columns")
+    args = half(40, 16), half(16, 33), half(33, 24)
+    shapes = {0: rows}, None, {1: columns}
+    program = npucc.compile(chain, args, target="ascend910b", dynamic_shapes=shapes)
+    args = half(7, 16), args[1], half(33, 150)
+    assert_close(program(*args), chain, args)
