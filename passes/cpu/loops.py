@@ -97,6 +97,7 @@ class NestEmitter:
             return self.block.merged(state, self._walk(level + 1, inner, fresh))
 
         rewrites = any(op.reads_its_result or op.kind is Kind.SCATTER for op in self.nest.ops)
+        rewrites |= self.nest.writes_in_place
         stepper = Stepper(
             self.indices,
             self.nest.extents[position],

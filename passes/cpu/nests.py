@@ -54,7 +54,14 @@ class Nest:
     def is_idempotent(self) -> bool:
         """Whether it reduces, and a point that is taken twice changes no result."""
         extrema = (op.combiner in (Combiner.MAX, Combiner.MIN) for op in self.accumulating)
-        return any(op.kind is Kind.REDUCE for op in self.ops) and all(extrema)
+        reduces = any(op.kind is Kind.REDUCE for op in self.ops)
+        return reduces and all(extrema) and not self.writes_in_place
+
+    @property
+    def writes_in_place(self) -> bool:
+        """If so, a point that is taken again may start from its own new value."""
+        maps = (op for op in self.ops if op.kind is Kind.MAP)
+        return any(op.result.tied or op.reads_its_result for op in maps)
 
     def substitute(self, axes: dict[int, Index]) -> Nest:
         """Replace axes everywhere; the caller changes the extents to suit."""

@@ -23,6 +23,9 @@ FOUND = {
     "a load above a loop that a ragged tile never enters": case(
         "F.batch_norm(x0, None, None, training=True)", [(7, 33, 33)]
     ),
+    "a write in place under a vector that moves back": case(
+        "x0.add_(x1).argmax(1)", [(64, 23)], [(23,)], target=WIDE
+    ),
     "a ragged panel of a product": case("x0 @ x1", [(13, 64)], [(64, 65)], target=WIDE),
     "a product smaller than its example": case(
         "x2 * (x0 @ x1)",
