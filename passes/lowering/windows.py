@@ -58,8 +58,8 @@ class Window(ABC):
 
     @property
     def is_whole(self) -> bool:
-        first = Index.of(0)
-        return self.outputs == 1 and self.start(first) == 0 and self.taps == self.extent
+        is_dense = self.taps == self.extent and self.offset(ONE) == 1
+        return is_dense and self.outputs == 1 and self.start(Index.of(0)) == 0
 
     def first_tap(self, result: Array) -> Array:
         """For each element of `result`, where its window's first tap past the padding is."""

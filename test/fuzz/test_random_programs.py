@@ -26,6 +26,9 @@ FOUND = {
     "a write in place under a vector that moves back": case(
         "x0.add_(x1).argmax(1)", [(64, 23)], [(23,)], target=WIDE
     ),
+    "a dilated window with as many taps as its row has elements": case(
+        "F.max_pool1d(x0, 3, 3, 0, 2, ceil_mode=True)", [(20, 3)]
+    ),
     "a ragged panel of a product": case("x0 @ x1", [(13, 64)], [(64, 65)], target=WIDE),
     "a product smaller than its example": case(
         "x2 * (x0 @ x1)",
