@@ -1,5 +1,6 @@
 """Drives the passes: from a captured graph to an execution plan."""
 
+import functools
 import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,18 +11,18 @@ import torch
 from npucc.capture import Captured
 from npucc.compiler.planning import buffer_of, plan_of
 from npucc.compiler.progress import Progress, silently
+from npucc.compiler.weights import Data, Weights
 from npucc.dialects.caches import end_compile
 from npucc.dialects.context import context
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.targets import Target, host
-from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.constants import split_constants
 from npucc.passes.backend import backend_of
 from npucc.passes.lowering.torch_to_npu import TorchToNpu
 from npucc.passes.pipeline import fusion_passes, graph_passes
 from npucc.passes.runner import as_unit, run_passes
 from npucc.runtime.executors import executor_for
-from npucc.runtime.memory import aligned_bytes, aligned_copy
+from npucc.runtime.memory import aligned_bytes
 from npucc.runtime.plan import DynamicSize, Plan
 from npucc.tensors.weights import bytes_of
 
@@ -34,11 +35,12 @@ def compile_to_plan(
     target: Target,
     weights: Mapping[int, torch.Tensor] | None = None,
     progress: Progress = silently,
+    store: Weights | None = None,
 ) -> tuple[Plan, Constants]:
     """The plan takes the graph's inputs, less those whose positions are in `weights`.
 
     `weights`, even if empty, asks for a plan that can be saved: whatever does not depend on a call
-    is computed now, and the back end packages the kernels.
+    is computed now, and the back end packages the kernels. Plans with one `store` share constants.
     """
     sizes = [
         DynamicSize(each.symbol, each.lower, each.upper, each.expression) for each in captured.sizes
@@ -54,7 +56,7 @@ def compile_to_plan(
         graph.inputs[position]: bytes_of(weight, buffer_of(lowered.inputs[position]))
         for position, weight in weights.items()
     }
-    plan, constants = _plan_with_constants(graph, data, target, sizes, progress)
+    plan, constants = _plan_with_constants(graph, data, store or Weights(), target, sizes, progress)
     variables = tuple(each for at, each in enumerate(lowered.inputs) if at not in weights)
     plan = _with_shapes_of(replace(lowered, inputs=variables), plan)
     if packager := backend_of(target).packager:
@@ -75,29 +77,26 @@ def _fuse_and_plan(
 
 def _plan_with_constants(
     graph: Graph,
-    data: Mapping[Tensor, np.ndarray],
+    data: Data,
+    store: Weights,
     target: Target,
     sizes: Sequence[DynamicSize],
     progress: Progress,
 ) -> tuple[Plan, Constants]:
     """`data` has the bytes of the inputs that are weights."""
     split = split_constants(graph, data)
-    folded = _evaluate(split.once, data, progress)
+    folded = store.folded(split.once, data, functools.partial(_evaluate, progress=progress))
     plan = _fuse_and_plan(split.calls, target, sizes, progress)
     variables = len(graph.inputs) - len(data)
     plan = replace(plan, inputs=plan.inputs[:variables], constants=plan.inputs[variables:])
     return plan, {
-        buffer: folded[tensor] if tensor in folded else aligned_copy(data[tensor])
+        buffer: folded[tensor] if tensor in folded else store.copy_of(data[tensor])
         for buffer, tensor in zip(plan.constants, split.constants, strict=True)
     }
 
 
-def _evaluate(
-    graph: Graph, data: Mapping[Tensor, np.ndarray], progress: Progress
-) -> dict[Tensor, np.ndarray]:
+def _evaluate(graph: Graph, data: Data, progress: Progress) -> Data:
     """Run a graph of static shapes on this machine."""
-    if not graph.outputs:
-        return {}
     # The number of cores decides how sums are split, and so how they round.
     plan = _fuse_and_plan(graph, host().set(cores=1), (), progress)
     layout = plan.layout()
