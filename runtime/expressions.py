@@ -20,16 +20,16 @@ class Evaluator(dict[Expression, Any]):
     """Maps each expression to its value for the given sizes, computing it on first use."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
+        self.sizes = sizes
         self._names = {f"s{position}": size for position, size in enumerate(sizes)}
 
     def __missing__(self, expression: Expression) -> Any:
         if isinstance(expression, int):
-            return expression
-        value = self[expression] = eval(_compiled(expression), _GLOBALS, self._names)
-        return value
+            return self.setdefault(expression, expression)
+        return self.setdefault(expression, eval(_compiled(expression), _GLOBALS, self._names))
 
     def each(self, expressions: Sequence[Expression]) -> tuple[int, ...]:
-        return tuple(self[expression] for expression in expressions)
+        return tuple(map(self.__getitem__, expressions))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
@@ -187,11 +188,31 @@ class Plan:
         """Place every buffer."""
         sizes = self.all_sizes(free_sizes)
         values = Evaluator(sizes)
-        nbytes = tuple(values[buffer.nbytes] for buffer in self.buffers)
-        offsets: dict[int, int] = {}
-        ends: dict[int, int] = {}
-        for slot in self.arena:
-            offsets[slot.buffer] = max([ends[below] for below in slot.above], default=0)
-            ends[slot.buffer] = offsets[slot.buffer] + self.room_for(nbytes[slot.buffer])
+        distinct, numbers = self._distinct_slots
+        starts: list[int] = []
+        ends: list[int] = []
+        for length, above in distinct:
+            starts.append(max(map(ends.__getitem__, above), default=0))
+            ends.append(starts[-1] + self.room_for(values[length]))
+        offsets = dict(zip(numbers, map(starts.__getitem__, numbers.values())))
         parts = {part.buffer: (part.whole, values[part.offset]) for part in self.parts}
-        return Layout(sizes, values, nbytes, offsets, max(ends.values(), default=0), parts)
+        return Layout(
+            sizes, values, values.each(self._nbytes), offsets, max(ends, default=0), parts
+        )
+
+    @cached_property
+    def _nbytes(self) -> list[Expression]:
+        return [buffer.nbytes for buffer in self.buffers]
+
+    @cached_property
+    def _distinct_slots(self) -> tuple[list[tuple[Expression, frozenset[int]]], dict[int, int]]:
+        """Each length with the ones that it lies above, and which of these each buffer has.
+
+        A model's layers place their buffers alike, so there are few.
+        """
+        distinct: dict[tuple[Expression, frozenset[int]], int] = {}
+        numbers: dict[int, int] = {}
+        for slot in self.arena:
+            key = self._nbytes[slot.buffer], frozenset(map(numbers.__getitem__, slot.above))
+            numbers[slot.buffer] = distinct.setdefault(key, len(distinct))
+        return list(distinct), numbers

@@ -1,13 +1,16 @@
 """Runs a plan's native kernels on this machine."""
 
 import functools
+import operator
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 import numpy as np
 
 from npucc.runtime.cpu import host
+from npucc.runtime.cpu.rows import Rows
 from npucc.runtime.errors import KernelError
 from npucc.runtime.executors import Executor
 from npucc.runtime.expressions import Evaluator
@@ -25,8 +28,7 @@ _LEAST_CYCLES_PER_BITE = 6_000
 _MOST_CYCLES_PER_BITE = 100_000_000  # Ctrl-C is noticed between bites
 _STACK_BYTES = 64 << 10
 
-Place = tuple[int, int]
-"""Where a buffer starts: one of the driver's bases, and an offset in bytes."""
+_BASE, _OFFSET = range(2)  # the columns of `places`, which says where each buffer starts
 
 
 class CpuExecutor(Executor):
@@ -41,22 +43,22 @@ class CpuExecutor(Executor):
             self._linker.link(kernel.files[OBJECT_FILE], "npucc_kernel")[0]
             for kernel in plan.kernels
         ]
-        arguments = enumerate(plan.inputs + plan.outputs, start=len(Base))
-        self._fixed_places: dict[int, Place] = {buffer: (base, 0) for base, buffer in arguments}
+        self._rows = Rows([(each.kernel, each.buffers) for each in plan.launches], plan.first_write)
+        self._places = np.zeros((len(plan.buffers), 2), np.int64)
+        self._places[:, _BASE] = Base.ARENA
+        for base, buffer in enumerate(plan.inputs + plan.outputs, start=len(Base)):
+            self._places[buffer, _BASE] = base
         for buffer, data in constants.items():
-            self._fixed_places[buffer] = Base.ABSOLUTE, data.ctypes.data
+            self._places[buffer] = Base.ABSOLUTE, data.ctypes.data
 
     def bind(self, layout: Layout, address_of: Callable[[Any], int]) -> Callable[..., object]:
-        places = {buffer: (int(Base.ARENA), offset) for buffer, offset in layout.offsets.items()}
-        places.update(self._fixed_places)
-        places.update({part: (places[whole][0], at) for part, (whole, at) in layout.parts.items()})
-        launches = [
-            (launch.kernel, [places[buffer] for buffer in launch.buffers])
-            for launch in self.plan.launches
-        ]
-        table = _Table(self, launches, layout.sizes, layout.arena_bytes)
-        table.words[Header.FIRST_WRITE] = self.plan.first_write
-        return table.bind(address_of)
+        places = self._places.copy()
+        places[_integers(layout.offsets), _OFFSET] = _integers(layout.offsets.values())
+        parts = _integers(layout.parts)
+        wholes, offsets = _integers(chain(*layout.parts.values())).reshape(-1, 2).T
+        places[parts] = places[wholes]
+        places[parts, _OFFSET] += offsets
+        return _Table(self, self._rows, places, layout.values, layout.arena_bytes).bind(address_of)
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         self._single(kernel, buffers, sizes).bind(driver().array_address)()
@@ -84,8 +86,13 @@ class CpuExecutor(Executor):
         return Measurement(microseconds, read, written, limit, False, events)
 
     def _single(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> "_Table":
-        places = [(int(Base.ABSOLUTE), buffer.ctypes.data) for buffer in buffers]
-        return _Table(self, [(kernel, places)], sizes, arena_bytes=0)
+        places = np.array([(Base.ABSOLUTE, buffer.ctypes.data) for buffer in buffers], np.int64)
+        rows = Rows([(kernel, range(len(buffers)))], first_write=1)
+        return _Table(self, rows, places, Evaluator(sizes), arena_bytes=0)
+
+
+def _integers(values: Iterable[int]) -> np.ndarray:
+    return np.fromiter(values, np.int64)
 
 
 @functools.cache
@@ -103,34 +110,30 @@ class _Table:
     def __init__(
         self,
         executor: CpuExecutor,
-        launches: Sequence[tuple[int, Sequence[Place]]],
-        sizes: Sequence[int],
+        rows: Rows,
+        places: np.ndarray,
+        values: Evaluator,
         arena_bytes: int,
     ) -> None:
         self._executor = executor  # keeps the code and the constants alive
-        self._kernels = [executor.plan.kernels[kernel] for kernel, _ in launches]
-        self._sizes = np.array(sizes, np.int64)
-        values = Evaluator(sizes)
+        self._rows, self._sizes = rows, np.array(values.sizes, np.int64)
 
         def each(name: str) -> list[int]:
-            return [values[kernel.properties[name]] for kernel in self._kernels]
+            return [values[executor.plan.kernels[n].properties[name]] for n in rows.kernels]
 
-        self._cycles = sum(each("work"))
+        work = each("work")
+        self._cycles = sum(map(operator.mul, work, rows.kernels.values()))
         self._arena_bytes = arena_bytes
         self._scratch_bytes = aligned(max(each("scratch_bytes"), default=0))
-        most_buffers = max((len(places) for _, places in launches), default=0)
-        words = [len(launches), len(launches), most_buffers, self._sizes.ctypes.data]
-        words += [arena_bytes, self._scratch_bytes, 0]
-        for (kernel, places), tiles, cycles in zip(launches, each("tiles"), each("work")):
-            threads = max(1, min(tiles, cycles // _CYCLES_PER_THREAD))
-            bites = [
-                max(1, min(tiles, tiles * bound // max(1, cycles)))
-                for bound in (_LEAST_CYCLES_PER_BITE, _MOST_CYCLES_PER_BITE)
-            ]
-            words += [executor.entries[kernel], tiles, threads, *bites, len(places)]
-            for place in places:
-                words += place
-        self.words = np.array(words, np.int64)
+        shares = list(map(_shared_out, each("tiles"), work))
+        self.words = rows.table(
+            [(executor.entries[kernel], *share) for kernel, share in zip(rows.kernels, shares)],
+            places,
+        )
+        self.words[Header.MOST_THREADS] = max((share[1] for share in shares), default=1)
+        self.words[Header.SIZES] = self._sizes.ctypes.data
+        self.words[Header.ARENA_BYTES] = arena_bytes
+        self.words[Header.SCRATCH_BYTES] = self._scratch_bytes
 
     def bind(self, address_of: Callable[[Any], int]) -> Callable[..., object]:
         native = driver()
@@ -150,9 +153,19 @@ class _Table:
 
         return run_on_team
 
-    def _fail(self, launch: int, check: int) -> NoReturn:
-        messages = self._kernels[launch].properties["messages"]
-        raise KernelError(messages[check - 1])
+    def _fail(self, place: int, check: int) -> NoReturn:
+        kernel = self._executor.plan.kernels[self._rows.kernel_at[place]]
+        raise KernelError(kernel.properties["messages"][check - 1])
+
+
+def _shared_out(tiles: int, cycles: int) -> tuple[int, int, int, int]:
+    """A row's tiles, threads, least bite and most bite."""
+    threads = max(1, min(tiles, cycles // _CYCLES_PER_THREAD))
+    least, most = (
+        max(1, min(tiles, tiles * bound // max(1, cycles)))
+        for bound in (_LEAST_CYCLES_PER_BITE, _MOST_CYCLES_PER_BITE)
+    )
+    return tiles, threads, most if threads == 1 else least, most
 
 
 def _size_class(nbytes: int) -> int:

@@ -19,16 +19,19 @@ from npucc.runtime.native.emitter import WORD_BYTES, Emitter, object_code
 from npucc.runtime.native.jit import Linker
 
 Header = IntEnum(
-    "Header", "LAUNCHES FIRST_WRITE MOST_BUFFERS SIZES ARENA_BYTES SCRATCH_BYTES CLOCKS", start=0
+    "Header",
+    "END FIRST_WRITE MOST_BUFFERS MOST_THREADS SIZES ARENA_BYTES SCRATCH_BYTES CLOCKS",
+    start=0,
 )
+"""`END` and `FIRST_WRITE` are places in the table, in words from its start."""
 Row = IntEnum("Row", "KERNEL TILES THREADS LEAST_BITE MOST_BITE BUFFERS", start=0)
 Base = IntEnum("Base", "ABSOLUTE ARENA", start=0)
 
 CLOCK_WORDS = 4
 """If `Header.CLOCKS` is an address, each thread leaves two timespecs there: its start and end."""
 
-_Job = IntEnum("_Job", "TABLE ROW BUFFERS SCRATCH THREADS SHARES FAILURE FLOAT_MODES", start=0)
-_Caller = IntEnum("_Caller", "TEAM THREAD_STATE LAST_LOOK", start=16)  # a job's own cache line
+_Job = IntEnum("_Job", "TABLE BASES SCRATCH THREADS SHARES FAILURE FLOAT_MODES", start=0)
+_Caller = IntEnum("_Caller", "TEAM THREAD_STATE LAST_LOOK PLACE", start=16)  # in its own cache line
 _Share = IntEnum("_Share", "NEXT END", start=0)
 _Argument = IntEnum("_Argument", "TABLE ADDRESS_OF FAIL TEAM THREADS WORKSPACE", start=0)
 
@@ -46,8 +49,8 @@ class Driver(NamedTuple):
 
     `table`, `team` and `workspace` are addresses. The workspace is the arena followed by each
     thread's scratch; 0 puts it on the stack. With no team, the GIL stays held. When a kernel's
-    check fails, the result is that of `fail(launch, check)`. Signal handlers run during a long
-    call until launch `Header.FIRST_WRITE`, and one that raises ends it.
+    check fails, the result is that of `fail(place of its row, check)`. Signal handlers run during a
+    long call until the row at `Header.FIRST_WRITE`, and one that raises ends it.
     """
     array_address: Callable[[object], int]
     """The data pointer of what must be a NumPy array."""
@@ -60,10 +63,11 @@ class Driver(NamedTuple):
 def driver() -> Driver:
     module = ir.Module("npucc_driver")
     teams.emit(module)
-    _emit_work(Emitter(module, "work", 2))
+    _emit_work(Emitter(module, "work", 3))
+    _emit_locate(Emitter(module, "locate", 3))
     _emit_look_for_signals(Emitter(module, "look_for_signals", 1))
-    _emit_launch(Emitter(module, "launch", 3))
-    _emit_walk(Emitter(module, "walk", 6))
+    _emit_launch(Emitter(module, "launch", 4))
+    _emit_walk(Emitter(module, "walk", 2))
     _emit_run(Emitter(module, "run", 3))
     ndarrays.emit(module)
     linker = Linker()
@@ -115,20 +119,31 @@ def _emit_run(f: Emitter) -> None:
     f.store(0, bases, Base.ABSOLUTE)
     f.store(f.select(on_stack, f.stack(f.select(on_stack, words, 0)), given), bases, Base.ARENA)
 
-    thread_state, failure = f.stack(1), f.stack(2)
-    f.store(0, thread_state)
+    job = f.stack(max(_Caller) + 1)
+    threads = f.min(threads, f.load(table, Header.MOST_THREADS))
+    scratch = f.add(f.load(bases, Base.ARENA), f.load(table, Header.ARENA_BYTES))
+    shares = f.stack(f.mul(threads, _SHARE_WORDS))
+    for field, value in zip(_Job, (table, bases, scratch, threads, shares, 0)):
+        f.store(value, job, field)
+    f.store(team, job, _Caller.TEAM)
+    f.store(0, job, _Caller.LAST_LOOK)
     with f.when(f.compare(team, "!=", 0)):
-        f.store(f.call("PyEval_SaveThread"), thread_state)
-    failed = f.call("walk", table, bases, team, threads, f.load(thread_state), failure)
+        f.store(f.call("PyEval_SaveThread"), job, _Caller.THREAD_STATE)
+    with f.when(f.compare(threads, "==", 1)):
+        f.call("walk", job, 0)
+    with f.when(f.compare(threads, "!=", 1)):
+        f.call("fegetmode", f.at(job, _Job.FLOAT_MODES))
+        f.call("gather", team, threads, job)
     with f.when(f.compare(team, "!=", 0)):
-        f.call("PyEval_RestoreThread", f.load(thread_state))
+        f.call("PyEval_RestoreThread", f.load(job, _Caller.THREAD_STATE))
 
-    with f.when(f.compare(failed, "==", 0)):
+    with f.when(f.compare(f.load(job, _Job.FAILURE), "==", 0)):
         f.ret(f.call("PyLong_FromLong", 0))
-    with f.when(f.compare(f.load(failure, 1), "==", _INTERRUPTED)):
+    with f.when(f.compare(f.load(job, _Job.FAILURE), "==", _INTERRUPTED)):
         f.ret(0)  # with the handler's exception
-    for position in range(2):
-        f.store(f.call("PyLong_FromLong", f.load(failure, position)), failure, position)
+    failure = f.stack(2)
+    for position, word in enumerate((_Caller.PLACE, _Job.FAILURE)):
+        f.store(f.call("PyLong_FromLong", f.load(job, word)), failure, position)
     outcome = f.call("PyObject_Vectorcall", f.load(objects, _Argument.FAIL), failure, 2, 0)
     for position in range(2):
         f.call("Py_DecRef", f.load(failure, position))
@@ -136,48 +151,61 @@ def _emit_run(f: Emitter) -> None:
 
 
 def _emit_walk(f: Emitter) -> None:
-    """Run each launch. On a failure, leave (launch, check) at `failure` and return 1."""
-    table, bases, team, team_size, thread_state, failure = f.arguments
-    job, buffers = f.stack(max(_Caller) + 1), f.stack(f.load(table, Header.MOST_BUFFERS))
-    f.store(table, job, _Job.TABLE)
-    f.store(f.at(table, len(Header)), job, _Job.ROW)
-    f.store(buffers, job, _Job.BUFFERS)
-    f.store(f.add(f.load(bases, Base.ARENA), f.load(table, Header.ARENA_BYTES)), job, _Job.SCRATCH)
-    f.store(f.stack(f.mul(team_size, _SHARE_WORDS)), job, _Job.SHARES)
-    f.store(0, job, _Job.FAILURE)
-    f.store(team, job, _Caller.TEAM)
-    f.store(thread_state, job, _Caller.THREAD_STATE)
-    f.store(0, job, _Caller.LAST_LOOK)
-    f.call("fegetmode", f.at(job, _Job.FLOAT_MODES))
-    with f.each(f.load(table, Header.LAUNCHES)) as launch:
-        with f.when(f.compare(launch, "==", f.load(table, Header.FIRST_WRITE))):
+    """Run each launch. A failure stops it, with `_Caller.PLACE` at that row."""
+    job, team = f.arguments
+    table = f.load(job, _Job.TABLE)
+    buffers = f.stack(f.load(table, Header.MOST_BUFFERS))
+    f.store(len(Header), job, _Caller.PLACE)
+    with f.loop() as (_, leave_if):
+        place = f.load(job, _Caller.PLACE)
+        leave_if(f.compare(place, "==", f.load(table, Header.END)))
+        with f.when(f.compare(place, "==", f.load(table, Header.FIRST_WRITE))):
             f.store(0, job, _Caller.TEAM)  # so it looks for no more signals
-        row = f.load(job, _Job.ROW)
-        count, pairs = f.load(row, Row.BUFFERS), f.at(row, len(Row))
-        with f.each(count) as position:
-            pair = f.at(pairs, f.mul(position, 2))
-            f.store(f.add(f.load(bases, f.load(pair, 0)), f.load(pair, 1)), buffers, position)
-        f.call("launch", job, team, f.min(team_size, f.load(row, Row.THREADS)))
-        with f.when(f.compare(f.load(job, _Job.FAILURE), "!=", 0)):
-            f.store(launch, failure, 0)
-            f.store(f.load(job, _Job.FAILURE), failure, 1)
-            f.ret(1)
-        f.store(f.at(pairs, f.mul(count, 2)), job, _Job.ROW)
-    f.ret(0)
+        row = f.at(table, place)
+        f.call("launch", job, row, team, buffers)
+        leave_if(f.compare(f.load(job, _Job.FAILURE), "!=", 0))
+        length = f.add(f.mul(f.load(row, Row.BUFFERS), 2), len(Row))
+        f.store(f.add(place, length), job, _Caller.PLACE)
+    f.ret()
+
+
+def _emit_locate(f: Emitter) -> None:
+    """Leave the addresses of a row's buffers at `buffers`."""
+    job, row, buffers = f.arguments
+    bases, pairs = f.load(job, _Job.BASES), f.at(row, len(Row))
+    with f.each(f.load(row, Row.BUFFERS)) as position:
+        pair = f.at(pairs, f.mul(position, 2))
+        f.store(f.add(f.load(bases, f.load(pair, 0)), f.load(pair, 1)), buffers, position)
+    f.ret()
+
+
+def _threads_of(f: Emitter, job: ir.Value, row: ir.Value) -> ir.Value:
+    return f.min(f.load(job, _Job.THREADS), f.load(row, Row.THREADS))
 
 
 def _emit_launch(f: Emitter) -> None:
     """Give each thread an even share of the tiles: the same part of the data in every launch."""
-    job, team, threads = f.arguments
-    tiles = f.load(f.load(job, _Job.ROW), Row.TILES)
-    f.store(threads, job, _Job.THREADS)
+    job, row, team, buffers = f.arguments
+    table, tiles, threads = (
+        f.load(job, _Job.TABLE),
+        f.load(row, Row.TILES),
+        _threads_of(f, job, row),
+    )
+    is_one_bite = f.compare(tiles, "==", f.load(row, Row.LEAST_BITE))
+    with f.when(is_one_bite), f.when(f.compare(f.load(table, Header.CLOCKS), "==", 0)):
+        f.call("locate", job, row, buffers)
+        sizes, scratch = f.load(table, Header.SIZES), f.load(job, _Job.SCRATCH)
+        check = f.c_int(f.call(f.load(row, Row.KERNEL), buffers, sizes, 0, tiles, scratch))
+        with f.when(f.compare(check, "!=", 0)):  # only then: the helpers share that cache line
+            f.store(check, job, _Job.FAILURE)
+        f.ret(f.call("look_for_signals", job))
     with f.each(threads) as member:
         share = f.at(f.load(job, _Job.SHARES), f.mul(member, _SHARE_WORDS))
         f.store(f.div(f.mul(tiles, member), threads), share, _Share.NEXT)
         f.store(f.div(f.mul(tiles, f.add(member, 1)), threads), share, _Share.END)
     with f.when(f.compare(threads, "==", 1)):
-        f.ret(f.call("work", job, 0))
-    f.ret(f.call("fork_join", team, threads, job))
+        f.ret(f.call("work", job, row, 0))
+    f.ret(f.call("fork_join", team, threads, job, row))
 
 
 def _emit_work(f: Emitter) -> None:
@@ -185,12 +213,11 @@ def _emit_work(f: Emitter) -> None:
 
     Helpers round and flush denormals as the caller does, or results would vary with who ate what.
     """
-    job, member = f.arguments
-    table, row, threads = (f.load(job, field) for field in (_Job.TABLE, _Job.ROW, _Job.THREADS))
-    with f.when(f.compare(member, ">=", threads)):
-        f.ret()
+    job, row, member = f.arguments
+    table, threads = f.load(job, _Job.TABLE), _threads_of(f, job, row)
     scratch = f.add(f.load(job, _Job.SCRATCH), f.mul(member, f.load(table, Header.SCRATCH_BYTES)))
-    kernel, buffers = f.load(row, Row.KERNEL), f.load(job, _Job.BUFFERS)
+    kernel, buffers = f.load(row, Row.KERNEL), f.stack(f.load(row, Row.BUFFERS))
+    f.call("locate", job, row, buffers)
     bites = f.select(f.compare(threads, "==", 1), 1, _BITES_PER_SHARE)
 
     def read_clock(offset: int) -> None:

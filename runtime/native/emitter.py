@@ -77,7 +77,7 @@ class Emitter:
         return self.add(address, self.mul(index, WORD_BYTES))
 
     def load(self, address: Word, index: Word = 0) -> ir.Value:
-        return self._builder.load_atomic(self._pointer(address, index), "acquire", 8, typ=WORD)
+        return self._builder.load_atomic(self._pointer(address, index), "seq_cst", 8, typ=WORD)
 
     def store(self, value: Word, address: Word, index: Word = 0) -> None:
         self._builder.store(_word(value), self._pointer(address, index))
@@ -141,10 +141,11 @@ class Emitter:
         builder.position_at_end(after)
 
     @contextmanager
-    def each(self, count: Word) -> Iterator[ir.Value]:
+    def each(self, stop: Word, start: int = 0) -> Iterator[ir.Value]:
         with self.loop() as (iteration, leave_if):
-            leave_if(self.compare(iteration, ">=", count))
-            yield iteration
+            number = self.add(iteration, start) if start else iteration
+            leave_if(self.compare(number, ">=", stop))
+            yield number
 
     def _pointer(self, address: Word, index: Word) -> ir.Value:
         return self._builder.inttoptr(self.at(address, index), _POINTER)

@@ -1,7 +1,10 @@
 """Teams of threads: torch's OpenMP pool where it is loaded and usable, else threads of our own.
 
-`fork_join(team, threads, job)` has up to `threads` members call `work(job, member)`. Members that
-are busy or slow to wake may never come, so those that do must finish the job between them.
+`gather(team, threads, job)` calls `walk(job, team)` with a team whose members wait at their
+mailboxes. Ours always do; OpenMP's are borrowed for the whole call, in one parallel region.
+
+`fork_join(team, threads, job, row)` then has up to `threads` members call `work(job, row, member)`.
+Members that are busy or slow to wake may never come, so those that do must finish between them.
 """
 
 import ctypes
@@ -20,13 +23,14 @@ from npucc.runtime.memory import libc
 from npucc.runtime.native.emitter import WORD_BYTES, Emitter
 
 _SPINS_BEFORE_SLEEP = 50_000  # about a millisecond
-_SPINS_BEFORE_YIELD = 2_000
+_SPINS_BETWEEN_YIELDS = 2_000  # whoever is waited for may need this very core
 _MAILBOX_WORDS = 16  # two cache lines, which also hold a sem_t
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 _TeamField = IntEnum("_TeamField", "SIZE MAIN_THREAD OMP_PARALLEL OMP_THREAD_NUMBER TAKEN", start=0)
-_Mailbox = IntEnum("_Mailbox", "STATE JOB MEMBER ASLEEP SEMAPHORE", start=0)
-_State = IntEnum("_State", "IDLE OFFERED WORKING", start=0)
+_Mailbox = IntEnum("_Mailbox", "STATE JOB ROW MEMBER ASLEEP SEMAPHORE", start=0)
+_State = IntEnum("_State", "IDLE OFFERED WORKING DISMISSED", start=0)
+_Region = IntEnum("_Region", "JOB TEAM THREADS OMP_THREAD_NUMBER", start=0)
 
 libc.aligned_alloc.restype = ctypes.c_void_p
 
@@ -106,52 +110,80 @@ def is_main_thread(f: Emitter, team: ir.Value) -> ir.Value:
 
 
 def emit(module: ir.Module) -> None:
-    """Define `fork_join` and `worker`."""
-    _emit_fork_join(Emitter(module, "fork_join", 3))
+    """Define `gather`, `fork_join` and `worker`."""
+    _emit_gather(Emitter(module, "gather", 3))
     _emit_openmp_member(Emitter(module, "openmp_member", 1))
+    _emit_fork_join(Emitter(module, "fork_join", 4))
+    _emit_post(Emitter(module, "post", 2))
     _emit_worker(Emitter(module, "worker", 1))
 
 
-def _emit_fork_join(f: Emitter) -> None:
+def _mailbox(f: Emitter, team: ir.Value, member: ir.Value) -> ir.Value:
+    return f.at(team, f.mul(member, _MAILBOX_WORDS))
+
+
+def _emit_gather(f: Emitter) -> None:
     team, threads, job = f.arguments
     omp_parallel = f.load(team, _TeamField.OMP_PARALLEL)
-    with f.when(f.compare(omp_parallel, "!=", 0)):
-        order = f.stack(2)
-        f.store(job, order, 0)
-        f.store(f.load(team, _TeamField.OMP_THREAD_NUMBER), order, 1)
-        # Always the whole team: OpenMP ends the threads that a smaller region leaves out.
-        size = f.load(team, _TeamField.SIZE)
-        f.call(omp_parallel, f.function("openmp_member", 1), order, size, 0)
+    with f.when(f.compare(omp_parallel, "==", 0)):
+        f.ret(f.call("walk", job, team))
+    borrowed, region = f.stack(f.mul(threads, _MAILBOX_WORDS)), f.stack(len(_Region))
+    f.call("memset", borrowed, 0, f.mul(threads, _MAILBOX_WORDS * WORD_BYTES))
+    with f.each(threads, start=1) as member:
+        mailbox = _mailbox(f, borrowed, member)
+        f.store(member, mailbox, _Mailbox.MEMBER)
+        f.call("sem_init", f.at(mailbox, _Mailbox.SEMAPHORE), 0, 0)
+    fields = job, borrowed, threads, f.load(team, _TeamField.OMP_THREAD_NUMBER)
+    for field, value in zip(_Region, fields):
+        f.store(value, region, field)
+    # Always the whole team: OpenMP ends the threads that a smaller region leaves out.
+    f.call(omp_parallel, f.function("openmp_member", 1), region, f.load(team, _TeamField.SIZE), 0)
+    f.ret()
+
+
+def _emit_openmp_member(f: Emitter) -> None:
+    (region,) = f.arguments
+    job, team, threads, thread_number = (f.load(region, field) for field in _Region)
+    member = f.c_int(f.call(thread_number))
+    with f.when(f.compare(member, ">=", threads)):
         f.ret()
+    with f.when(f.compare(member, "!=", 0)):
+        f.ret(f.call("worker", _mailbox(f, team, member)))
+    f.call("walk", job, team)
+    with f.each(threads, start=1) as helper:
+        f.call("post", _mailbox(f, team, helper), _State.DISMISSED)
+    f.ret()
 
-    def mailbox_of(helper: ir.Value) -> ir.Value:
-        return f.at(team, f.mul(f.add(helper, 1), _MAILBOX_WORDS))
 
+def _emit_fork_join(f: Emitter) -> None:
+    team, threads, job, row = f.arguments
     taken = f.replace(0, 1, team, _TeamField.TAKEN)
-    helpers = f.select(taken, f.sub(threads, 1), 0)
-    with f.each(helpers) as helper:
-        mailbox = mailbox_of(helper)
+    members = f.select(taken, threads, 1)
+    with f.each(members, start=1) as helper:
+        mailbox = _mailbox(f, team, helper)
         f.store(job, mailbox, _Mailbox.JOB)
-        f.update("xchg", _State.OFFERED, mailbox, _Mailbox.STATE)
-        with f.when(f.replace(1, 0, mailbox, _Mailbox.ASLEEP)):
-            f.call("sem_post", f.at(mailbox, _Mailbox.SEMAPHORE))
-    f.call("work", job, 0)
-    with f.each(helpers) as helper:
-        mailbox = mailbox_of(helper)
-        f.replace(_State.OFFERED, _State.IDLE, mailbox, _Mailbox.STATE)
+        f.store(row, mailbox, _Mailbox.ROW)
+        f.call("post", mailbox, _State.OFFERED)
+    f.call("work", job, row, 0)
+    with f.each(members, start=1) as helper:
+        mailbox = _mailbox(f, team, helper)
         with f.loop() as (spins, leave_if):
-            leave_if(f.compare(f.load(mailbox, _Mailbox.STATE), "==", _State.IDLE))
-            f.pause()
-            with f.when(f.compare(spins, ">", _SPINS_BEFORE_YIELD)):
-                f.call("sched_yield")
+            state = f.load(mailbox, _Mailbox.STATE)
+            leave_if(f.compare(state, "==", _State.IDLE))
+            with f.when(f.compare(state, "==", _State.OFFERED)):
+                leave_if(f.replace(_State.OFFERED, _State.IDLE, mailbox, _Mailbox.STATE))
+            _spin(f, spins)
     with f.when(taken):
         f.update("xchg", 0, team, _TeamField.TAKEN)
     f.ret()
 
 
-def _emit_openmp_member(f: Emitter) -> None:
-    (order,) = f.arguments
-    f.call("work", f.load(order, 0), f.c_int(f.call(f.load(order, 1))))
+def _emit_post(f: Emitter) -> None:
+    mailbox, state = f.arguments
+    f.update("xchg", state, mailbox, _Mailbox.STATE)
+    with f.when(f.compare(f.load(mailbox, _Mailbox.ASLEEP), "!=", 0)):
+        f.update("xchg", 0, mailbox, _Mailbox.ASLEEP)
+        f.call("sem_post", f.at(mailbox, _Mailbox.SEMAPHORE))
     f.ret()
 
 
@@ -159,15 +191,24 @@ def _emit_worker(f: Emitter) -> None:
     (mailbox,) = f.arguments
     with f.loop():
         with f.loop() as (spins, leave_if):
-            leave_if(f.compare(f.load(mailbox, _Mailbox.STATE), "==", _State.OFFERED))
+            leave_if(f.compare(f.load(mailbox, _Mailbox.STATE), "!=", _State.IDLE))
             with f.when(f.compare(spins, "==", _SPINS_BEFORE_SLEEP)):
                 f.update("xchg", 1, mailbox, _Mailbox.ASLEEP)
-                # An offer made before that flag was up comes with no post.
-                with f.when(f.replace(_State.IDLE, _State.IDLE, mailbox, _Mailbox.STATE)):
+                # A state that was posted before that flag was up wakes nobody.
+                with f.when(f.compare(f.load(mailbox, _Mailbox.STATE), "==", _State.IDLE)):
                     f.call("sem_wait", f.at(mailbox, _Mailbox.SEMAPHORE))
             leave_if(f.compare(spins, "==", _SPINS_BEFORE_SLEEP))
-            f.pause()
+            _spin(f, spins)
         with f.when(f.replace(_State.OFFERED, _State.WORKING, mailbox, _Mailbox.STATE)):
-            f.call("work", f.load(mailbox, _Mailbox.JOB), f.load(mailbox, _Mailbox.MEMBER))
+            fields = _Mailbox.JOB, _Mailbox.ROW, _Mailbox.MEMBER
+            f.call("work", *(f.load(mailbox, field) for field in fields))
             f.update("xchg", _State.IDLE, mailbox, _Mailbox.STATE)
+        with f.when(f.compare(f.load(mailbox, _Mailbox.STATE), "==", _State.DISMISSED)):
+            f.ret()
     f.ret()
+
+
+def _spin(f: Emitter, spins: ir.Value) -> None:
+    f.pause()
+    with f.when(f.compare(f.rem(f.add(spins, 1), _SPINS_BETWEEN_YIELDS), "==", 0)):
+        f.call("sched_yield")
