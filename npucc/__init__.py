@@ -12,13 +12,15 @@ from npucc.runtime.errors import NpuccError
 if TYPE_CHECKING:
     from npucc import ops
     from npucc.aot.compilation import compile
+    from npucc.method import Method
     from npucc.program import Program, load
     from npucc.tools.accuracy import check
 
 __version__ = "0.1.0"
-__all__ = ["NpuccError", "Program", "check", "compile", "errors", "load", "ops"]
+__all__ = ["Method", "NpuccError", "Program", "check", "compile", "errors", "load", "ops"]
 
 _HOMES = {
+    "Method": "npucc.method",
     "Program": "npucc.program",
     "check": "npucc.tools.accuracy",
     "compile": "npucc.aot.compilation",

@@ -1,21 +1,24 @@
 """A compiled model as the user sees it."""
 
-import functools
+import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from npucc.runtime.arrays import Arrays, NumpyArrays
+from npucc.method import LinkedPlan, Method
 from npucc.runtime.artifact import Artifact
-from npucc.runtime.calls import Call, by_size, calls_by_size
-from npucc.runtime.executors import Executor, executor_for
+from npucc.runtime.errors import InputError
 from npucc.runtime.files import PathLike
 from npucc.runtime.memory import aligned_copy
 from npucc.runtime.native.jit import release_llvm_pages
+from npucc.runtime.plan import Plan
+from npucc.runtime.signature import Signature
 from npucc.runtime.state import State
+from npucc.runtime.state_layout import StateLayout
+from npucc.runtime.zeros import Zeros
 
 
 def load(path: PathLike, device: str | None = None, *, mmap: bool = False) -> "Program":
@@ -28,7 +31,9 @@ def load(path: PathLike, device: str | None = None, *, mmap: bool = False) -> "P
     then nobody may write into that file while the program lives.
     """
     program = Program(Artifact.read(path, mapped=mmap), device)
-    program.arrays_for(())  # links the code, so that the first call is as quick as the others
+    for method in map(program.method, program):
+        for linked in method.linked:  # so that the first call is as quick as the others
+            linked.calls(method.arrays_for(()))
     if "torch" not in sys.modules:
         release_llvm_pages()
     return program
@@ -37,128 +42,105 @@ def load(path: PathLike, device: str | None = None, *, mmap: bool = False) -> "P
 class Program:
     """Takes and returns what its model does: tensors for tensors, NumPy arrays for arrays.
 
-    Any thread may call it, and it can be pickled. `result_spec` is torch's description of the
-    model's own result types, which a file does not keep.
+    `program["name"]` is one of its methods, and iterating gives their names. A call of the program
+    itself takes its only method, or else "forward". Any thread may call it, and it can be pickled.
+
+    `result_specs` has torch's description of each method's own result types.
     """
 
     def __init__(
-        self, artifact: Artifact, device: str | None = None, result_spec: Any = None
+        self,
+        artifact: Artifact,
+        device: str | None = None,
+        result_specs: Mapping[str, Any] | None = None,
     ) -> None:
-        self.artifact = replace(artifact, state=tuple(map(aligned_copy, artifact.state)))
-        self.plan, self.signature = artifact.plan, artifact.signature
-        self.device, self._result_spec = device, result_spec
-        self._executor: Executor | None = None
-        self._state = State(self.artifact)
-        self._sizes_at = by_size(functools.partial(self.signature.checked_sizes, self.plan))
-        self._interfaces: dict[type, tuple[Arrays, Callable[[tuple[int, ...]], Call]]] = {}
-        self._plain_calls: dict[type, Call] = {}
-        self._plain_arity = self.signature.positional if self._is_plain() else -1
-        self._returns_one = self.signature.result.kind == "array"
+        self.artifact, self.device, self._result_specs = artifact, device, result_specs or {}
+        state, methods = State(artifact, StateLayout(artifact)), {}
+        for each in artifact.methods:
+            numbers = range(len(each.plans))
+            linked = [LinkedPlan(artifact, each, n, state.layout, device) for n in numbers]
+            methods[each.name] = Method(each, linked, state, self._result_specs.get(each.name))
+        self._state, self._methods = state, methods
+        self._default = methods.get(artifact.default_method)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != self._plain_arity:
-            return self._general_call(args, kwargs)
-        try:
-            call = self._plain_calls[type(args[0])]
-        except KeyError:
-            call = self._plain_calls[type(args[0])] = self._plain_call(args)
-        return call(*args)[0] if self._returns_one else call(*args)
+        return (self._default or self.method()).call(args, kwargs)
+
+    def __getitem__(self, name: str) -> Method:
+        return self._methods.get(name) or self.method(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._methods)
+
+    def method(self, name: str | None = None) -> Method:
+        """With no name, the one that a call of the program takes."""
+        return self._methods[self.artifact.method(name).name]
 
     def save(self, path: PathLike) -> None:
         """Write the artifact atomically, with the buffers as they are now."""
-        self._snapshot().save(path)
+        self._state.snapshot().save(path)
 
-    @property
-    def executor(self) -> Executor:
-        # Not a cached_property: in Python 3.11 that takes a lock, which a fork could leave held.
-        if self._executor is None:
-            self._executor = executor_for(self.plan, self.artifact.constants, self.device)
-        return self._executor
+    def reset(self) -> None:
+        """Give the buffers the values that they were compiled or loaded with."""
+        self._state.reset()
+
+    def copy(self) -> "Program":
+        """A program with the same code and weights, and its own copy of the buffers as they are."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        other.__setstate__(self._state.snapshot())
+        return other
+
+    __copy__ = copy
+
+    def seed(self, seed: int) -> None:
+        """Make the random ops repeatable. Until then each load, copy and fork has its own seed."""
+        try:
+            seed = operator.index(seed)
+        except TypeError:
+            raise InputError(f"a seed must be an integer, not {type(seed).__name__}") from None
+        self._state.seed(seed)
 
     @property
     def buffers(self) -> Mapping[str, np.ndarray]:
-        """The program's own copies of the buffers that the model mutates, by their names."""
-        return self._state.buffers
+        """The program's own copies of the buffers that its methods mutate, by their names."""
+        return self._state.buffers()
 
     def buffer_copies(self) -> dict[str, np.ndarray]:
         """Their values between two calls, whatever other threads are doing."""
         return self._state.buffer_copies()
 
-    def arrays_for(self, inputs: Sequence[Any]) -> Arrays:
-        """Whether a call with these inputs deals in tensors or in NumPy arrays."""
-        return self._interface(inputs)[0]
+    @property
+    def plan(self) -> Plan:
+        return self.method().plan
+
+    @property
+    def signature(self) -> Signature:
+        return self.method().signature
 
     def __repr__(self) -> str:
-        names = ", ".join(self.signature.parameters.keys)
-        return (
-            f"<npucc.Program({names}) for {self.plan.target}: {len(self.plan.launches)} launches>"
-        )
+        methods = list(self._methods.values())
+        calls = [f"{each.name}({', '.join(each.signature.parameters.keys)})" for each in methods]
+        shown = calls[0][len(methods[0].name) :] if len(calls) == 1 else f" {', '.join(calls)}"
+        launches = sum(len(each.plan.launches) for each in methods)
+        return f"<npucc.Program{shown} for {methods[0].plan.target}: {launches} launches>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._snapshot(), self.device, self._result_spec)
+        return _unpickled, (self.artifact, self.device, self._result_specs), self._state.snapshot()
 
-    def _snapshot(self) -> Artifact:
-        return replace(self.artifact, state=self._state.copies())
-
-    def _is_plain(self) -> bool:
-        """Whether a call is just the plan's: arrays in, and an array or a tuple of them out."""
-        signature, result = self.signature, self.signature.result
-        parameters = [(each.kind, each.value) for each in signature.parameters.children]
-        results = result.children if result.kind == "tuple" else [result]
-        return (
-            parameters == [("array", None)] * signature.positional
-            and bool(parameters)
-            and not signature.mutations
-            and [(each.kind, each.value) for each in results]
-            == [("array", position) for position in range(len(self.plan.outputs))]
-        )
-
-    def _interface(self, inputs: Sequence[Any]) -> tuple[Arrays, Callable[[tuple[int, ...]], Call]]:
-        torch = sys.modules.get("torch")
-        if inputs:
-            wants_tensors = torch is not None and isinstance(inputs[0], torch.Tensor)
-        else:
-            wants_tensors = self._result_spec is not None
-        kind: type[Arrays] = NumpyArrays
-        if wants_tensors:
-            from npucc.tensors import Tensors
-
-            kind = Tensors
-        if kind not in self._interfaces:
-            arrays = kind()
-            self._interfaces[kind] = arrays, calls_by_size(self.executor, arrays)
-        return self._interfaces[kind]
-
-    def _plain_call(self, inputs: Sequence[Any]) -> Call:
-        call_at, sizes_at = self._interface(inputs)[1], self._sizes_at
-        if not self.signature.size_sources:
-            return call_at(())
-        solve = self.signature.free_sizes
-
-        @by_size
-        def checked_call_at(free_sizes: tuple[int, ...]) -> Call:
-            sizes_at(free_sizes)
-            return call_at(free_sizes)
-
-        return lambda *inputs: checked_call_at(solve(inputs, ()))(*inputs)
-
-    def _general_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        inputs, integers = self.signature.flatten(args, kwargs)
-        free_sizes = self.signature.free_sizes(inputs, integers)
-        arrays, call_at = self._interface(inputs)
-        sizes, call = self._sizes_at(free_sizes), call_at(free_sizes)
-        if integers:
-            self.signature.check_integers(integers, sizes)
-        if self.signature.mutations:
-            outputs = self._state.call_and_mutate(call, arrays, inputs)
-        else:
-            outputs = call(*inputs)
-        leaves = self.signature.result_leaves(inputs, outputs, sizes)
-        if self._result_spec is None or isinstance(arrays, NumpyArrays):
-            return self.signature.result.build(leaves)
-        return self._result_spec.unflatten(list(leaves))
+    def __setstate__(self, snapshot: Artifact) -> None:
+        self._state = state = State(self.artifact, self._state.layout, snapshot)
+        self._methods = {name: each.on(state) for name, each in self._methods.items()}
+        self._default = self._methods.get(self.artifact.default_method)
 
 
-def _unpickled(artifact: Artifact, device: str | None, result_spec: Any) -> Program:
-    constants = {buffer: aligned_copy(data) for buffer, data in artifact.constants.items()}
-    return Program(replace(artifact, constants=constants), device, result_spec)
+def method_of(program: Program | Method) -> Method:
+    return program.method() if isinstance(program, Program) else program
+
+
+def _unpickled(artifact: Artifact, device: str | None, result_specs: Mapping[str, Any]) -> Program:
+    constants = {
+        key: data if isinstance(data, Zeros) else aligned_copy(data)
+        for key, data in artifact.constants.items()
+    }
+    return Program(replace(artifact, constants=constants), device, result_specs)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npucc.runtime.errors import InputError
+from npucc.runtime.expressions import Evaluator
 from npucc.runtime.memory import POOLED_BYTES, ArrayBlock, borrow
 from npucc.runtime.native.driver import driver
 from npucc.runtime.native.ndarrays import pattern_of
 from npucc.runtime.native.teams import avoiding_lost_threads
-from npucc.runtime.plan import ALIGNMENT, Layout, Plan
+from npucc.runtime.plan import ALIGNMENT, GlobalBuffer, Layout, Plan
 
 
 class Form(NamedTuple):
@@ -26,9 +27,12 @@ class Form(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, layout: Layout, position: int) -> "Form":
-        buffer = plan.buffers[position]
-        shape, strides = layout.values.each(buffer.shape), layout.values.each(buffer.strides)
-        return cls(buffer.name, buffer.dtype, shape, strides, layout.nbytes[position])
+        return cls.at(plan.buffers[position], layout.values)
+
+    @classmethod
+    def at(cls, buffer: GlobalBuffer, values: Evaluator) -> "Form":
+        shape, strides = values.each(buffer.shape), values.each(buffer.strides)
+        return cls(buffer.name, buffer.dtype, shape, strides, values[buffer.nbytes])
 
     def is_laid_out_as(self, strides: Sequence[float]) -> bool:
         """Whether these strides put every element where this form's do."""

@@ -1,65 +1,139 @@
 """Everything that a compiled model consists of, and its file. See docs/artifact-format.md."""
 
+import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from npucc.runtime import container, manifest
-from npucc.runtime.errors import ArtifactVersionError, CorruptArtifactError
+from npucc.runtime.errors import ArtifactVersionError, CorruptArtifactError, MissingMethodError
 from npucc.runtime.files import PathLike
 from npucc.runtime.migration import migrate
 from npucc.runtime.plan import Plan
 from npucc.runtime.signature import Signature
+from npucc.runtime.zeros import Contents, Zeros
+
+DEFAULT_METHOD = "forward"
+"""The name of a lone model's method, and the one that a call of the program itself takes."""
+
+
+@dataclass(frozen=True)
+class StatePlace:
+    """Where a buffer starts: in which of the artifact's `state`, and how many bytes into it."""
+
+    storage: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class CompiledMethod:
+    """A call takes the first of `plans` whose ranges hold its sizes. The last is the general one.
+
+    All have the same free sizes, and the same inputs and outputs in the same layouts.
+    """
+
+    name: str
+    signature: Signature
+    plans: tuple[Plan, ...]
+    constants: tuple[tuple[int, ...], ...]
+    """For each plan, the key in the artifact's `constants` of each of its own."""
+    state: tuple[StatePlace, ...] = ()
+    """For each of `signature.state`."""
+
+    def with_files(self, change: Callable[[str, Any], Any]) -> "CompiledMethod":
+        """With `change(name, contents)` as the contents of each file of each kernel."""
+        plans = []
+        for plan in self.plans:
+            kernels = (
+                replace(
+                    each, files={name: change(name, x) for name, x in sorted(each.files.items())}
+                )
+                for each in plan.kernels
+            )
+            plans.append(replace(plan, kernels=tuple(kernels)))
+        return replace(self, plans=tuple(plans))
 
 
 @dataclass(frozen=True)
 class _Manifest:
-    plan: Plan
-    """The `files` of its kernels hold the names of entries in place of their bytes."""
-    signature: Signature
+    methods: tuple[CompiledMethod, ...]
+    """The `files` of their kernels hold the names of entries in place of their bytes."""
+    zeros: Mapping[str, int]
+    """The length of each entry that the file leaves out, since it has only zeros."""
+    is_seeded: bool = manifest.extension(False)
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """`constants` has the bytes of each of `plan.constants`, and `state` of `signature.state`."""
+    """Methods, and what they share. Nothing ever writes to it."""
 
-    plan: Plan
-    signature: Signature
-    constants: Mapping[int, np.ndarray]
-    state: tuple[np.ndarray, ...]
+    methods: tuple[CompiledMethod, ...]
+    constants: Mapping[int, Contents]
+    state: tuple[Contents, ...] = ()
+    """The first contents of each storage that a method writes."""
+    is_seeded: bool = False
+    """Whether `state` holds a generator that goes on from the user's seed."""
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(each.nbytes for each in self.constants.values() if not isinstance(each, Zeros))
+
+    @property
+    def default_method(self) -> str:
+        return self.methods[0].name if len(self.methods) == 1 else DEFAULT_METHOD
+
+    def method(self, name: str | None = None) -> CompiledMethod:
+        """With no name, the one that a call of the program takes."""
+        wanted = self.default_method if name is None else name
+        if found := [each for each in self.methods if each.name == wanted]:
+            return found[0]
+        names = ", ".join(repr(each.name) for each in self.methods)
+        if name is None:
+            raise MissingMethodError(
+                f"the program has several methods, so choose one of {names}: "
+                "as program[name], or in a command with --method"
+            )
+        raise MissingMethodError(f"the program has no method {name!r}, only {names}")
 
     def save(self, path: PathLike) -> None:
-        entries: dict[str, bytes | np.ndarray] = {}
-        kernels = []
-        for position, kernel in enumerate(self.plan.kernels):
-            names: dict = {name: f"kernels/{position}/{name}" for name in sorted(kernel.files)}
-            entries.update({entry: kernel.files[name] for name, entry in names.items()})
-            kernels.append(replace(kernel, files=names))
-        entries.update({f"constants/{each}": self.constants[each] for each in self.plan.constants})
-        entries.update({f"state/{position}": data for position, data in enumerate(self.state)})
-        described = _Manifest(replace(self.plan, kernels=tuple(kernels)), self.signature)
-        text = json.dumps(manifest.to_json(described), separators=(",", ":"), sort_keys=True)
-        container.write(path, {"manifest": text.encode(), **entries})
+        files: dict[bytes, str] = {}
+
+        def entry(name: str, code: bytes) -> str:
+            return files.setdefault(code, f"kernels/{len(files)}/{name}")
+
+        methods = tuple(each.with_files(entry) for each in self.methods)
+        data = {f"constants/{key}": each for key, each in sorted(self.constants.items())}
+        data |= {f"state/{position}": each for position, each in enumerate(self.state)}
+        zeros = {name: each.nbytes for name, each in data.items() if isinstance(each, Zeros)}
+        described = manifest.to_json(_Manifest(methods, zeros, self.is_seeded))
+        entries: dict[str, bytes | np.ndarray] = {
+            "manifest": json.dumps(described, separators=(",", ":"), sort_keys=True).encode(),
+            **{name: code for code, name in files.items()},
+            **{name: each for name, each in data.items() if not isinstance(each, Zeros)},
+        }
+        container.write(path, entries)
 
     @classmethod
     def read(cls, path: PathLike, mapped: bool = False) -> "Artifact":
         """Runs none of the file's code. If `mapped`, the constants stay in the file."""
         version, entries = container.read(path, mapped)
+        code = functools.cache(lambda entry: entries[entry].tobytes())
         try:
-            migrate(version, data := json.loads(entries["manifest"].tobytes()), entries)
+            data = migrate(version, json.loads(entries["manifest"].tobytes()), entries)
             described = manifest.from_json(_Manifest, data)
-            plan, signature = described.plan, described.signature
-            kernels = []
-            for kernel in plan.kernels:
-                files = {name: entries[str(at)].tobytes() for name, at in kernel.files.items()}
-                kernels.append(replace(kernel, files=files))
+            methods = [each.with_files(lambda _, at: code(at)) for each in described.methods]
+            found: dict[str, Contents] = {name: Zeros(n) for name, n in described.zeros.items()}
+            found.update(entries)
+            keys = {key for each in methods for some in each.constants for key in some}
+            storages = {place.storage for each in methods for place in each.state}
             return cls(
-                replace(plan, kernels=tuple(kernels)),
-                signature,
-                {buffer: entries[f"constants/{buffer}"] for buffer in plan.constants},
-                tuple(entries[f"state/{position}"] for position in range(len(signature.state))),
+                tuple(methods),
+                {key: found[f"constants/{key}"] for key in sorted(keys)},
+                tuple(found[f"state/{position}"] for position in range(len(storages))),
+                described.is_seeded,
             )
         except manifest.UnknownField as field:
             raise ArtifactVersionError(

@@ -25,6 +25,12 @@ class InputError(NpuccError, ValueError, TypeError):
     """The arguments of a call do not fit the program. No kernel has run."""
 
 
+class MissingMethodError(OptionError, KeyError):
+    """A program has no method of that name, or has several and none was named."""
+
+    __str__ = OptionError.__str__  # KeyError's would quote the message
+
+
 class KernelError(NpuccError, RuntimeError, IndexError):
     """A running kernel refused its data, such as an index that is out of range."""
 

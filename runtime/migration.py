@@ -5,12 +5,21 @@ from typing import Any
 import numpy as np
 
 
-def migrate(version: int, manifest: dict[str, Any], entries: dict[str, np.ndarray]) -> None:
-    """Change the manifest in place. Fields that format 2 added have defaults that suit format 1."""
-    if version == 1:
-        plan = manifest["plan"]
-        if plan["target"].startswith("ascend"):
-            from npucc.runtime.ascend.early_kernels import mark_overruns
+def migrate(version: int, manifest: dict[str, Any], entries: dict[str, np.ndarray]) -> Any:
+    """The manifest in today's form. Fields that format 2 added have defaults that suit format 1."""
+    if version > 1:
+        return manifest
+    plan, signature = manifest["plan"], manifest["signature"]
+    if plan["target"].startswith("ascend"):
+        from npucc.runtime.ascend.early_kernels import mark_overruns
 
-            plan["spare_bytes"] = 32
-            mark_overruns(plan, entries)
+        plan["spare_bytes"] = 32
+        mark_overruns(plan, entries)
+    method = {
+        "name": "forward",
+        "signature": signature,
+        "plans": [plan],
+        "constants": [plan["constants"]],
+        "state": [{"storage": n, "offset": 0} for n in range(len(signature["state"]))],
+    }
+    return {"methods": [method], "zeros": {}}

@@ -4,12 +4,15 @@ import collections
 import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from npucc.runtime.errors import InputError
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.plan import Plan
+
+GENERATOR = "npucc.generator"
+"""The name in `Signature.state` of the random ops' hidden buffer: a seed, and a count of calls."""
 
 Kind = Literal["array", "argument", "size", "constant", "tuple", "list", "dict", "named", "record"]
 _LEAVES = ("array", "argument", "size", "constant")
@@ -75,6 +78,12 @@ class Tree:
     @functools.cached_property
     def keys(self) -> list[Any]:
         return [child.key for child in self.children]
+
+    def with_outputs_at(self, positions: Mapping[int, int]) -> "Tree":
+        """The same result, of a plan whose outputs have moved."""
+        if self.kind == "array":
+            return replace(self, value=positions[self.value])
+        return replace(self, children=tuple(x.with_outputs_at(positions) for x in self.children))
 
     def build(self, leaves: Iterator[Any]) -> Any:
         """The nested value that holds these leaves, in order."""
@@ -154,7 +163,7 @@ class Condition:
 
 @dataclass(frozen=True)
 class Signature:
-    """The plan's inputs are the arrays of `parameters`, and then the model's mutable `state`."""
+    """The plan's inputs are the arrays of `parameters`, and then the buffers in `state`."""
 
     parameters: Tree
     positional: int
@@ -163,6 +172,7 @@ class Signature:
     size_sources: tuple[ArgumentExtent, ...]
     conditions: tuple[Condition, ...]
     state: tuple[str, ...]
+    """The names of the buffers that it uses, and that it or another method writes."""
     mutations: tuple[tuple[int, int], ...]
     """Pairs of an input and the output that holds its new value."""
 

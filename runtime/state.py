@@ -4,123 +4,209 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from npucc.runtime.arrays import Arrays, Form, viewed
+from npucc.runtime.arrays import Arrays, NumpyArrays
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.calls import Call
 from npucc.runtime.errors import InputError
-from npucc.runtime.memory import aligned_copy
+from npucc.runtime.interrupts import uninterrupted
 from npucc.runtime.native.teams import avoiding_lost_threads
 from npucc.runtime.overlap import may_repeat
-from npucc.runtime.plan import GlobalBuffer
+from npucc.runtime.signature import GENERATOR
+from npucc.runtime.state_layout import PackedPlan, StateLayout, StateView
+from npucc.runtime.zeros import clear, compacted, copy_over_zeros, zeros
 
 _Write = tuple[Callable[[Any, Any], None], Any, Any]
 """A function that copies, its destination and its source. Doing it twice does no harm."""
 
 
 class State:
-    """The buffers in `artifact.state`, which calls take turns to read and write.
+    """The block that holds a program's buffers, which calls take turns to read and write.
 
-    A plan writes them in place. What it returns as a fresh array instead is copied back here.
+    A plan writes it in place. What it returns as a fresh array instead is copied back here.
     """
 
-    def __init__(self, artifact: Artifact) -> None:
-        plan, signature = artifact.plan, artifact.signature
-        self._data, self._mutations = artifact.state, signature.mutations
-        self._inputs = [plan.buffers[buffer] for buffer in plan.inputs]
-        self._forms: dict[str, Form] = {}
-        if signature.state:
-            layout, inputs = plan.layout(signature.example_sizes), plan.inputs[-len(self._data) :]
-            self._forms = dict(zip(signature.state, (Form.of(plan, layout, x) for x in inputs)))
-        self._buffers, self._is_lent = MappingProxyType(self._as_arrays(self._data)), False
+    def __init__(
+        self, artifact: Artifact, layout: StateLayout, start: Artifact | None = None
+    ) -> None:
+        """It has the values of `start`, if given, until it is reset."""
+        self._artifact, self.layout, self._block = artifact, layout, zeros(layout.nbytes)
+        self._views = layout.named_views()
+        self._generator = self._views.pop(GENERATOR, None)
+        self._is_lent = False
         self.running = threading.RLock()
-        """Held while kernels may be writing the buffers, which a fork must not see."""
+        """Held while the buffers may be half written, which a fork must not see."""
         self._lock = threading.RLock()  # a signal handler may save the program during a call
         self._unwritten: list[_Write] = []
+        self._fill(start or artifact)
+        self._is_seeded = (start or artifact).is_seeded
+        self._draw_a_seed()
         _states.add(self)
 
-    @property
-    def buffers(self) -> Mapping[str, np.ndarray]:
+    def copy(self) -> "State":
+        """It has the values that this has now, and resets to the same ones."""
+        return State(self._artifact, self.layout, self.snapshot())
+
+    def buffers(self, method: str | None = None) -> Mapping[str, np.ndarray]:
+        """The live arrays: all of them, or one method's by the names that it has for them."""
         self._is_lent = True
-        return self._buffers
+        return MappingProxyType(self._arrays(self._block, method))
 
-    def copies(self) -> tuple[np.ndarray, ...]:
-        """The buffers' bytes, as they are between two calls."""
+    def buffer_copies(self, method: str | None = None) -> dict[str, np.ndarray]:
+        return self._arrays(self.block_copy(), method)
+
+    def block_copy(self) -> np.ndarray:
+        """The block as it is between two calls."""
+        copy = zeros(self.layout.nbytes)
+        with self._between_calls():
+            copy_over_zeros(copy, self._block)
+        return copy
+
+    def snapshot(self) -> Artifact:
+        """The artifact that starts from here. A seed that the user did not choose is left out."""
+        with self._between_calls():
+            block, is_seeded = self.block_copy(), self._is_seeded
+        if self._generator and not is_seeded:
+            self._generator.of(block)[:] = 0
+        state = tuple(compacted(block[span]) for span in self.layout.spans)
+        return replace(self._artifact, state=state, is_seeded=is_seeded)
+
+    def reset(self) -> None:
+        """Give the buffers the artifact's values. Random numbers go on from where they are."""
+        with self._between_calls(), self.running, uninterrupted():
+            generator = self._generator and self._generator.of(self._block).copy()
+            clear(self._block)
+            self._fill(self._artifact)
+            if self._generator:
+                self._generator.of(self._block)[:] = generator
+
+    def seed(self, seed: int) -> None:
+        if self._generator:
+            with self._between_calls(), self.running:
+                self._set_generator(self._generator, seed)
+                self._is_seeded = True
+
+    def call(
+        self, call: Call, arrays: Arrays, packed: PackedPlan, /, *given: Any
+    ) -> tuple[Any, ...]:
+        """For a plan that has state, writes all of it in place, and writes no argument."""
+        if self._is_lent:
+            self._require_apart(packed, _as_numpy(arrays, packed, given))
         with self._lock:
-            _finish(self._unwritten)
-            return tuple(map(aligned_copy, self._data))
+            if self._unwritten:
+                _finish(self._unwritten)
+            with self.running:
+                return call(*given, arrays.from_numpy(self._block))
 
-    def buffer_copies(self) -> dict[str, np.ndarray]:
-        """The same, as arrays by their names."""
-        return self._as_arrays(self.copies())
-
-    def call_and_mutate(self, call: Call, arrays: Arrays, given: list[Any]) -> tuple[Any, ...]:
-        inputs = [*given, *map(arrays.from_numpy, self._buffers.values())]
-        mutated = [position for position, _ in self._mutations if position < len(given)]
+    def call_and_mutate(
+        self, call: Call, arrays: Arrays, packed: PackedPlan, given: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """For any plan that has state or writes an argument."""
+        signature, count = packed.signature, len(given)
+        mutated = [position for position, _ in signature.mutations if position < count]
         if mutated or self._is_lent:
-            _require_writable(arrays, self._inputs, given, mutated, self._data)
-        with self._lock if self._data else contextlib.nullcontext():
-            _finish(self._unwritten)
-            with self.running if self._data else contextlib.nullcontext():
+            as_numpy = _as_numpy(arrays, packed, given)
+            self._require_apart(packed, as_numpy)
+            _require_writable(arrays, given, as_numpy, mutated)
+        inputs = [*given, arrays.from_numpy(self._block)] if signature.state else given
+        with self._lock if signature.state else contextlib.nullcontext():
+            if signature.state:
+                _finish(self._unwritten)
+            with self.running if signature.state else contextlib.nullcontext():
                 outputs = call(*inputs)
             to_inputs: list[_Write] = []
-            to_buffers: list[_Write] = []
-            for position, output in self._mutations:
+            to_buffers: list[_Write] = [
+                (NumpyArrays().assign, view.of(self._block), arrays.as_numpy(outputs[output]))
+                for view, output in packed.copied_back
+            ]
+            for position, output in signature.mutations:
                 if outputs[output] is not inputs[position]:
-                    writes = to_inputs if position < len(given) else to_buffers
+                    writes = to_inputs if position < count else to_buffers
                     writes.append((arrays.assign, inputs[position], outputs[output]))
             try:
-                self._unwritten = to_buffers
+                if to_buffers:
+                    self._unwritten = to_buffers
                 _finish(to_inputs, to_buffers)
             finally:
                 _finish(to_inputs, to_buffers)  # what Ctrl-C cut short
         return outputs
 
-    def _as_arrays(self, data: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return {name: viewed(each, form) for each, (name, form) in zip(data, self._forms.items())}
-
     def recover_from_fork(self) -> None:
         """The thread that was calling does not exist in the child."""
         self._lock, self.running = threading.RLock(), threading.RLock()
         _finish(self._unwritten)
+        self._draw_a_seed()
+
+    @contextlib.contextmanager
+    def _between_calls(self) -> Iterator[None]:
+        with self._lock:
+            _finish(self._unwritten)
+            yield
+
+    def _fill(self, artifact: Artifact) -> None:
+        for span, contents in zip(self.layout.spans, artifact.state, strict=True):
+            copy_over_zeros(self._block[span], contents)
+
+    def _draw_a_seed(self) -> None:
+        if self._generator and not self._is_seeded:
+            self._set_generator(self._generator, int.from_bytes(os.urandom(8)))
+
+    def _set_generator(self, generator: StateView, seed: int) -> None:
+        generator.of(self._block).view(np.uint64)[:] = np.array([seed % 2**64, 0], np.uint64)
+
+    def _arrays(self, block: np.ndarray, method: str | None) -> dict[str, np.ndarray]:
+        views = self._views if method is None else self.layout.views[method]
+        return {name: view.of(block) for name, view in views.items() if name != GENERATOR}
+
+    def _require_apart(self, packed: PackedPlan, inputs: Sequence[tuple[str, np.ndarray]]) -> None:
+        for argument, array in inputs if packed.signature.state else ():
+            if np.may_share_memory(self._block, array):
+                for name, buffer in self._arrays(self._block, None).items():
+                    if np.may_share_memory(buffer, array):
+                        raise InputError(f"the model writes to {name}, which overlaps {argument}")
 
 
 def _finish(*queues: list[_Write]) -> None:
+    """Each queue is written from its end."""
     for writes in queues:
         while last := writes[-1:]:
             avoiding_lost_threads(*last[0])
             del writes[-1:]
 
 
+def _as_numpy(
+    arrays: Arrays, packed: PackedPlan, given: Sequence[Any]
+) -> list[tuple[str, np.ndarray]]:
+    """Each argument's name and memory."""
+    found = []
+    for position, value in zip(packed.plan.inputs, given):
+        buffer = packed.plan.buffers[position]
+        arrays.require_dtype(buffer.name, value, buffer.dtype)
+        found.append((buffer.name, arrays.as_numpy(value)))
+    return found
+
+
 def _require_writable(
     arrays: Arrays,
-    buffers: Sequence[GlobalBuffer],
     given: Sequence[Any],
+    inputs: Sequence[tuple[str, np.ndarray]],
     mutated: Sequence[int],
-    state: Sequence[np.ndarray],
 ) -> None:
     """The graph was traced on inputs that share nothing, and is right only for such inputs."""
-    names = [buffer.name for buffer in buffers]
-    for buffer, value in zip(buffers, given):
-        arrays.require_dtype(buffer.name, value, buffer.dtype)
-    inputs = list(map(arrays.as_numpy, given))
-    for name, data in zip(names[len(given) :], state):
-        for argument, array in zip(names, inputs):
-            if np.may_share_memory(data, array):
-                raise InputError(f"the model writes to {name}, which overlaps {argument}")
     for position in mutated:
-        name, array = names[position], inputs[position]
+        name, array = inputs[position]
         arrays.require_writable(name, given[position])
         if not array.flags.forc and may_repeat(array.shape, array.strides, array.itemsize):
             raise InputError(f"the model writes to {name}, which is broadcast or overlaps itself")
-        for other in range(len(inputs)):
-            if other != position and np.shares_memory(array, inputs[other]):
-                raise InputError(f"the model writes to {name}, which overlaps {names[other]}")
+        for number, (other_name, other) in enumerate(inputs):
+            if number != position and np.shares_memory(array, other):
+                raise InputError(f"the model writes to {name}, which overlaps {other_name}")
 
 
 def _wait_for_kernels() -> None:

@@ -24,7 +24,7 @@ ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
 # What is in each folder. An entry may import those after it.
 ORDERS = {
     "npucc": """
-        __main__ cli tools npu backend dynamo aot compiler capture program ops tensors
+        __main__ cli tools npu backend dynamo aot compiler capture program method ops tensors
         torch_internals
     """,
     "passes": """
@@ -32,8 +32,9 @@ ORDERS = {
         math graph schedule analysis base levels
     """,
     "runtime": """
-        simulator cpu state artifact migration ascend calls arrays executors native signature
-        container files measurements memory interrupts overlap plan manifest expressions errors
+        simulator cpu state state_layout artifact migration ascend calls arrays executors native
+        signature container files measurements zeros memory interrupts overlap plan manifest
+        expressions errors
     """,
 }
 BACK_ENDS = ["ascend", "cpu"]

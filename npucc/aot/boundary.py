@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,9 +30,16 @@ class Boundary:
     """`tensors` are the graph's tensor inputs: the user's, the mutable `state` and the weights."""
 
     def __init__(
-        self, original: ExportedProgram, exported: ExportedProgram, captured: Captured
+        self,
+        original: ExportedProgram,
+        exported: ExportedProgram,
+        captured: Captured,
+        state: Container[str],
     ) -> None:
-        """`original` is the program before it was decomposed into `exported`."""
+        """`original` is the program before it was decomposed into `exported`.
+
+        `state` has the names of the buffers that this method or another writes.
+        """
         self._original, self._exported, self._captured = original, exported, captured
         specs = exported.graph_signature
         inputs = list(zip(exported.graph.find_nodes(op="placeholder"), specs.input_specs))
@@ -40,10 +47,9 @@ class Boundary:
         self.tensors: list[InputSpec] = [spec for node, spec in inputs if nodes.is_tensor(node)]
         values: Any = exported.graph.output_node().args[0]
         self._outputs = list(zip(values, specs.output_specs))
-        written = {spec.target for _, spec in self._outputs if spec.kind != OutputKind.USER_OUTPUT}
         self._user = [spec for spec in self.tensors if spec.kind == InputKind.USER_INPUT]
-        self.state = [spec for spec in self.tensors if spec.target and spec.target in written]
-        self.weights = [spec for spec in self.tensors if spec.target and spec.target not in written]
+        self.state = [spec for spec in self.tensors if spec.target and spec.target in state]
+        self.weights = [spec for spec in self.tensors if spec.target and spec.target not in state]
         self._parameters, self._positional = self._parameter_tree()
         paths = dict(self._parameters.leaves())
         self._arguments = dict(zip(paths, map(nodes.value, self._user_nodes)))

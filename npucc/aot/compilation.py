@@ -1,29 +1,35 @@
 """`npucc.compile`."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 
 from npucc.aot import exporting, misuse, provenance
 from npucc.aot.boundary import Boundary, plan_results
 from npucc.aot.branches import Branches
+from npucc.aot.sharing import SharedState
 from npucc.aot.written_strides import keep_written_strides
-from npucc.capture import capture, nodes
-from npucc.compiler.driver import compile_to_plan
+from npucc.capture import Captured, capture, nodes
+from npucc.compiler.driver import Constants, compile_to_plan
 from npucc.compiler.options import chosen_target
 from npucc.compiler.progress import Progress, silently
+from npucc.compiler.weights import Weights
+from npucc.dialects.targets import Target
 from npucc.program import Program
-from npucc.runtime.artifact import Artifact
-from npucc.tensors.weights import bytes_of
+from npucc.runtime.artifact import DEFAULT_METHOD, Artifact, CompiledMethod
+from npucc.runtime.plan import Plan
+from npucc.runtime.signature import Condition, Signature
+from npucc.runtime.zeros import compacted
 from npucc.torch_internals.exported_programs import tracing_lock
 from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE
 
 
 def compile(
-    model: exporting.Model,
+    model: exporting.Model | Mapping[str, ExportedProgram],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     target: str = "cpu",
@@ -34,6 +40,9 @@ def compile(
 ) -> Program:
     """Compile a module or function for arguments like these, or compile an exported program.
 
+    A dict of exported programs becomes one program with those methods. They share weights, and the
+    buffers that their modules share.
+
     The program has its own copy of the weights. `dynamic_shapes` is as for `torch.export.export`.
     `cpu` builds for other machines than this, such as "x86-64-v3". An op that has no lowering
     raises `UnsupportedError`, which lists every such op with its source line.
@@ -41,30 +50,81 @@ def compile(
     args = exporting.as_tuple(args)
     misuse.check_call(model, args, kwargs, dynamic_shapes, progress)
     chosen = chosen_target(target, cpu)
+    models: Mapping[str, Any] = model if misuse.is_methods(model) else {DEFAULT_METHOD: model}
+    traced, imported = {}, {}
     with tracing_lock:
-        if isinstance(model, ExportedProgram):
-            branches, example = None, model.example_inputs
-        else:
-            example = args, dict(kwargs or {})
-            export = functools.partial(exporting.export, model, args, kwargs or {}, dynamic_shapes)
-            branches = Branches(export)
-            model = branches.exported
-        exported = exporting.functional(model)
-        keep_written_strides(model, exported, example)
-        _return_assertions(exported.graph)
-        captured = capture(exported.graph, chosen, plan_results(exported))
-        boundary = Boundary(model, exported, captured)
-        conditions = boundary.conditions(branches)
-    weight = functools.partial(exporting.weight, exported)
+        for name, each in models.items():
+            with misuse.naming(name, models):
+                traced[name] = _traced(each, args, kwargs or {}, dynamic_shapes)
+        state = SharedState({name: each.exported for name, each in traced.items()})
+        for name in models:
+            with misuse.naming(name, models):
+                imported[name] = _imported(traced[name], chosen, state.places[name])
+    store, methods = Weights(), []
+    keys: dict[int, tuple[int, np.ndarray]] = {}  # by the identity of each distinct constant
+    for name in models:
+        with misuse.naming(name, models):
+            signature, compiled = _compiled(imported[name], chosen, store, progress)
+        constants = tuple(
+            tuple(keys.setdefault(id(data[n]), (len(keys), data[n]))[0] for n in plan.constants)
+            for plan, data in compiled
+        )
+        plans = tuple(plan for plan, _ in compiled)
+        places = tuple(state.places[name][buffer] for buffer in signature.state)
+        methods.append(CompiledMethod(name, signature, plans, constants, places))
+    weights = {key: compacted(data) for key, data in keys.values()}
+    specs = {name: each.exported.call_spec.out_spec for name, each in traced.items()}
+    return Program(Artifact(tuple(methods), weights, state.storages()), result_specs=specs)
+
+
+class _Traced(NamedTuple):
+    original: ExportedProgram
+    exported: ExportedProgram
+    """The same, as a functional graph of ops that have lowerings."""
+    branches: Branches | None
+
+
+class _Imported(NamedTuple):
+    exported: ExportedProgram
+    captured: Captured
+    boundary: Boundary
+    conditions: Sequence[Condition]
+
+
+def _traced(
+    model: exporting.Model, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any
+) -> _Traced:
+    if isinstance(model, ExportedProgram):
+        branches, example = None, model.example_inputs
+    else:
+        example = args, dict(kwargs)
+        branches = Branches(
+            functools.partial(exporting.export, model, args, kwargs, dynamic_shapes)
+        )
+        model = branches.exported
+    exported = exporting.functional(model)
+    keep_written_strides(model, exported, example)
+    _return_assertions(exported.graph)
+    return _Traced(model, exported, branches)
+
+
+def _imported(traced: _Traced, target: Target, state: Container[str]) -> _Imported:
+    original, exported, branches = traced
+    captured = capture(exported.graph, target, plan_results(exported))
+    boundary = Boundary(original, exported, captured, state)
+    return _Imported(exported, captured, boundary, boundary.conditions(branches))
+
+
+def _compiled(
+    imported: _Imported, target: Target, store: Weights, progress: Progress
+) -> tuple[Signature, list[tuple[Plan, Constants]]]:
+    """A method's signature and its plans, of which the last is the general one."""
+    exported, captured, boundary, conditions = imported
     position = {spec.arg.name: at for at, spec in enumerate(boundary.tensors)}
-    weights = {position[spec.arg.name]: weight(spec) for spec in boundary.weights}
-    plan, constants = compile_to_plan(captured, chosen, weights, progress)
-    plan = provenance.with_value_keys(plan, exported.graph)
-    plan, signature = boundary.attach(plan, conditions)
-    buffers = [plan.buffers[at] for at in plan.inputs[len(plan.inputs) - len(boundary.state) :]]
-    state = tuple(map(bytes_of, map(weight, boundary.state), buffers))
-    artifact = Artifact(plan, signature, constants, state)
-    return Program(artifact, result_spec=exported.call_spec.out_spec)
+    weights = {position[x.arg.name]: exporting.weight(exported, x) for x in boundary.weights}
+    plan, constants = compile_to_plan(captured, target, weights, progress, store)
+    plan, signature = boundary.attach(provenance.with_value_keys(plan, exported.graph), conditions)
+    return signature, [(plan, constants)]
 
 
 def _return_assertions(graph: torch.fx.Graph) -> None:

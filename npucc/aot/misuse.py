@@ -4,8 +4,8 @@ import contextlib
 import inspect
 import os
 import traceback
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -17,7 +17,11 @@ from npucc.torch_internals.symbols import GuardOnDataDependentSymNode
 
 _FOLDERS = map(os.path.dirname, (torch.__file__, npucc.__file__))
 _NOT_THE_MODELS = ("<", contextlib.__file__, *(folder + os.sep for folder in _FOLDERS))
-_SHARED_AND_WRITTEN = "expected compiled_fn to be GraphModule"  # torch wraps such a graph
+_WRAPPED = "expected compiled_fn to be GraphModule"  # as torch does to such a graph
+SHARED_AND_WRITTEN = (
+    "the model writes a buffer that shares memory with another of its tensors. "
+    "Register only the whole, and take views of it in forward()"
+)
 
 
 def check_call(
@@ -32,7 +36,9 @@ def check_call(
             f"{type(kwargs).__name__}{hint}"
         )
     check_progress(progress)
-    if isinstance(model, ExportedProgram):
+    if is_methods(model):
+        _check_methods(model)
+    if is_methods(model) or isinstance(model, ExportedProgram):
         if args or kwargs or dynamic_shapes is not None:
             raise OptionError("an exported program already has its arguments and dynamic shapes")
         return
@@ -60,6 +66,34 @@ def check_call(
     if isinstance(dynamic_shapes, tuple | list):
         dynamic_shapes = dict(zip(named, dynamic_shapes))
     _check_axes(dynamic_shapes, named, "")
+
+
+def is_methods(model: Any) -> TypeGuard[Mapping[str, Any]]:
+    return isinstance(model, Mapping) and not callable(model)
+
+
+def _check_methods(methods: Mapping[Any, Any]) -> None:
+    if not methods:
+        raise OptionError("a program needs at least one method")
+    for name, model in methods.items():
+        if not isinstance(name, str) or not name:
+            raise OptionError(f"a method's name must be a string that is not empty, not {name!r}")
+        if not isinstance(model, ExportedProgram):
+            raise OptionError(
+                "a dict of methods must hold exported programs, from torch.export.export(module, "
+                f"args), but {name!r} is a {type(model).__name__}"
+            )
+
+
+@contextlib.contextmanager
+def naming(method: str, methods: Sized) -> Iterator[None]:
+    """Have an error say which method it is about, if there are several."""
+    try:
+        yield
+    except CompileError as error:
+        if len(methods) > 1:
+            error.args = (f"in the method {method!r}, {error}",)
+        raise
 
 
 def check_progress(progress: Any) -> None:
@@ -97,11 +131,8 @@ def explained() -> Iterator[None]:
         ) from error
     except Exception as error:
         message = str(error).partition("\n\nThe error above occurred")[0].strip()
-        if _SHARED_AND_WRITTEN in message:
-            raise UnsupportedError(
-                "the model writes a buffer that shares memory with another of its tensors. "
-                "Register only the whole, and take views of it in forward()"
-            ) from error
+        if _WRAPPED in message:
+            raise UnsupportedError(SHARED_AND_WRITTEN) from error
         if any(word in repr(error) for word in ("Constraint", "dynamic_shapes")):
             advice = "Change dynamic_shapes, and give each dynamic size an example of 2 or more"
         else:

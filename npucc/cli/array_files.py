@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from npucc.cli.pairing import NamedArrays, paired_by_order
-from npucc.program import Program
+from npucc.method import Method
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, OptionError
 from npucc.runtime.files import accessing, atomic_write
@@ -17,9 +17,9 @@ from npucc.runtime.signature import Tree
 from npucc.tools.call_memory import input_forms
 
 
-def read_arguments(program: Program, paths: Sequence[Path]) -> dict[str, Any]:
-    """Keyword arguments for `program`. Those that were compiled in need not be in the files."""
-    parameters, forms = program.signature.parameters, input_forms(program)
+def read_arguments(method: Method, paths: Sequence[Path]) -> dict[str, Any]:
+    """Keyword arguments for `method`. Those that were compiled in need not be in the files."""
+    parameters, forms = method.signature.parameters, input_forms(method)
     takes_bfloat16 = {form.name for form in forms if form.dtype == "bfloat16"}
     if takes_bfloat16:
         numpy_dtype("bfloat16")  # teaches NumPy, and so safetensors, the name
@@ -33,7 +33,7 @@ def read_arguments(program: Program, paths: Sequence[Path]) -> dict[str, Any]:
             (path, {name: array for name, array in each.items() if name not in constants})
             for path, each in found
         ]
-        arrays |= paired_by_order(program, wanted, unnamed)
+        arrays |= paired_by_order(method, wanted, unnamed)
 
     def argument(name: str, leaf: Tree) -> Any:
         if leaf.kind == "constant":
@@ -61,9 +61,9 @@ def _read(path: Path) -> NamedArrays:
             raise InputError(f"cannot read {path} as {kinds} ({type(error).__name__})") from error
 
 
-def named_results(program: Program, arguments: dict[str, Any], result: Any) -> NamedArrays:
+def named_results(method: Method, arguments: dict[str, Any], result: Any) -> NamedArrays:
     """The numbers in `result`, and then the new values of the inputs that the model mutates."""
-    signature = program.signature
+    signature = method.signature
     named: NamedArrays = {}
 
     def add(name: str, array: np.ndarray) -> None:
@@ -77,7 +77,7 @@ def named_results(program: Program, arguments: dict[str, Any], result: Any) -> N
     inputs, _ = signature.flatten((), arguments)
     for position, _ in signature.mutations:
         if position < len(inputs):
-            name = program.plan.buffers[program.plan.inputs[position]].name
+            name = method.plan.buffers[method.plan.inputs[position]].name
             add(name, inputs[position])
     return named
 

@@ -59,13 +59,19 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(command=function)
         if name != "compile":
             command.add_argument("artifact", type=Path, help="a file from `npucc compile`")
+            command.add_argument(
+                "--method", help="which of the program's methods, if it has several"
+            )
         if name in ("run", "check", "profile"):
             text = "'npu' runs an Ascend artifact on a card rather than on the simulator"
             command.add_argument("--device", help=text)
         return command
 
     command = add("compile", commands.compile_model)
-    command.add_argument("model", type=Path, help="a .pt2 file from torch.export.save")
+    text = "a .pt2 file from torch.export.save, or one for each method"
+    command.add_argument("models", type=Path, nargs="+", metavar="model", help=text)
+    text = "the name of the method, once for each model (default: the names of several files)"
+    command.add_argument("--method", action="append", help=text)
     command.add_argument("-o", "--output", type=Path, help="default: the model's name with .npu")
     command.add_argument("--target", default="cpu", help="cpu (default) or ascend910b")
     command.add_argument("--cpu", help="build for this CPU, such as x86-64-v3 (default: this one)")

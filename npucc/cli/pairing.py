@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from npucc.program import Program
+from npucc.method import Method
 from npucc.runtime.errors import InputError
 from npucc.runtime.plan import GlobalBuffer
 
@@ -16,10 +16,10 @@ _INTEGER = GlobalBuffer("", "int64", (), (), 8)
 
 
 def paired_by_order(
-    program: Program, wanted: Sequence[str], files: Sequence[tuple[Path, NamedArrays]]
+    method: Method, wanted: Sequence[str], files: Sequence[tuple[Path, NamedArrays]]
 ) -> NamedArrays:
     """The files are in the user's order. Within one, only numbers such as `arr_0` give an order."""
-    plan = program.plan
+    plan = method.plan
     buffers = {plan.buffers[buffer].name: plan.buffers[buffer] for buffer in plan.inputs}
     held = [name for _, arrays in files for name in arrays]
     refusal = f"the program takes the inputs {list(wanted)}, but the files hold {held}"

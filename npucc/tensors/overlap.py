@@ -14,10 +14,14 @@ _START = operator.itemgetter(0)
 
 def writes_overlap(inputs: Sequence[Any], written: Container[int]) -> bool:
     """Whether a written input has a byte in common with another input."""
-    for first, second in _meeting(inputs, written):
+    return any(overlapping(inputs, written))
+
+
+def overlapping(inputs: Sequence[Any], written: Container[int]) -> Iterator[tuple[int, int]]:
+    """The positions of each pair that has a byte in common, and of which one is written."""
+    for positions, first, second in _meeting(inputs, written):
         if may_share(_elements(first), _elements(second), second.data_ptr() - first.data_ptr()):
-            return True
-    return False
+            yield positions
 
 
 def writes_interleave(inputs: Sequence[Any], written: Container[int]) -> bool:
@@ -27,25 +31,25 @@ def writes_interleave(inputs: Sequence[Any], written: Container[int]) -> bool:
 
 def _meeting(
     inputs: Sequence[Any], written: Container[int]
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
+) -> list[tuple[tuple[int, int], torch.Tensor, torch.Tensor]]:
     """The pairs whose address ranges meet, and of which at least one is written."""
     ranges = [
-        (part.data_ptr(), span(part), position in written, part)
+        (part.data_ptr(), span(part), position, part)
         for position, x in enumerate(inputs)
         for part in _dense_parts(x)
     ]
     ranges.sort(key=_START)
     pairs, furthest = [], 0
-    reaching: list[tuple[int, bool, torch.Tensor]] = []
-    for start, nbytes, is_written, part in ranges:
+    reaching: list[tuple[int, int, torch.Tensor]] = []
+    for start, nbytes, position, part in ranges:
         if not (start and nbytes):  # it is empty, or on the meta device
             continue
         if start >= furthest:
             reaching.clear()
-        for end, other_is_written, other in reaching:
-            if start < end and (is_written or other_is_written):
-                pairs.append((other, part))
-        reaching.append((start + nbytes, is_written, part))
+        for end, other_position, other in reaching:
+            if start < end and (position in written or other_position in written):
+                pairs.append(((other_position, position), other, part))
+        reaching.append((start + nbytes, position, part))
         furthest = max(furthest, start + nbytes)
     return pairs
 

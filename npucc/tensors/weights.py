@@ -12,8 +12,6 @@ from npucc.tensors.arrays import Tensors
 
 def bytes_of(weight: torch.Tensor, buffer: GlobalBuffer) -> np.ndarray:
     """A view of a weight's memory, which keeps it alive, laid out as the static `buffer` is."""
-    values = Evaluator(())
-    shape, strides = values.each(buffer.shape), values.each(buffer.strides)
-    form = Form(buffer.name, buffer.dtype, shape, strides, values[buffer.nbytes])
+    form = Form.at(buffer, Evaluator(()))
     weight = Tensors().conformed(weight, form)
     return bytes_at(weight.data_ptr(), form.nbytes, owner=weight)

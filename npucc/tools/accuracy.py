@@ -17,10 +17,11 @@ from torch.fx import Node
 
 from npucc.aot import exporting, misuse, provenance
 from npucc.compiler.progress import Progress, silently
-from npucc.program import Program
+from npucc.method import Method
+from npucc.program import Program, method_of
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, NpuccError, OptionError
-from npucc.runtime.plan import SourceOp
+from npucc.runtime.plan import Plan, SourceOp
 from npucc.runtime.signature import Signature
 from npucc.tensors import Tensors
 from npucc.tools.call_memory import CallMemory
@@ -46,7 +47,7 @@ class _Effects(NamedTuple):
 
 
 def check(
-    program: Program,
+    program: Program | Method,
     model: exporting.Model,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
@@ -62,28 +63,29 @@ def check(
     """
     _require_meaningful(program, model, kwargs, tolerance)
     misuse.check_progress(progress)
-    arguments = _as_exported(program, exporting.as_tuple(args), kwargs or {})
+    method = method_of(program)
+    arguments = _as_exported(method, exporting.as_tuple(args), kwargs or {})
     eager = model.module() if isinstance(model, ExportedProgram) else model
-    twin = _with_buffers_of(eager, program)
+    twin = _with_buffers_of(eager, method)
     starts = (
         compare(
             f"{name} before the call", ours, Tensors().from_numpy(twin.buffers[name]), tolerance
         )
-        for name, ours in program.buffer_copies().items()
+        for name, ours in method.state.buffer_copies(method.name).items()
     )
     stale = [each for each in starts if not each.passed]
     with torch.no_grad():
         memory = CallMemory(twin, *arguments)
         with _blaming_the_model():
             with preserved(eager):
-                theirs = _eager_effects(eager, program.signature, exporting.copied(arguments))
+                theirs = _eager_effects(eager, method.signature, exporting.copied(arguments))
             with preserved(eager):
                 if not isinstance(model, ExportedProgram):
                     model = exporting.export(model, *arguments)
             with preserved(eager):
                 exported = exporting.functional(model)
-                reference, nodes = _reference(program, exported, arguments)
-        kernels = tuple(_kernels(twin, memory, reference, nodes, tolerance, progress))
+                reference, nodes = _reference(method, memory.plan, exported, arguments)
+        kernels = tuple(_kernels(memory, reference, nodes, tolerance, progress))
         args, kwargs = exporting.copied(arguments)
         ours = _Effects(
             twin(*args, **kwargs), twin.signature.flatten(args, kwargs)[0], twin.buffers
@@ -93,12 +95,14 @@ def check(
 
 
 def _require_meaningful(program: Any, model: Any, kwargs: Any, tolerance: Any) -> None:
-    if not isinstance(program, Program):
+    if not isinstance(program, Program | Method):
         raise InputError(
             "check takes a program from npucc.compile or npucc.load, and then its model; "
             f"the first argument is a {type(program).__name__}"
         )
-    if isinstance(model, Program) or not (callable(model) or isinstance(model, ExportedProgram)):
+    if isinstance(model, Program | Method) or not (
+        callable(model) or isinstance(model, ExportedProgram)
+    ):
         raise InputError(
             "the model must be a module, a function or an exported program, "
             f"not a {type(model).__name__}"
@@ -121,13 +125,13 @@ def _blaming_the_model() -> Iterator[None]:
         raise InputError(f"the model failed on the program's arguments with {cause}") from error
 
 
-def _as_exported(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+def _as_exported(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """As tensors, and by position or by name just as when the model was exported."""
-    signature = program.signature
+    signature = method.signature
     inputs, _ = signature.flatten(args, kwargs)
-    arrays, tensors = program.arrays_for(inputs), {}
-    for position, value in zip(program.plan.inputs, inputs):
-        buffer = program.plan.buffers[position]
+    arrays, tensors = method.arrays_for(inputs), {}
+    for position, value in zip(method.plan.inputs, inputs):
+        buffer = method.plan.buffers[position]
         arrays.require_dtype(buffer.name, value, buffer.dtype)
         if not isinstance(value, torch.Tensor):
             native = np.array(value, numpy_dtype(buffer.dtype))
@@ -140,9 +144,9 @@ def _as_exported(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any
     return tuple(given[name] for name in by_position), {name: given[name] for name in by_name}
 
 
-def _with_buffers_of(model: Callable[..., Any], program: Program) -> Program:
-    """A program that starts where the model is, however often either has been called."""
-    twin = Program(program.artifact, program.device)
+def _with_buffers_of(model: Callable[..., Any], method: Method) -> Method:
+    """A copy that starts where the model is, however often either has been called."""
+    twin = method.on(method.state.copy())
     for name, ours in twin.buffers.items():
         theirs = _attribute(model, name)
         if not isinstance(theirs, torch.Tensor):
@@ -186,14 +190,14 @@ def _eager_effects(
 
 
 def _reference(
-    program: Program, exported: ExportedProgram, arguments: Arguments
+    method: Method, plan: Plan, exported: ExportedProgram, arguments: Arguments
 ) -> tuple[Reference, dict[str, Node]]:
     """Eager's values for the results and for what the program keeps in memory, and their keys."""
-    kept = {buffer.value for buffer in program.plan.buffers}
+    kept = {buffer.value for buffer in plan.buffers}
     nodes = {
         key: node for node, key in provenance.value_keys(exported.graph).items() if key in kept
     }
-    given = program.signature.parameters.values(program.signature.by_name(*arguments))
+    given = method.signature.parameters.values(method.signature.by_name(*arguments))
     wanted = {*nodes.values(), *exported.graph.output_node().all_input_nodes}
     return Reference(exported, given, wanted), nodes
 
@@ -220,14 +224,14 @@ def _noise(exported: ExportedProgram, reference: Reference) -> tuple[list[Any], 
 
 
 def _outputs(
-    program: Program,
+    method: Method,
     ours: _Effects,
     theirs: _Effects,
     result_noise: Sequence[Any],
     mutation_noise: Mapping[int | str, Any],
     tolerance: float | None,
 ) -> Iterator[Comparison]:
-    signature, plan = program.signature, program.plan
+    signature, plan = method.signature, method.plan
     try:
         expected = signature.result.values(theirs.result, "the model's result")
     except InputError as error:
@@ -251,16 +255,15 @@ def _outputs(
 
 
 def _kernels(
-    program: Program,
     memory: CallMemory,
     reference: Reference,
     nodes: Mapping[str, Node],
     tolerance: float | None,
     progress: Progress,
 ) -> Iterator[KernelComparison]:
-    plan = program.plan
+    plan = memory.plan
     for launch in progress(plan.launches, "checking"):
-        program.executor.launch(launch.kernel, memory.buffers(launch), memory.layout.sizes)
+        memory.executor.launch(launch.kernel, memory.buffers(launch), memory.layout.sizes)
         name, rows = plan.kernels[launch.kernel].name, []
         for buffer in launch.results:
             got, node = memory.array(buffer), nodes.get(plan.buffers[buffer].value)

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from npucc.program import Program
+from npucc.method import Method
+from npucc.program import Program, method_of
 from npucc.runtime.arrays import Form, numpy_dtype, viewed
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.memory import aligned_bytes
@@ -14,20 +15,30 @@ from npucc.runtime.signature import Tree
 
 
 class CallMemory:
-    """All the memory of one call. It has copies of the inputs, and so mutates nothing."""
+    """All the memory of one call. It has copies of the inputs, and so mutates nothing.
 
-    def __init__(self, program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self._plan = plan = program.plan
-        given, integers = program.signature.flatten(args, kwargs)
-        free_sizes = program.signature.free_sizes(given, integers)
-        sizes = program.signature.checked_sizes(plan, free_sizes)
-        program.signature.check_integers(integers, sizes)
+    `executor` runs the plan that the call's sizes take, which is `plan`.
+    """
+
+    def __init__(
+        self, program: Program | Method, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> None:
+        method = method_of(program)
+        given, integers = method.signature.flatten(args, kwargs)
+        free_sizes = method.signature.free_sizes(given, integers)
+        linked, sizes = method.choose(free_sizes)
+        method.signature.check_integers(integers, sizes)
+        self.executor = linked.executor
+        self.plan = plan = self.executor.plan
         self.layout = plan.layout(free_sizes)
-        arguments = [aligned_bytes(self.layout.nbytes[each]) for each in plan.inputs + plan.outputs]
-        self._memory = program.executor.memory(self.layout, arguments)
-        arrays = program.arrays_for(given)
-        values = [*given, *map(arrays.from_numpy, program.buffer_copies().values())]
-        for buffer, value in zip(plan.inputs, values):
+        arguments = {n: aligned_bytes(self.layout.nbytes[n]) for n in plan.inputs + plan.outputs}
+        if method.signature.state:
+            arguments[plan.inputs[-1]] = method.state.block_copy()
+        self._memory = self.executor.memory(
+            self.layout, [arguments[buffer] for buffer in plan.inputs + plan.outputs]
+        )
+        arrays = method.arrays_for(given)
+        for buffer, value in zip(plan.inputs, given):
             value = arrays.conformed(value, Form.of(plan, self.layout, buffer))
             np.copyto(self.array(buffer), arrays.as_numpy(value))
         self._unwritten = {n: self._memory[n].copy() for n in plan.inputs if n in plan.outputs}
@@ -42,22 +53,22 @@ class CallMemory:
 
     def array(self, buffer: int) -> np.ndarray:
         """Valid until a later launch reuses its place in the arena."""
-        return viewed(self._memory[buffer], Form.of(self._plan, self.layout, buffer))
+        return viewed(self._memory[buffer], Form.of(self.plan, self.layout, buffer))
 
 
-def input_forms(program: Program) -> list[Form]:
+def input_forms(method: Method) -> list[Form]:
     """The array arguments, at the sizes that the program was compiled with."""
-    plan = program.plan
-    layout = plan.layout(program.signature.example_sizes)
-    count = len(plan.inputs) - len(program.signature.state)
+    plan = method.plan
+    layout = plan.layout(method.signature.example_sizes)
+    count = len(plan.inputs) - len(method.signature.state)
     return [Form.of(plan, layout, buffer) for buffer in plan.inputs[:count]]
 
 
-def made_up_arguments(program: Program) -> dict[str, Any]:
+def made_up_arguments(method: Method) -> dict[str, Any]:
     """Keyword arguments of the recorded shapes. Integers are 1: an index, a mask and a divisor."""
     random = np.random.default_rng(0)
-    sizes = Evaluator(program.plan.all_sizes(program.signature.example_sizes))
-    forms = iter(input_forms(program))
+    sizes = Evaluator(method.plan.all_sizes(method.signature.example_sizes))
+    forms = iter(input_forms(method))
 
     def made_up(leaf: Tree) -> Any:
         if leaf.kind != "array":
@@ -68,5 +79,5 @@ def made_up_arguments(program: Program) -> dict[str, Any]:
         )
         return values.astype(numpy_dtype(form.dtype))
 
-    parameters = program.signature.parameters
+    parameters = method.signature.parameters
     return parameters.build(made_up(leaf) for _, leaf in parameters.leaves())

@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from npucc.runtime.artifact import Artifact
-from npucc.runtime.plan import GlobalBuffer, PlannedLaunch
+from npucc.runtime.artifact import Artifact, CompiledMethod
+from npucc.runtime.plan import DynamicSize, GlobalBuffer, Plan, PlannedLaunch
 from npucc.tools.tables import byte_count, printable
 
 
@@ -19,10 +20,61 @@ def op_summary(launch: PlannedLaunch) -> str:
     return ", ".join(name if count == 1 else f"{name} x{count}" for name, count in counts.items())
 
 
-def as_json(artifact: Artifact) -> dict[str, Any]:
-    """Byte counts are for the sizes that the program was compiled with."""
-    plan = artifact.plan
-    layout = plan.layout(artifact.signature.example_sizes)
+def as_json(artifact: Artifact, method: str | None = None) -> dict[str, Any]:
+    """One method's facts, or if there are several and none is named, each one's in `methods`.
+
+    Byte counts are for the sizes that the program was compiled with.
+    """
+    methods = _methods(artifact, method)
+    plan = methods[0].plans[-1]
+    shared = {
+        "target": plan.target,
+        "machine": plan.machine and dataclasses.asdict(plan.machine),
+        "weight_bytes": artifact.weight_bytes,
+        "state_bytes": sum(each.nbytes for each in artifact.state),
+    }
+    facts = {each.name: _method_facts(each) for each in methods}
+    return shared | (facts[methods[0].name] if len(methods) == 1 else {"methods": facts})
+
+
+def as_text(artifact: Artifact, method: str | None = None) -> str:
+    methods, facts = _methods(artifact, method), as_json(artifact, method)
+    architecture = f" ({facts['machine']['architecture']})" if facts["machine"] else ""
+    lines = [f"target   {facts['target']}{architecture}"]
+    lines.append(f"weights  {byte_count(facts['weight_bytes'])}")
+    if artifact.state:
+        lines.append(f"buffers  {byte_count(facts['state_bytes'])}")
+    for each in methods:
+        general = facts["methods"][each.name] if len(methods) > 1 else facts
+        if len(artifact.methods) > 1:
+            lines += ["", f"method   {each.name}"]
+        lines += _size_lines(each.plans[-1].sizes)
+        lines += [f"input    {x['name']}: {_type(x)}" for x in general["inputs"]]
+        lines += [f"output   {x['name']}: {_type(x)}" for x in general["outputs"]]
+        lines += _plan_lines(general)
+        for plan, special in zip(each.plans, general["special_plans"]):
+            ranges = ", ".join(f"{size.name} in {size.range}" for size in plan.free_sizes)
+            lines += ["", f"plan     for {ranges}", *_plan_lines(special)]
+    return "\n".join(map(printable, lines))
+
+
+def _methods(artifact: Artifact, name: str | None) -> Sequence[CompiledMethod]:
+    return artifact.methods if name is None else [artifact.method(name)]
+
+
+def _method_facts(method: CompiledMethod) -> dict[str, Any]:
+    *special, general = (_plan_facts(x, method.signature.example_sizes) for x in method.plans)
+    return {"method": method.name, **general, "special_plans": special}
+
+
+def _plan_facts(plan: Plan, example: Sequence[int]) -> dict[str, Any]:
+    """At the sizes in its ranges that are nearest to the example's."""
+    layout = plan.layout(
+        [
+            max(size.lower, value if size.upper is None else min(value, size.upper))
+            for size, value in zip(plan.free_sizes, example)
+        ]
+    )
 
     def tensors(buffers: tuple[int, ...]) -> list[dict[str, Any]]:
         return [_tensor(plan.buffers[buffer]) for buffer in buffers]
@@ -43,36 +95,28 @@ def as_json(artifact: Artifact) -> dict[str, Any]:
             }
         )
     return {
-        "target": plan.target,
-        "machine": plan.machine and dataclasses.asdict(plan.machine),
         "sizes": list(map(dataclasses.asdict, plan.sizes)),
         "inputs": tensors(plan.inputs),
         "outputs": tensors(plan.outputs),
-        "weight_bytes": sum(data.nbytes for data in artifact.constants.values()),
         "arena_bytes": layout.arena_bytes,
         "distinct_kernels": len(plan.kernels),
         "kernels": kernels,
     }
 
 
-def as_text(artifact: Artifact) -> str:
-    facts, plan = as_json(artifact), artifact.plan
-    architecture = f" ({plan.machine.architecture})" if plan.machine else ""
-    lines = [f"target   {plan.target}{architecture}"]
-    for position, size in enumerate(plan.sizes):
-        lines.append(f"size     s{position} = {size.expression or f'{size.name}, in {size.range}'}")
-    lines += [f"input    {each['name']}: {_type(each)}" for each in facts["inputs"]]
-    lines += [f"output   {each['name']}: {_type(each)}" for each in facts["outputs"]]
-    lines.append(f"weights  {byte_count(facts['weight_bytes'])}")
-    lines.append(f"arena    {byte_count(facts['arena_bytes'])}")
-    lines.append(f"kernels  {len(plan.kernels)} distinct, in {len(plan.launches)} launches")
+def _size_lines(sizes: Sequence[DynamicSize]) -> Iterator[str]:
+    for position, size in enumerate(sizes):
+        yield f"size     s{position} = {size.expression or f'{size.name}, in {size.range}'}"
+
+
+def _plan_lines(facts: dict[str, Any]) -> Iterator[str]:
+    yield f"arena    {byte_count(facts['arena_bytes'])}"
+    yield f"kernels  {facts['distinct_kernels']} distinct, in {len(facts['kernels'])} launches"
     for kernel in facts["kernels"]:
         results, scratch = ", ".join(map(_type, kernel["results"])), kernel["scratch_bytes"]
-        lines += ["", f"{kernel['name']} -> {results}"]
-        tiles = kernel.get("tile_sizes", [])
-        lines.append(f"  tile sizes {tiles}, scratchpad {byte_count(scratch)}")
-        lines += [f"  {'  '.join(filter(None, origin.values()))}" for origin in kernel["origins"]]
-    return "\n".join(map(printable, lines))
+        yield from ("", f"{kernel['name']} -> {results}")
+        yield f"  tile sizes {kernel.get('tile_sizes', [])}, scratchpad {byte_count(scratch)}"
+        yield from (f"  {'  '.join(filter(None, each.values()))}" for each in kernel["origins"])
 
 
 def _tensor(buffer: GlobalBuffer) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npucc.compiler.progress import Progress, silently
+from npucc.method import Method
 from npucc.program import Program
 from npucc.runtime.measurements import Estimator, Measurement
 from npucc.runtime.plan import PlannedLaunch
@@ -130,19 +131,22 @@ def _span(name: str, start: float, duration: float, track: Mapping[str, int]) ->
 
 
 def profile(
-    program: Program,
+    program: Program | Method,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     progress: Progress = silently,
 ) -> Profile:
-    """Measure each launch in its place in the graph: the median over runs, or an estimate."""
-    plan, memory = program.plan, CallMemory(program, args, kwargs or {})
-    layout, launches = memory.layout, []
-    if isinstance(program.executor, Estimator):
-        measurements = program.executor.estimate(layout)
+    """Measure each launch in its place in the graph: the median over runs, or an estimate.
+
+    The launches are those of the plan that these arguments' sizes take.
+    """
+    memory = CallMemory(program, args, kwargs or {})
+    plan, layout, launches = memory.plan, memory.layout, []
+    if isinstance(memory.executor, Estimator):
+        measurements = memory.executor.estimate(layout)
         measured = list(zip(progress(plan.launches, "profiling"), measurements, strict=True))
     else:
-        measured = list(zip(plan.launches, _medians(program, memory, progress), strict=True))
+        measured = list(zip(plan.launches, _medians(memory, progress), strict=True))
     for launch, measurement in measured:
         kernel = plan.kernels[launch.kernel]
         least = kernel.least_traffic(
@@ -152,16 +156,16 @@ def profile(
     return Profile(plan.target, launches)
 
 
-def _medians(program: Program, memory: CallMemory, progress: Progress) -> list[Measurement]:
+def _medians(memory: CallMemory, progress: Progress) -> list[Measurement]:
     def run(launches: Any) -> list[Measurement]:
         memory.rewind()
-        sizes, measure = memory.layout.sizes, program.executor.measure
+        sizes, measure = memory.layout.sizes, memory.executor.measure
         return [measure(launch.kernel, memory.buffers(launch), sizes) for launch in launches]
 
-    runs = [run(progress(program.plan.launches, "profiling"))]
+    runs = [run(progress(memory.plan.launches, "profiling"))]
     if not any(measurement.estimated for measurement in runs[0]):
         deadline = time.monotonic() + _SECONDS
         while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.monotonic() < deadline):
-            runs.append(run(program.plan.launches))
+            runs.append(run(memory.plan.launches))
     by_time = (sorted(samples, key=lambda each: each.microseconds) for samples in zip(*runs))
     return [samples[len(samples) // 2] for samples in by_time]

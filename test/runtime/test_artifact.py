@@ -53,7 +53,7 @@ import sys, numpy, npucc
 assert (npucc.load({str(path)!r})(numpy.ones((2, 4), "float32")) == 0.25).all()
 assert not {{"torch", "torch_mlir", "sympy"}} & set(sys.modules)
 ours = {{".".join(name.split(".")[:2]) for name in sys.modules if name.startswith("npucc.")}}
-assert ours == {{"npucc.program", "npucc.runtime"}}, ours
+assert ours == {{"npucc.program", "npucc.method", "npucc.runtime"}}, ours
 assert not {{"npucc.runtime.ascend", "npucc.runtime.simulator"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -68,7 +68,9 @@ assert not {{"npucc.runtime.ascend", "npucc.runtime.simulator"}} & set(sys.modul
 )
 def test_code_for_another_machine_is_refused(path, tmp_path, machine, message):
     artifact = Artifact.read(path)
-    replace(artifact, plan=replace(artifact.plan, machine=machine)).save(tmp_path / "other.npu")
+    method = artifact.method()
+    method = replace(method, plans=(replace(method.plans[0], machine=machine),))
+    replace(artifact, methods=(method,)).save(tmp_path / "other.npu")
     with pytest.raises(IncompatibleHostError, match=message):
         npucc.load(tmp_path / "other.npu")
 

@@ -6,7 +6,7 @@ import pytest
 import npucc
 from npucc.cli.main import main
 from npucc.runtime import executors
-from npucc.runtime.artifact import Artifact
+from npucc.runtime.artifact import Artifact, CompiledMethod
 from npucc.runtime.errors import DeviceError, OptionError
 from npucc.runtime.measurements import Measurement
 from npucc.runtime.plan import CompiledKernel, GlobalBuffer, Plan, PlannedLaunch
@@ -36,7 +36,9 @@ def path(tmp_path, monkeypatch):
     plan = Plan("abacus2", (), buffers, (0,), (1,), (), (), kernels, launches)
     parameters = Tree("dict", children=(Tree("array", "x"),))
     signature = Signature(parameters, 1, Tree("array", value=0), (), (), (), ())
-    Artifact(plan, signature, {}, ()).save(tmp_path / "abacus.npu")
+    Artifact((CompiledMethod("forward", signature, (plan,), ((),)),), {}).save(
+        tmp_path / "abacus.npu"
+    )
     return tmp_path / "abacus.npu"
 
 

@@ -132,10 +132,11 @@ def test_a_fork_waits_for_kernels_that_write_in_place(program):
 
 def test_a_child_links_code_while_its_parent_does(artifact):
     done = threading.Event()
+    code = artifact.method().plans[0].kernels[0].files["kernel.o"]
 
     def link():
         while not done.is_set():
-            jit.Linker().link(artifact.plan.kernels[0].files["kernel.o"], "npucc_kernel")
+            jit.Linker().link(code, "npucc_kernel")
 
     with ThreadPoolExecutor(1) as pool:
         linking = pool.submit(link)

@@ -49,12 +49,13 @@ def test_a_corrupted_kernel_is_the_first_to_be_marked(x):
         def forward(self, x):
             return self.third(self.second(self.first(x) * 90))
 
-    right, wrong = (npucc.compile(model, (x,)).artifact for model in (Chain(), Corrupted()))
+    right, wrong = (npucc.compile(model, (x,)) for model in (Chain(), Corrupted()))
     changed = [a.files != b.files for a, b in zip(right.plan.kernels, wrong.plan.kernels)]
     corrupted = changed.index(True)
     kernels = list(right.plan.kernels)
     kernels[corrupted] = replace(kernels[corrupted], files=wrong.plan.kernels[corrupted].files)
-    program = npucc.Program(replace(right, plan=replace(right.plan, kernels=tuple(kernels))))
+    method = replace(right.artifact.method(), plans=(replace(right.plan, kernels=tuple(kernels)),))
+    program = npucc.Program(replace(right.artifact, methods=(method,)))
 
     report = npucc.check(program, Chain(), (x,))
     assert not report.passed

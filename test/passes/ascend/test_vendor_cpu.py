@@ -27,18 +27,23 @@ CASES = {
 }
 
 
+def run_on_vendor_cpu(program):
+    for linked in program.method().linked:
+        linked._executor = VendorCpu(linked.packed.plan, linked.constants)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_converted_hivm_agrees_with_eager(name):
     torch.manual_seed(0)
     function, *shapes = CASES[name]
     args = [noise(*shape) for shape in shapes]
     program = compiled(function, *args)
-    program._executor = VendorCpu(program.plan, program.artifact.constants)
+    run_on_vendor_cpu(program)
     assert_close(program(*args), function, args)
 
 
 def test_converted_hivm_takes_dynamic_sizes():
     program = compiled(lambda x: x.softmax(1), noise(5, 40), dynamic=True)
-    program._executor = VendorCpu(program.plan, program.artifact.constants)
+    run_on_vendor_cpu(program)
     x = noise(67, 301)
     assert_close(program(x), lambda x: x.softmax(1), [x])
