@@ -72,6 +72,10 @@ class Scatter(StageOp, name="scatter"):
     combiner: ir.StringAttr
 
 
+class Sort(StageOp, name="sort"):
+    pass
+
+
 class View(Npu.Operation, name="view"):
     """The same memory with other dims: a launch is a `func.call` with these where types differ."""
 

@@ -91,6 +91,10 @@ class Scatter(ComputeOp, name="scatter"):
     combiner: ir.StringAttr
 
 
+class Sort(ComputeOp, name="sort"):
+    pass
+
+
 def _kernel_faults(reader: Reader, kernel: ir.Operation) -> Iterator[str]:
     block = kernel.regions[0].blocks[0]
     if [op.name for op in without_constants(block)] != [Grid.OPERATION_NAME]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
@@ -16,6 +17,9 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
     """The rules that `stage` breaks."""
     kind, dtype = stage.kind, stage.result.dtype
     data = 2 if kind in (Kind.CONTRACT, Kind.SCATTER) else stage.combiner.states
+    if kind is Kind.SORT:
+        yield from _sort_faults(stage)
+        data = len(stage.values)
     expected = data + len(stage.along) * (kind is Kind.SCATTER)
     if len(stage.values) != expected:
         yield f"must yield {expected} values, not {len(stage.values)}"
@@ -23,13 +27,15 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
         yield f"must yield {dtype.compute.value} for a result of {dtype.value}"
     if kind in (Kind.REDUCE, Kind.CONTRACT) and dtype is not dtype.compute:
         yield f"must accumulate in {dtype.compute.value}; a map can narrow the result"
-    if stage.reduced and kind in (Kind.MAP, Kind.SCAN):
+    if stage.reduced and kind in (Kind.MAP, Kind.SCAN, Kind.SORT):
         yield "cannot have reduced axes"
     if stage.combiner is Combiner.SET and kind is not Kind.SCATTER:
         yield "only a scatter can combine with 'set'"
     of_floats = stage.combiner in (Combiner.SPREAD, Combiner.SCALED_SUM)
     if of_floats and (kind is not Kind.REDUCE or not dtype.is_float):
         yield f"only a reduce of floats can combine with '{stage.combiner.value}'"
+    if stage.combiner is Combiner.LOG_SUM and (kind is not Kind.SCAN or not dtype.is_float):
+        yield "only a scan of floats can combine with 'log_sum'"
     if not set(stage.along) <= set(range(stage.result.rank)):
         yield "'along' must name dims of the result"
     if kind is Kind.SCAN and len(stage.along) != 1:
@@ -59,6 +65,21 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
                 last = None if index.quotients else index.upper
                 if last is not None and (last - extent).nonnegative and _runs(stage):
                     yield f"index {index} passes the end of a dim of {extent} without a guard"
+
+
+def _sort_faults(sort: Stage | TileOp) -> Iterator[str]:
+    """A back end may pack the words of a tile in pairs."""
+    is_stage, along = isinstance(sort, Stage), sort.along
+    if sort.result.dtype not in (DType.I32, DType.I32 if is_stage else DType.I64):
+        yield "must sort words of int32"
+    if len(along) != 2 or len({*along} & {*range(sort.result.rank)}) != 2:
+        yield "must run along two dims: that of the words, and that of the records"
+    elif sort.extents[along[0]] != len(sort.values):
+        yield f"must yield {sort.extents[along[0]]} words, not {len(sort.values)}"
+    elif sort.axes[along[0]].axes & scalar.axes_used(sort.nodes):
+        yield "cannot use the axis of its words"
+    elif isinstance(sort, Stage) and sort.tiles and any(sort.tiles[dim] for dim in along):
+        yield "must take the dims in 'along' whole"
 
 
 def _tie_faults(stage: Stage, tied: Tensor) -> Iterator[str]:

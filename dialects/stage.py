@@ -31,6 +31,10 @@ class Kind(Enum):
     """`(initial, update, *positions)`: each element starts as `initial`. Then each point of the
     reduced axes, in order, combines `update` into the element at `positions` on the dims in
     `along`. Positions are in range, and only `initial` may use the axes in `along`."""
+    SORT = "sort"
+    """`(*words,)`: each point is a record of integers, which compare word by word. `along` is
+    the dim that holds a record's words, then the one along which the records are put in rising
+    order. No word uses the first of those axes."""
 
 
 class Combiner(Enum):
@@ -40,6 +44,8 @@ class Combiner(Enum):
     MIN = "min"
     SPREAD = "spread"
     """The sum of squared deviations from the mean; `split-reductions` turns it into sums."""
+    LOG_SUM = "log_sum"
+    """The logarithm of the sum of exponentials; for scan only."""
     SET = "set"
     """The later value; for scatter only."""
     SCALED_SUM = "scaled_sum"
@@ -65,11 +71,16 @@ class Combiner(Enum):
     def identity(self, dtype: DType) -> Scalar:
         dtype = dtype.compute
         values = {Combiner.PROD: 1, Combiner.MAX: dtype.lowest, Combiner.MIN: dtype.highest}
+        values[Combiner.LOG_SUM] = dtype.lowest
         return scalar.const(values.get(self, 0), dtype)
 
     def combine(self, state: Scalar, value: Scalar) -> Scalar:
         if self is Combiner.SET:
             return value
+        if self is Combiner.LOG_SUM:
+            low, high = (scalar.apply(end, state, value) for end in ("min", "max"))
+            gap = scalar.select(low.eq(high), 0, low - high)  # infinities may be equal
+            return high + scalar.apply("log1p", scalar.apply("exp", gap))
         return scalar.apply({"sum": "add", "prod": "mul"}.get(self.value, self.value), state, value)
 
 
@@ -172,8 +183,8 @@ class Stage(Computation):
 
     @cached_property
     def volume(self) -> Index:
-        """How many points it has. A scatter's updates do not walk the scattered dims."""
-        skipped = self.along if self.kind is Kind.SCATTER else ()
+        """How many points it has. A scatter's do not walk its dims, nor a sort's its words."""
+        skipped = {Kind.SCATTER: self.along, Kind.SORT: self.along[:1]}.get(self.kind, ())
         return product(extent for n, extent in enumerate(self.extents) if n not in skipped)
 
     @property

@@ -151,7 +151,7 @@ class _Writer:
         operands: list[ir.Value],
     ) -> ir.Operation:
         attributes |= self._indices(reduced=stage.reduced, where=stage.where)
-        if stage.kind not in (Kind.MAP, Kind.CONTRACT):
+        if stage.kind not in (Kind.MAP, Kind.CONTRACT, Kind.SORT):
             attributes["combiner"] = ir.StringAttr.get(stage.combiner.value)
         if stage.along:
             attributes["along"] = integers(stage.along)
@@ -162,9 +162,11 @@ class _Writer:
             done: dict[Scalar, ir.Value] = {}
             for node in stage.nodes:
                 done[node] = self._scalar(node, [done[arg] for arg in node.args])
-            for position in stage.values[2:]:
-                ir.Operation.create("npu.position", operands=[done[position]])
-            ir.Operation.create("npu.yield", operands=[done[value] for value in stage.values[:2]])
+            values = [done[value] for value in stage.values]
+            count = 2 if stage.kind is Kind.SCATTER else len(values)
+            for position in values[count:]:
+                ir.Operation.create("npu.position", operands=[position])
+            ir.Operation.create("npu.yield", operands=values[:count])
         return op
 
     def _scalar(self, node: Scalar, operands: list[ir.Value]) -> ir.Value:

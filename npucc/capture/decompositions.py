@@ -63,7 +63,7 @@ _COMPARISONS = [
 ]
 
 # These would still need eager, and the warning should name the op that the user wrote.
-_KEPT_WHOLE = [aten.bernoulli, aten.isin, aten.mvlgamma, aten.special_log_ndtr]
+_KEPT_WHOLE = [aten.bernoulli, aten.mvlgamma, aten.special_log_ndtr]
 
 
 @functools.cache

@@ -37,4 +37,7 @@ def point_cost(stage: Stage, native: Collection[str] = ()) -> int:
     )
     if stage.combiner.states > 1:  # the other states are small beside the last
         return _NATIVE + len(stage.reads) + 1
-    return (instructions(stage.nodes) - spared + len(stage.reads) + 1) * (8 if serial else 1)
+    body = instructions(stage.nodes) - spared + len(stage.reads) + 1
+    if stage.kind is Kind.SORT:  # a network has half as many steps, of two instructions each
+        return body + stage.extents[stage.along[1]].hint.bit_length() ** 2
+    return body * (8 if serial else 1)

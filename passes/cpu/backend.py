@@ -23,8 +23,10 @@ from npucc.passes.cpu.products.pack_panels import PackPanels
 from npucc.passes.cpu.products.pack_weights import PackWeights
 from npucc.passes.cpu.products.sink_epilogues import SinkEpilogues
 from npucc.passes.cpu.products.transpose_filters import TransposeFilters
+from npucc.passes.cpu.sorting.pack_sorts import PackSorts
 from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
 from npucc.passes.runner import dump
+from npucc.passes.schedule.double_scans import DoubleScans
 
 _POINTS_PER_CYCLE = 16  # for each instruction: two vector pipes of eight lanes
 _TO_LLVM = """builtin.module(
@@ -44,7 +46,7 @@ class CpuBackend(Backend):
         ]
 
     def after_tiling(self, target: Target) -> list[Pass]:
-        return [PackPanels(target), SinkEpilogues()]
+        return [PackPanels(target), SinkEpilogues(), PackSorts(target), DoubleScans()]
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
         module = ir.Module.create()

@@ -27,6 +27,7 @@ from npucc.passes.cpu.nests import gather
 from npucc.passes.cpu.products.matching import PackedProduct, features_used, with_products
 from npucc.passes.cpu.products.matrix_vector import MatrixVector
 from npucc.passes.cpu.products.microkernel import Microkernel
+from npucc.passes.cpu.sorting.sorter import Sorter, as_sorter
 from npucc.passes.levels import TILES
 
 
@@ -119,14 +120,14 @@ def _emit_steps(
     target: Target,
 ) -> None:
     builder, indices = evaluator.builder, evaluator.indices
-    for _, run in itertools.groupby(with_products(steps, kernel, target), key=type):
+    for _, run in itertools.groupby(map(as_sorter, with_products(steps, kernel, target)), key=type):
         group = list(run)
         for nest in gather([step for step in group if isinstance(step, TileOp)], target):
             NestEmitter(nest, evaluator, target).emit()
         for found in (step for step in group if isinstance(step, PackedProduct)):
             Microkernel(found, evaluator).emit()
-        for sums in (step for step in group if isinstance(step, MatrixVector)):
-            sums.emit(evaluator)
+        for each in (step for step in group if isinstance(step, MatrixVector | Sorter)):
+            each.emit(evaluator)
         for loop in (step for step in group if isinstance(step, Loop)):
 
             def body(counter: Value, state: list[Value], loop: Loop = loop) -> list[Value]:

@@ -99,7 +99,8 @@ def _pays(stage: Stage, readers: Sequence[Stage], graph: Graph) -> bool:
     for reader in readers:
         for access in reader.reads:
             if access.tensor is stage.result:
-                if access.lookups:
+                merges_dims = reader.kind is Kind.SORT and any(i.quotients for i in access.indices)
+                if access.lookups or merges_dims:
                     return False
                 evaluations[touched(reader, access) < points(reader)] += points(reader) / size
     cost = instructions(scalar.walk(stage.values[0].narrow(stage.result.dtype)))

@@ -27,6 +27,8 @@ def refusal(members: Mapping[Stage, Sequence[int]], target: Target) -> str | Non
     for _, unit in products.values():
         if not (_reaches(unit.sums_in, target.core.scratchpad, target) or target.cache_of(unit)):
             return "a product's sums cannot reach the memory of the other stages"
+    if any(stage.kind is Kind.SORT for stage in members):
+        return "a sort would set the tiles of a product"
     later = itertools.dropwhile(lambda stage: stage not in products, members)
     reduces = any(stage.kind is Kind.REDUCE for stage in later)
     if max(members, key=lambda stage: (points(stage), stage in products)) not in products:

@@ -9,9 +9,11 @@ from npucc.passes.lowering import (  # noqa: F401
     indexing,
     losses,
     norms,
+    ordering,
     pointwise,
     pooling,
     reductions,
+    searching,
     views,
 )
 from npucc.passes.lowering.registry import LOWERINGS

@@ -34,8 +34,9 @@ lowering("max.dim")(lambda out, x, dim, _: _extreme(Combiner.MAX, x, dim))
 lowering("min.dim")(lambda out, x, dim, _: _extreme(Combiner.MIN, x, dim))
 lowering("any", "any.dim", "any.dims")(lambda out, x, dims=None, *_: _truth(Combiner.MAX, x, dims))
 lowering("all", "all.dim", "all.dims")(lambda out, x, dims=None, *_: _truth(Combiner.MIN, x, dims))
-lowering("cumsum")(lambda out, x, dim, _: _scan(Combiner.SUM, x.cast(out.dtype), dim))
-lowering("cumprod")(lambda out, x, dim, _: _scan(Combiner.PROD, x.cast(out.dtype), dim))
+lowering("cumsum")(lambda out, x, dim, _: scan(Combiner.SUM, x.cast(out.dtype), dim))
+lowering("cumprod")(lambda out, x, dim, _: scan(Combiner.PROD, x.cast(out.dtype), dim))
+lowering("logcumsumexp", "_logcumsumexp")(lambda out, x, dim: scan(Combiner.LOG_SUM, x, dim))
 
 
 def _truth(combiner: Combiner, x: Array, dims: Dims) -> Array:
@@ -52,7 +53,7 @@ def _extreme(combiner: Combiner, x: Array, dim: int | None) -> tuple[Array, Arra
     return best, matching.reduce(Combiner.MIN, dim)
 
 
-def _scan(combiner: Combiner, x: Array, dim: int) -> Array:
+def scan(combiner: Combiner, x: Array, dim: int) -> Array:
     if x.count(dim) in (0, 1):
         return x
     along = tuple(x.dims(dim))

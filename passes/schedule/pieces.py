@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from npucc.dialects import scalar
 from npucc.dialects.index import ONE, ZERO, Index
-from npucc.dialects.stage import Kind
+from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tile import Statement, TileOp, filling, in_loops, own_element, scratch
 
 
@@ -24,7 +24,7 @@ def carrying(scan: TileOp, count: Index) -> list[Statement]:
         *in_loops(
             [count],
             replace(scan, result=partial, at=scan.axes),
-            replace(scan, kind=Kind.MAP, values=(total,), along=()),
+            replace(scan, kind=Kind.MAP, values=(total,), along=(), combiner=Combiner.SUM),
             filling(carry, scan.combiner.combine(before, scalar.read(partial, end)), depth),
         ),
     ]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects.graph import Graph
-from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import main_walk
 from npucc.passes.base import GraphPass
@@ -20,6 +20,7 @@ from npucc.passes.schedule.sketch import Sketch, Sketches, sketch_kernel
 _REGISTER_COLUMNS = 128  # results that two passes over the registers hold
 _LONG_RUN = 1024  # elements in a page
 _SHORTEST_DYNAMIC = 32
+_LOG_SUM_PIECE = 128  # the same in every schedule, and so is the order of its roundings
 _PIECE_UNIT = 128  # a ragged last piece costs as much as a whole one, so pieces are made even
 
 
@@ -61,6 +62,10 @@ class Schedule(GraphPass):
                 cut = self._streamed(stage, each, tile, room)
             else:
                 cut = {}
+            if stage.kind is Kind.SORT:
+                cut = {axis: size for axis, size in cut.items() if axis not in stage.along}
+            elif stage.combiner is Combiner.LOG_SUM:
+                cut[stage.along[0]] = _LOG_SUM_PIECE
             stages.append(replace(stage, tiles=(*sizes, *(cut.get(n, 0) for n in own))))
         return replace(graph, stages=tuple(stages))
 

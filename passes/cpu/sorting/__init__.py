@@ -1,0 +1,1 @@
+"""Sorts on a CPU: bitonic networks on vectors of packed records."""
