@@ -14,6 +14,7 @@ from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
 from npucc.capture.support import describe, report_fallback
 from npucc.dialects.targets import Target
+from npucc.dynamo.draws import draw_ahead
 from npucc.dynamo.fallback import report_failure
 from npucc.dynamo.partition import Partition, Region, is_rebinding, is_write
 from npucc.dynamo.regions import compile_region
@@ -38,6 +39,7 @@ def compile_with_host(
     """
     try:
         record_values(module.graph)
+        draw_ahead(module.graph)
         devices = {x.device.type for node in module.graph.nodes for x in nodes.tensors(node)}
         for device in devices & DEVICES.keys():
             if any(map(is_rebinding, module.graph.nodes)):

@@ -14,6 +14,7 @@ from npucc.capture.support import obstacle
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.dynamo.custom_ops import require_fresh
+from npucc.dynamo.draws import is_drawn_ahead
 from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE, OpOverload, writes_an_operand
 from npucc.torch_internals.symbols import statically_known_true
 
@@ -67,7 +68,7 @@ class Partition:
         elif self._addresses_an_inputs_storage(node):
             self._run_on_host(node)
         elif reason := obstacle(node, self._target):
-            is_free = nodes.is_view(node) or node.target in _BOOKKEEPING
+            is_free = nodes.is_view(node) or node.target in _BOOKKEEPING or is_drawn_ahead(node)
             if not is_free and not _is_python_float(node):
                 self.fallbacks.append((node, reason))
             self._run_on_host(node)

@@ -18,7 +18,7 @@ from npucc.torch_internals.device_dispatch import (
     ops_in,
     takes_numbers_as_tensors,
 )
-from npucc.torch_internals.operators import OpOverload, parameters
+from npucc.torch_internals.operators import OpOverload, is_random, parameters
 from npucc.torch_internals.pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -78,7 +78,7 @@ def _is_claimed(op: OpOverload) -> bool:
 def _run(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket not in _TAKE_CPU_INDICES:
         _require_one_device(op, tree_leaves((args, kwargs)))
-    if generators.is_random(op):
+    if is_random(op):
         op, args, kwargs = generators.seeded(op, args, kwargs)
     if not takes_numbers_as_tensors(op):
         args = _with_tensors(op, args)

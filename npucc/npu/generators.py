@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npucc.capture import noise
 from npucc.npu.memory import DEVICE, is_npu, require_device
 from npucc.torch_internals.operators import OpOverload, overloads, parameters
 
@@ -40,10 +41,6 @@ def class_for(device: Any = "cpu") -> type[Generator] | None:
     return Generator
 
 
-def is_random(op: Any) -> bool:
-    return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
-
-
 def seeded(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> tuple[OpOverload, tuple, dict]:
     """The same call of a random op, with the device's generator unless it has another."""
     op = _overload_with_generator(op)
@@ -57,10 +54,7 @@ def seeded(op: OpOverload, args: tuple, kwargs: dict[str, Any]) -> tuple[OpOverl
 
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     """`native_dropout`, which has no overload with a generator."""
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p, generator=default)
-    return x * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
+    return noise.FORMULAS[aten.native_dropout.default](draw, x, p, train)
 
 
 def draw(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from npucc.npu import generators
 from npucc.npu.memory import CPU, HostCall, host_alias, is_npu
 from npucc.torch_internals import repeated_draws
 from npucc.torch_internals.device_storage import fake_on, is_fake
+from npucc.torch_internals.operators import is_random
 
 _REPEATED_DRAWS: dict[Any, Callable[..., Any]] = {
     repeated_draws.run_and_save_rng_state: generators.draw_and_save_state,
@@ -51,7 +52,7 @@ def _hosted(module: GraphModule) -> GraphModule:
 
 def _draw_from_device(node: Node) -> None:
     """On the host a random op would forget whose generator it draws from."""
-    is_draw = generators.is_random(node.target)
+    is_draw = is_random(node.target)
     if not (is_draw or node.target in _REPEATED_DRAWS):
         return
     operands = (source.meta.get("val") for source in node.all_input_nodes)

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from npucc.torch_internals import double_backward, relying_on
 from npucc.torch_internals.decomposition_tables import used_before_autograd
 from npucc.torch_internals.dynamo import compile_lock, takes_a_list
+from npucc.torch_internals.repeated_draws import draws_kept_apart
 
 with relying_on("AOTAutograd"):
     from torch._functorch import config
@@ -78,7 +79,8 @@ def trace(
     def partition(joint: GraphModule, *args: Any, **options: Any) -> tuple[GraphModule, ...]:
         results = joint.graph.output_node().meta["desc"]
         written = [x.mutated_input for x in results if isinstance(x, InputMutationAOTOutput)]
-        graphs = min_cut_rematerialization_partition(joint, *args, **options)
+        with draws_kept_apart(joint.graph):
+            graphs = min_cut_rematerialization_partition(joint, *args, **options)
         inputs = graphs[0].graph.find_nodes(op="placeholder")
         written_later = {node for node in inputs if node.meta.get("desc") in written}
         protect_saved(graphs[0].graph, options["num_fwd_outputs"], written_later)

@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.fx import Graph
 
 from npucc.torch_internals import relying_on
 from npucc.torch_internals.operators import OpOverload
@@ -13,6 +14,7 @@ from npucc.torch_internals.operators import OpOverload
 with relying_on("tables of decompositions"):
     from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
     from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+    from torch.fx.experimental.proxy_tensor import make_fx
 
     _AUTOGRAD = torch._C.DispatchKey.Autograd
 
@@ -31,6 +33,12 @@ def core_decompositions(others: Sequence[Any]) -> Decompositions:
 def composite_decompositions() -> Decompositions:
     """For the ops that have no kernel of their own, such as `linear`, which export keeps whole."""
     return {op: _get_decomp_for_cia(op) for op in _collect_all_valid_cia_ops()}  # type: ignore[misc]
+
+
+def traced(function: Callable[..., Any], fakes: Sequence[Any], table: Decompositions) -> Graph:
+    """The ops that a function calls on these fake tensors, with their results as values."""
+    with fakes[0].fake_mode, torch.no_grad():
+        return make_fx(function, table)(*(x.detach() for x in fakes)).graph
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ __all__ = [
     "ASSERT_WITH_MESSAGE",
     "OpOverload",
     "is_custom",
+    "is_random",
     "overloads",
     "parameters",
     "writes_an_operand",
@@ -40,6 +41,10 @@ def overloads(function: Any) -> list[OpOverload]:
     if isinstance(function, OpOverloadPacket):
         return [getattr(function, name) for name in function.overloads()]
     return [function] if isinstance(function, OpOverload) else []
+
+
+def is_random(op: Any) -> bool:
+    return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op.tags
 
 
 def is_custom(op: Any) -> TypeGuard[OpOverload]:
