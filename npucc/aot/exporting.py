@@ -13,6 +13,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from npucc.aot import misuse
+from npucc.aot.distributions import DISTRIBUTIONS
+from npucc.aot.generator import with_generator
 from npucc.capture import functionalize, nodes
 from npucc.tensors import Tensors
 from npucc.torch_internals import exported_programs
@@ -103,7 +105,7 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
         warnings.catch_warnings(),
     ):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch's use of itself
-        return functionalize(exported)
+        return with_generator(functionalize(exported, DISTRIBUTIONS))
 
 
 def size_guards(exported: ExportedProgram) -> list[str]:

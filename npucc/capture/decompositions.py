@@ -133,10 +133,14 @@ def _with_wide_statistics(op: OpOverload, x: torch.Tensor, *arguments: Any) -> A
     return y.to(x.dtype), *statistics
 
 
-def functionalize(program: ExportedProgram) -> ExportedProgram:
+def functionalize(
+    program: ExportedProgram, others: Decompositions | None = None
+) -> ExportedProgram:
     """The same program without in-place ops, in terms of the ops that have lowerings."""
     graph = copy.deepcopy(program.graph)
     if remove_idle_dropout(graph):
         program = with_graph(program, graph)
     with used_before_autograd(decompositions()):
-        return program.run_decompositions(composite_decompositions() | decompositions())
+        return program.run_decompositions(
+            composite_decompositions() | decompositions() | (others or {})
+        )

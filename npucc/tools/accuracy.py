@@ -22,7 +22,7 @@ from npucc.program import Program, method_of
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, NpuccError, OptionError
 from npucc.runtime.plan import Plan, SourceOp
-from npucc.runtime.signature import Signature
+from npucc.runtime.signature import GENERATOR, Signature
 from npucc.tensors import Tensors
 from npucc.tools.call_memory import CallMemory
 from npucc.tools.comparison import Comparison, KernelComparison, Report, compare
@@ -36,6 +36,7 @@ _STALE = (
     "the program's buffers are not the model's, as after a call of only one of them. "
     "The other rows compare a call that starts from the model's"
 )
+_SAME_DRAWS = "eager was given the program's random numbers, for the seed 0"
 
 
 class _Effects(NamedTuple):
@@ -74,6 +75,7 @@ def check(
         for name, ours in method.state.buffer_copies(method.name).items()
     )
     stale = [each for each in starts if not each.passed]
+    notes = [_STALE] if stale else []
     with torch.no_grad():
         memory = CallMemory(twin, *arguments)
         with _blaming_the_model():
@@ -85,13 +87,17 @@ def check(
             with preserved(eager):
                 exported = exporting.functional(model)
                 reference, nodes = _reference(method, memory.plan, exported, arguments)
+            if GENERATOR in method.signature.state:
+                notes.append(_SAME_DRAWS)
+                with preserved(seeded := exported.module()):
+                    theirs = _eager_effects(seeded, method.signature, exporting.copied(arguments))
         kernels = tuple(_kernels(memory, reference, nodes, tolerance, progress))
         args, kwargs = exporting.copied(arguments)
         ours = _Effects(
             twin(*args, **kwargs), twin.signature.flatten(args, kwargs)[0], twin.buffers
         )
         outputs = tuple(_outputs(twin, ours, theirs, *_noise(exported, reference), tolerance))
-    return Report((*stale, *outputs), kernels, [_STALE] if stale else [])
+    return Report((*stale, *outputs), kernels, notes)
 
 
 def _require_meaningful(program: Any, model: Any, kwargs: Any, tolerance: Any) -> None:
@@ -147,6 +153,7 @@ def _as_exported(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any])
 def _with_buffers_of(model: Callable[..., Any], method: Method) -> Method:
     """A copy that starts where the model is, however often either has been called."""
     twin = method.on(method.state.copy())
+    twin.state.seed(0)  # as the generator of an exported program starts
     for name, ours in twin.buffers.items():
         theirs = _attribute(model, name)
         if not isinstance(theirs, torch.Tensor):
@@ -182,7 +189,7 @@ def _eager_effects(
     buffers = {
         name: each
         for name, each in buffers.items()
-        if name in signature.state or id(each) not in shared
+        if name != GENERATOR and (name in signature.state or id(each) not in shared)
     }
     return _Effects(
         exporting.copied(result), signature.flatten(*arguments)[0], exporting.copied(buffers)

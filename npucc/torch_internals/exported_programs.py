@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx import Graph, GraphModule
 
 from npucc.torch_internals import relying_on
@@ -37,4 +37,12 @@ def with_graph(program: ExportedProgram, graph: Graph) -> ExportedProgram:
     original, program = program.graph_module, copy.copy(program)
     program._graph_module = GraphModule(original, graph)
     program._graph_module.meta = original.meta
+    return program
+
+
+def with_signature(
+    program: ExportedProgram, signature: ExportGraphSignature, state: dict[str, Any]
+) -> ExportedProgram:
+    program = copy.copy(program)
+    program._graph_signature, program._state_dict = signature, state
     return program

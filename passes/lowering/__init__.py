@@ -14,6 +14,7 @@ from npucc.passes.lowering import (  # noqa: F401
     pooling,
     reductions,
     searching,
+    threefry,
     views,
 )
 from npucc.passes.lowering.registry import LOWERINGS

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+import npucc.capture.keyed_ops  # noqa: F401 (defines ops that have lowerings)
 from npucc.passes.lowering import LOWERINGS
 
 PAGE = Path(__file__).parents[2] / "docs" / "supported-ops.md"

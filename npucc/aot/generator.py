@@ -1,0 +1,130 @@
+"""Gives an exported program that draws random numbers a generator: a hidden buffer that it mutates.
+
+The buffer holds a seed and a count of calls, from which each call makes one key. Each draw in the
+graph has a number of its own, and each turn of a loop a key of its own, so no two share their bits.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Graph, GraphModule, Node
+
+from npucc.capture import nodes
+from npucc.capture.keyed_ops import BITS, KEY, NORMAL
+from npucc.runtime.signature import GENERATOR
+from npucc.torch_internals.exported_programs import with_signature
+
+aten = torch.ops.aten
+_COND, _WHILE = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
+
+_ARGUMENTS_BEFORE_KEY = {BITS: 2, NORMAL: 1}
+
+
+def with_generator(program: ExportedProgram) -> ExportedProgram:
+    """`program` is fresh from decomposing with `DISTRIBUTIONS`, and its graphs are changed."""
+    module, graph = program.graph_module, program.graph
+    if not _draws(module):
+        return program
+    inputs, outputs = program.graph_signature.input_specs, program.graph_signature.output_specs
+    start = torch.zeros(2, dtype=torch.int64)
+    mode = _fake_mode(module)
+
+    at = sum(spec.kind != InputKind.USER_INPUT for spec in inputs)
+    state = _placeholder(
+        graph, at, "b_npucc_generator", mode.from_tensor(start, static_shapes=True)
+    )
+    with mode:
+        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
+            key = _call(graph, KEY, state)
+        _hand_out(module, key, itertools.count())
+        with graph.inserting_before(graph.output_node()):
+            advanced = _call(graph, aten.add.Tensor, state, _call(graph, aten.arange.default, 2))
+    results: Any = graph.output_node().args[0]
+    graph.output_node().args = ((advanced, *results),)
+    module.recompile()
+
+    buffer = InputSpec(InputKind.BUFFER, TensorArgument(state.name), GENERATOR, persistent=True)
+    update = OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(advanced.name), GENERATOR)
+    signature = ExportGraphSignature([*inputs[:at], buffer, *inputs[at:]], [update, *outputs])
+    return with_signature(program, signature, {**program.state_dict, GENERATOR: start})
+
+
+def _draws(module: GraphModule) -> bool:
+    """Whether it, or a branch or a loop in it, has a draw that lacks its key."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    return any(_lacks_a_key(node) for graph in graphs for node in graph.nodes)
+
+
+def _lacks_a_key(node: Node) -> bool:
+    before = _ARGUMENTS_BEFORE_KEY.get(node.target)
+    return before is not None and not any(node.args[before : before + 1])
+
+
+def _hand_out(module: GraphModule, key: Node, numbers: Iterator[int]) -> None:
+    graph = module.graph
+    for node in list(graph.nodes):
+        if _lacks_a_key(node):
+            node.args = (*node.args[: _ARGUMENTS_BEFORE_KEY[node.target]], key, next(numbers))
+        elif node.target is _COND and any(map(_draws, parts := _parts(module, node.args[1:3]))):
+            operands: Any = node.args[3]
+            node.update_arg(3, (*operands, key))
+            for part in parts:
+                _pass_in(part, len(operands), key, numbers)
+        elif node.target is _WHILE and any(map(_draws, parts := _parts(module, node.args[:2]))):
+            carried: Any = node.args[2]
+            with graph.inserting_before(node):
+                node.update_arg(2, (*carried, _new_key(key, numbers)))
+            node.meta["val"] = (*nodes.value(node), nodes.value(key).clone())
+            test, body = parts
+            _pass_in(test, len(carried), key, numbers)
+            turns_key = _pass_in(body, len(carried), key, numbers)
+            output: Any = body.graph.output_node()
+            with body.graph.inserting_before(output):
+                output.args = ((*output.args[0], _new_key(turns_key, numbers)),)
+            body.recompile()
+
+
+def _parts(module: GraphModule, attributes: Any) -> list[GraphModule]:
+    return [getattr(module, node.target) for node in attributes]
+
+
+def _pass_in(part: GraphModule, position: int, key: Node, numbers: Iterator[int]) -> Node:
+    inner = _placeholder(part.graph, position, "npucc_key", nodes.value(key).clone())
+    _hand_out(part, inner, numbers)
+    part.recompile()
+    return inner
+
+
+def _new_key(key: Node, numbers: Iterator[int]) -> Node:
+    return _call(key.graph, BITS, [2], torch.int32, key, next(numbers))
+
+
+def _placeholder(graph: Graph, position: int, name: str, value: torch.Tensor) -> Node:
+    with graph.inserting_before(list(graph.nodes)[position]):
+        node = graph.placeholder(name)
+    node.meta["val"] = value
+    return node
+
+
+def _call(graph: Graph, op: Any, *args: Any) -> Node:
+    node = graph.call_function(op, args)
+    node.meta["val"] = op(*nodes.values(args))
+    return node
+
+
+def _fake_mode(module: GraphModule) -> Any:
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    return next(
+        x for graph in graphs for node in graph.nodes for x in nodes.tensors(node)
+    ).fake_mode
