@@ -27,6 +27,7 @@ from npucc.passes.graph.simplify import Simplify
 from npucc.passes.graph.split_axes import SplitAxes
 from npucc.passes.graph.split_reductions import SplitReductions
 from npucc.passes.graph.store_operands import StoreOperands
+from npucc.passes.graph.trim_stages import TrimStages
 from npucc.passes.graph.unroll_windows import UnrollWindows
 from npucc.passes.math.expand_math import ExpandMath
 from npucc.passes.memory.tie_results import TieResults
@@ -52,9 +53,9 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     """
     tidy: list[Pass] = [Simplify(), UnrollWindows(target.core.window_taps), InlineMaps(weights)]
     return [
-        FindUpdates(),
+        *(FindUpdates(), TrimStages()),
         *(*tidy, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
-        *(StoreOperands(), OrientContracts(target)),
+        *(StoreOperands(), OrientContracts(target, weights)),
         *(AssignLayouts(), SplitReductions(target), *tidy),
         *backend_of(target).before_fusion(target, weights),
     ]

@@ -13,6 +13,7 @@ from npucc.dialects.index import product
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.passes.analysis.constants import made_of_weights
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.analysis.roles import plain_operands, slowest_first, unit_of
 from npucc.passes.base import GraphPass
@@ -21,6 +22,7 @@ from npucc.passes.graph.store_operands import zero_padded
 from npucc.passes.graph.unroll_windows import is_small
 
 _FEWEST_COLUMNS = 4  # fewer would leave most of every vector empty
+_LARGE_MATRIX = 1 << 14  # elements
 _SWAP_HANDICAP = 1.2  # the second operand is the weights, which are the ones to pack
 
 
@@ -32,25 +34,29 @@ class OrientContracts(GraphPass):
           %x[d3, d1, d2], %w[d0, d3] }      ->     %x[d3, d1, d2], %w[d0, d3] }
 
     So convolutions are channels-last. One that reuses neither operand, such as a matrix-vector
-    product or a depthwise convolution, becomes a plain sum.
+    product or a depthwise convolution, becomes a plain sum. But a large matrix among the constant
+    inputs, whose positions are `weights`, stays in a product: it then has one layout for any rows.
     """
 
     target: Target
+    weights: tuple[int, ...] = ()
 
     def transform(self, graph: Graph) -> Graph:
-        replacements = Replacements()
-        stages = [
-            new
-            for stage in graph.stages
-            for new in self._oriented(replacements.update(stage), replacements)
-        ]
+        replacements, constant = Replacements(), made_of_weights(graph, self.weights)
+        stages: list[Stage] = []
+        for stage in graph.stages:
+            is_large = (t.volume.hint >= _LARGE_MATRIX for t in constant & {*stage.operands})
+            has_matrix = bool(self.weights) and stage.result not in constant and any(is_large)
+            stages += self._oriented(replacements.update(stage), has_matrix, replacements)
         return replacements.finish(graph, stages)
 
-    def _oriented(self, stage: Stage, replacements: Replacements) -> Iterator[Stage]:
+    def _oriented(
+        self, stage: Stage, has_matrix: bool, replacements: Replacements
+    ) -> Iterator[Stage]:
         result = stage.result
         if stage.kind is not Kind.CONTRACT:
             yield stage
-        elif (order := self._order(stage)) is None:
+        elif (order := self._order(stage, has_matrix)) is None:
             yield self._as_sum(stage)
         elif result.strides is None:
             yield replacements.restride(stage, dense_strides(result.shape, order))
@@ -70,7 +76,7 @@ class OrientContracts(GraphPass):
             return replace(total, values=(operands[0] * operands[1],), where=())
         return total
 
-    def _order(self, stage: Stage) -> list[int] | None:
+    def _order(self, stage: Stage, has_matrix: bool) -> list[int] | None:
         """The result's dims, slowest first, if the stage is a product of matrices."""
         operands, unit = plain_operands(stage), unit_of(stage, self.target)
         if operands is None or unit is None:
@@ -80,7 +86,7 @@ class OrientContracts(GraphPass):
         choices = [
             (self._cost(stage, dim, unit) * handicap, dim, right, left)
             for right, left, handicap in ((second, first, 1), (first, second, _SWAP_HANDICAP))
-            if any(dim in left.axes - right.axes for dim in dims)
+            if has_matrix or any(dim in left.axes - right.axes for dim in dims)
             for dim in reversed(dims)
             if dim in right.axes - left.axes
             and (stage.extents[dim].constant or _FEWEST_COLUMNS) >= _FEWEST_COLUMNS
