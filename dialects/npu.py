@@ -130,6 +130,13 @@ class Holds(Npu.Operation, name="holds"):
     truth: Result[Any]
 
 
+class Masked(Npu.Operation, name="masked"):
+    score: Operand[Any]
+    hidden: Operand[Any]
+    value: Any
+    same: Result[Any]
+
+
 class Narrow(Npu.Operation, name="narrow"):
     wide: Operand[Any]
     to: ir.TypeAttr

@@ -22,6 +22,7 @@ from torch_mlir.dialects import ext
 from torch_mlir.dialects.ext import Operand, Result
 
 from npucc.dialects import rules
+from npucc.dialects.index import is_bound
 from npucc.dialects.npu import verified
 from npucc.dialects.reader import Reader, without_constants
 from npucc.dialects.tensor import Shape, Space
@@ -54,6 +55,15 @@ class Grid(NpuTile.Operation, name="grid", traits=[ir.NoTerminatorTrait]):
 class Loop(NpuTile.Operation, name="loop", traits=[ir.NoTerminatorTrait]):
     extents: Any
     body: ir.Region
+
+
+class Bound(NpuTile.Operation, name="bound"):
+    hidden: Operand[Buffer]
+    value: Any
+    at: ir.ArrayAttr
+
+    def verify_invariants(self) -> bool:
+        return verified(self, _bound_faults)
 
 
 class Alloc(NpuTile.Operation, name="alloc"):
@@ -110,9 +120,22 @@ def _alloc_faults(reader: Reader, alloc: ir.Operation) -> Iterator[str]:
         yield "must be directly inside the grid"
 
 
+def _bound_faults(reader: Reader, op: ir.Operation) -> Iterator[str]:
+    extents = _axes_around(reader, op)
+    bound = reader.bound(op, extents)
+    if op.parent.name != Loop.OPERATION_NAME or not is_bound(bound.position, len(extents) - 1):
+        yield "must be directly inside a loop, and step evenly with it"
+    if bound.hidden.space is not Space.GLOBAL or not bound.hidden.dtype.is_integer:
+        yield "must read integers from a global buffer"
+
+
 def _compute_faults(reader: Reader, op: ir.Operation) -> Iterator[str]:
+    return rules.stage_faults(reader.tile_op(op, _axes_around(reader, op)))
+
+
+def _axes_around(reader: Reader, op: ir.Operation) -> Shape:
     outer: Shape = ()
     parent = op.parent
     while parent.name in (Grid.OPERATION_NAME, Loop.OPERATION_NAME):
         outer, parent = (*reader.indices(parent, "extents"), *outer), parent.parent
-    return rules.stage_faults(reader.tile_op(op, outer))
+    return outer

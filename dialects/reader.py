@@ -15,7 +15,7 @@ from npucc.dialects.index import Index, axes_of, conditions
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Tensor
-from npucc.dialects.tile import Loop, TileKernel, TileOp, Turns
+from npucc.dialects.tile import DataBound, Loop, TileKernel, TileOp, Turns
 
 Unit = Graph | FusedGraph | TileKernel
 
@@ -66,6 +66,10 @@ class Reader:
             resume="resume" in op.attributes,
             **self._computation(op, (*outer, *parallel)),
         )
+
+    def bound(self, op: ir.Operation, extents: Shape) -> DataBound:
+        places = tuple(self.spelling.read_indices(at, extents) for at in op.attributes["at"])
+        return DataBound(self.indices(op, "value", extents)[0], self.tensor(op.operands[0]), places)
 
     def tensor(self, value: ir.Value, name: str | None = None) -> Tensor:
         if (tensor := self.tensors.get(value)) is None:
@@ -136,8 +140,11 @@ class Reader:
             if op.name == "npu_tile.loop":
                 (count,) = self.indices(op, "extents")
                 where = conditions(self.indices(op, "where", (*outer, count)))
-                steps.append(Loop(count, self._steps(op, (*outer, count)), where, _turns(op)))
-            elif op.name != "npu_tile.alloc":
+                inside = (each.operation for each in op.regions[0].blocks[0])
+                axes = (*outer, count)
+                bounds = tuple(self.bound(x, axes) for x in inside if x.name == "npu_tile.bound")
+                steps.append(Loop(count, self._steps(op, axes), where, _turns(op), bounds))
+            elif op.name not in ("npu_tile.alloc", "npu_tile.bound"):
                 steps.append(self.tile_op(op, outer))
         return tuple(steps)
 
@@ -197,6 +204,8 @@ class Reader:
                 return scalar.index_value(self.indices(op, "value", extents)[0], dtype)
             case "npu.holds":
                 return scalar.holds(*self.indices(op, "value", extents))
+            case "npu.masked":
+                return scalar.masked(args[0], args[1], self.indices(op, "value", extents)[0])
             case "npu.narrow":
                 return args[0].cast(self.spelling.dtype(op.attributes["to"].value))
             case "npu.check":

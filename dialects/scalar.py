@@ -8,6 +8,7 @@ promoted silently.
 |---|---|
 | const, index, holds | a number; the value of an `Index`; whether an `Index` is at least zero |
 | read, check | an element of a tensor; a condition whose failure is an error at run time |
+| masked | a softmax's score, which counts for nothing where an `Index` is below a number |
 | add, sub, mul, neg, abs, fma | integers wrap |
 | div, rem | integers truncate towards zero, and give an arbitrary value for a zero divisor |
 | max, min | NaN wins; on bools they are `or` and `and` |
@@ -112,7 +113,7 @@ class Scalar(Operators):
             return (*self.detail.indices, *self.detail.guards)
         if self.op == "check":
             return tuple(self.detail.guards)
-        return (self.detail,) if self.op in ("index", "holds") else ()
+        return (self.detail,) if self.op in ("index", "holds", "masked") else ()
 
 
 ScalarLike = Scalar | float
@@ -174,6 +175,15 @@ def check(condition: Scalar, message: str) -> Scalar:
     if condition.op == "const" and condition.detail:
         return condition
     return Scalar("check", DType.BOOL, (condition,), Check(message))
+
+
+def masked(score: Scalar, hidden: Scalar, position: Index) -> Scalar:
+    """`score`, with the promise that a mask hides it wherever `position` is below `hidden`."""
+    return Scalar("masked", score.dtype, (score, hidden), position)
+
+
+def without_masks(value: Scalar) -> Scalar:
+    return rewrite(value, lambda node: node.args[0] if node.op == "masked" else node)
 
 
 def select(condition: Scalar, chosen: ScalarLike, otherwise: ScalarLike) -> Scalar:
@@ -305,7 +315,7 @@ def _rebuild(node: Scalar, args: tuple[Scalar, ...], detail: Any) -> Scalar:
             return args[0].cast(node.dtype)
         case "narrow":
             return args[0].narrow(detail)
-        case "check" | "bitcast":
+        case "check" | "bitcast" | "masked":
             return Scalar(node.op, node.dtype, args, detail)
     return apply(node.op, *args)
 

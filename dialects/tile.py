@@ -17,6 +17,9 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Computation, Kind
 from npucc.dialects.tensor import Access, Shape, Space, Tensor
 
+ANY_COUNT = Index.of(2**62)
+"""The extent of an axis that stands for data."""
+
 
 @dataclass(frozen=True, eq=False)
 class TileOp(Computation):
@@ -63,6 +66,18 @@ class Turns(Enum):
     turn late, with each of its halves after the same half of the first pair's next turn."""
 
 
+@dataclass(frozen=True)
+class DataBound:
+    """A loop may skip the turns in which `position` is below `hidden` at every one of `places`.
+
+    `hidden` is a global buffer that the kernel does not write. A place past its end is its last.
+    """
+
+    position: Index
+    hidden: Tensor
+    places: tuple[tuple[Index, ...], ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Loop:
     """Runs `body` `count` times on one core, with one more axis in scope.
@@ -74,6 +89,7 @@ class Loop:
     body: tuple[Statement, ...]
     where: tuple[Index, ...] = ()
     turns: Turns = Turns.IN_ORDER
+    bounds: tuple[DataBound, ...] = ()
 
 
 Statement = TileOp | Loop

@@ -20,7 +20,7 @@ from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Computation, Kind, Stage
 from npucc.dialects.tensor import Tensor
-from npucc.dialects.tile import Loop, TileKernel, TileOp, Turns
+from npucc.dialects.tile import DataBound, Loop, TileKernel, TileOp, Turns
 
 Attributes = dict[str, ir.Attribute]
 
@@ -92,15 +92,21 @@ class _Writer:
         for step in steps:
             if isinstance(step, Loop):
                 count = self._indices(extents=(step.count,), where=step.where) | _turns(step.turns)
-                with self._inside(
-                    ir.Operation.create("npu_tile.loop", attributes=count, regions=1)
-                ):
+                loop = ir.Operation.create("npu_tile.loop", attributes=count, regions=1)
+                with self._inside(loop):
+                    for bound in step.bounds:
+                        self._bound(bound)
                     self._steps(step.body)
                 continue
             attributes = self._indices(parallel=step.parallel, at=step.at)
             if step.resume:
                 attributes["resume"] = ir.UnitAttr.get()
             self._computation("npu_tile", step, attributes, [], self._operands([step.result]))
+
+    def _bound(self, bound: DataBound) -> None:
+        places = ir.ArrayAttr.get(list(map(self.spelling.write_indices, bound.places)))
+        attributes = self._indices(value=(bound.position,)) | {"at": places}
+        ir.Operation.create("npu_tile.bound", [], self._operands([bound.hidden]), attributes)
 
     def _stage(self, stage: Stage) -> None:
         schedule = {"tiles": stage.tiles, "loop": stage.loop}
@@ -174,7 +180,7 @@ class _Writer:
         match node.op:
             case "const":
                 name, attributes = "arith.constant", {"value": arithmetic.constant(detail, type_)}
-            case "index" | "holds":
+            case "index" | "holds" | "masked":
                 attributes = self._indices(value=(detail,))
             case "narrow":
                 attributes = {"to": ir.TypeAttr.get(self.spelling.element(detail))}

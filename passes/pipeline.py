@@ -16,6 +16,7 @@ from npucc.dialects.tile import TileKernel
 from npucc.passes.backend import KernelCode, Room, backend_of
 from npucc.passes.base import Pass
 from npucc.passes.graph.assign_layouts import AssignLayouts
+from npucc.passes.graph.bound_masks import BoundMasks
 from npucc.passes.graph.defer_scales import DeferScales
 from npucc.passes.graph.find_updates import FindUpdates
 from npucc.passes.graph.fold_positions import FoldPositions
@@ -25,6 +26,7 @@ from npucc.passes.graph.inline_maps import InlineMaps
 from npucc.passes.graph.orient_contracts import OrientContracts
 from npucc.passes.graph.simplify import Simplify
 from npucc.passes.graph.split_axes import SplitAxes
+from npucc.passes.graph.split_keys import SplitKeys
 from npucc.passes.graph.split_reductions import SplitReductions
 from npucc.passes.graph.store_operands import StoreOperands
 from npucc.passes.graph.trim_stages import TrimStages
@@ -55,7 +57,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     return [
         *(FindUpdates(), TrimStages()),
         *(*tidy, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
-        *(StoreOperands(), OrientContracts(target, weights)),
+        *(BoundMasks(), SplitKeys(target), StoreOperands(), OrientContracts(target, weights)),
         *(AssignLayouts(), SplitReductions(target), *tidy),
         *backend_of(target).before_fusion(target, weights),
     ]

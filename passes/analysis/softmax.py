@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from npucc.dialects import scalar
 from npucc.dialects.index import Index, at_best
-from npucc.dialects.scalar import Scalar
+from npucc.dialects.scalar import Scalar, plain_read
 from npucc.dialects.stage import Combiner, Kind, Stage
-from npucc.dialects.tensor import Tensor
+from npucc.dialects.tensor import Access, Tensor
 
 Producers = Mapping[Tensor, Stage]
 
@@ -25,6 +25,17 @@ class Weights:
     shift: Scalar
     top: Stage
     """The reduction that finds that score."""
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether data says which keys count."""
+        return self.top.term.op == "masked"
+
+    def as_masked(self, score: Scalar) -> Scalar:
+        """`score`, with what the reduction knows of its mask."""
+        for mask in _masks(self.top.term):
+            score = scalar.masked(score, mask.args[1], mask.detail)
+        return score
 
 
 def weights_of(stage: Stage | None, producers: Producers) -> Weights | None:
@@ -44,7 +55,8 @@ def weights_of(stage: Stage | None, producers: Producers) -> Weights | None:
     if len(free) != 1 or top.reduced != (stage.extents[free[0]],):
         return None
     same = scalar.substitute(
-        top.term, dict(enumerate((*found.detail.indices, stage.axes[free[0]])))
+        scalar.without_masks(top.term),
+        dict(enumerate((*found.detail.indices, stage.axes[free[0]]))),
     )
     return Weights(stage, free[0], score, shift, top) if same is score else None
 
@@ -53,17 +65,46 @@ def live_turns(stage: Stage, producers: Producers) -> list[Index]:
     """For a reduction of the greatest score in each chunk, or of sums in those units: conditions
     on its axes outside which a mask hides the whole chunk, whose weights are then all zero.
     """
+    if (chunks := _chunks_of(stage, producers)) is None:
+        return []
+    scores = scalar.without_masks(chunks.term)
+    best = (_for_chunk(each, stage, chunks) for each in _unmasked(scores, producers))
+    return [each for each in best if each is not None]
+
+
+def data_bounds(stage: Stage, producers: Producers) -> list[tuple[Index, Access]]:
+    """The same for masks that are data: a chunk is hidden if an index is below what is read."""
+    if (chunks := _chunks_of(stage, producers)) is None:
+        return []
+    axes = dict(enumerate(stage.values[0].detail.indices))
+    found = (
+        (_for_chunk(mask.detail, stage, chunks), plain_read(scalar.substitute(mask.args[1], axes)))
+        for mask in _masks(chunks.term)
+    )
+    return [(index, hidden) for index, hidden in found if index is not None and hidden is not None]
+
+
+def _chunks_of(stage: Stage, producers: Producers) -> Stage | None:
+    """The reduction that gives `stage` the greatest score in each chunk."""
     top = stage.values[0]
     chunks = producers.get(top.detail.tensor) if top.op == "read" else None
     if chunks is None or stage.combiner not in (Combiner.MAX, Combiner.SCALED_SUM):
-        return []
-    if (chunks.kind, chunks.combiner) != (Kind.REDUCE, Combiner.MAX):
-        return []
-    inside = range(chunks.result.rank, len(chunks.extents))
-    best = (at_best(condition, inside) for condition in _unmasked(chunks.term, producers))
-    return [
-        each.substitute(dict(enumerate(top.detail.indices))) for each in best if each is not None
-    ]
+        return None
+    return chunks if (chunks.kind, chunks.combiner) == (Kind.REDUCE, Combiner.MAX) else None
+
+
+def _for_chunk(index: Index, stage: Stage, chunks: Stage) -> Index | None:
+    """The greatest value in a chunk of an index on its keys, on the axes of `stage`."""
+    best = at_best(index, range(chunks.result.rank, len(chunks.extents)))
+    return (
+        None if best is None else best.substitute(dict(enumerate(stage.values[0].detail.indices)))
+    )
+
+
+def _masks(score: Scalar) -> Iterator[Scalar]:
+    while score.op == "masked":
+        yield score
+        score = score.args[0]
 
 
 def _unmasked(score: Scalar, producers: Producers) -> list[Index]:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
 from torch_mlir import ir
 from torch_mlir.dialects.llvm import AtomicOrdering, FunctionType
 
+from npucc.dialects import scalar
 from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Index, bounds, product, unflatten
 from npucc.dialects.reader import read_module
+from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import Target
-from npucc.dialects.tile import Loop, TileKernel, TileOp
+from npucc.dialects.tile import ANY_COUNT, DataBound, Loop, TileKernel, TileOp
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
 from npucc.passes.cpu.builder import LlvmBuilder, Value
@@ -135,6 +138,20 @@ def _emit_steps(
                 _emit_steps(kernel, loop.body, depth + 1, evaluator, target)
                 return state
 
-            starts, stops = bounds(loop.where, depth)
+            starts, stops = bounds(
+                [*loop.where, *map(partial(_read, evaluator), loop.bounds)], depth
+            )
             first, last = indices.greatest([ZERO, *starts]), indices.least([loop.count, *stops])
             builder.loop(first, last, 1, [], body)
+
+
+def _read(evaluator: BodyEmitter, bound: DataBound) -> Index:
+    """The bound as a condition, on a new axis that has the value of its data."""
+    indices, tensor = evaluator.indices, bound.hidden
+
+    def element(place: tuple[Index, ...]) -> Scalar:
+        inside = (indices.bind(indices.least([at, n - 1]), n) for at, n in zip(place, tensor.shape))
+        return scalar.read(tensor, list(inside)).cast(DType.I64)
+
+    least = reduce(partial(scalar.apply, "min"), map(element, bound.places))
+    return bound.position - indices.bind(evaluator.value(least), ANY_COUNT)

@@ -174,6 +174,8 @@ class Grouping:
             return "another kernel must run between them"
         if refusal := tied_fusion.refusal(members):
             return refusal
+        if refusal := _spoils_bounds(merged):
+            return refusal
         if any(product_of(stage, target) for stage in members):
             return product_fusion.refusal(members, target)
         local = [stage for stage in members if not self.escapes(stage.result, merged)]
@@ -219,6 +221,17 @@ class Grouping:
 
     def _last(self, group: Group) -> int:
         return self.places[next(reversed(group.members))]
+
+
+def _spoils_bounds(group: Group) -> str | None:
+    """Why attention in this group could not skip the keys that a mask of data hides."""
+    for stage, shared in group.members.items():
+        counts = [node.args[1] for node in stage.nodes if node.op == "masked"]
+        if counts and len(shared) < stage.result.rank:
+            return "a masked softmax could not be tiled by rows"
+        if any(count.op == "read" and count.detail.tensor in group.results for count in counts):
+            return "a loop's bounds must be in memory before its kernel starts"
+    return None
 
 
 def _across(edges: dict[Tensor, list[Tensor]], group: Group) -> list[Tensor]:

@@ -39,7 +39,7 @@ def refusal(members: Mapping[Stage, Sequence[int]], target: Target) -> str | Non
             return "a product could not be tiled by rows"
         sides = (product(roles.extents[n] for n in side) for side in (roles.columns, roles.depth))
         narrow = any(side.hint <= _NARROW for side in sides)
-        whole_rows = reduces and narrow and shared.isdisjoint(roles.columns)
+        whole_rows = reduces and narrow and roles.vector not in shared
         if not (whole_rows or shared.issuperset(roles.columns)):
             return "a product could not be tiled by columns"
     return None

@@ -17,6 +17,7 @@ from npucc.dialects.tensor import Tensor, dense_strides
 from npucc.passes.analysis.locality import hints, main_walk, memory_order, points
 from npucc.passes.analysis.softmax import seen_through, weights_of
 from npucc.passes.base import GraphPass
+from npucc.passes.schedule.attention import Attention
 
 _CHUNK_POINTS = 4096  # small enough to be read twice from the nearest cache
 _CHUNK_ROWS = 64  # so the partial results are a small share of what was read
@@ -40,8 +41,15 @@ class SplitReductions(GraphPass):
 
     def transform(self, graph: Graph) -> Graph:
         spreads = {_subject(s) for s in graph.stages if s.combiner is Combiner.SPREAD}
+        # Chunks would walk the keys that a mask hides, so `split-keys` cuts such attention.
+        found = (Attention.around(stage, graph) for stage in graph.stages)
+        masked = (each for each in found if each and each.weights.is_masked)
+        whole = {stage for each in masked for stage in (each.weights.top, *each.sums)}
         stages = (
-            self._sum_of_weights(stage, graph) or self._split(stage, _subject(stage) in spreads)
+            [stage]
+            if stage in whole
+            else self._sum_of_weights(stage, graph)
+            or self._split(stage, _subject(stage) in spreads)
             for stage in graph.stages
         )
         return graph.with_stages(stage for group in stages for stage in group)

@@ -80,7 +80,7 @@ class _Slice:
 
 def _slices(stage: Stage, readers: Sequence[Reader]) -> dict[int, _Slice]:
     """The dims of which all readers take one and the same small part."""
-    found = {}
+    found: dict[int, _Slice] = {}
     for dim, extent in enumerate(stage.result.shape):
         taken = {_Slice.of(*reader, dim) for reader in readers}
         if dim not in stage.along and len(taken) == 1 and (only := taken.pop()):

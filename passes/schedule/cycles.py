@@ -114,6 +114,7 @@ def _turns(sketches: Sequence[Sketch], sizes: Sequence[int]) -> float:
     if (last := next((each for each in reversed(sketches) if each.loop), None)) is None:
         return 1
     position, count = last.loop[0], last.extents[last.loop[0]] / last.loop[1]
+    count = (count + 1) / 2 if last.bounded else count
     for condition in last.where:
         at = [0] * len(last.extents)
         for axis, size in enumerate(last.tile(sizes)[: len(last.shared)]):

@@ -7,15 +7,12 @@ from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import Index, axes_of, within
-from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Access, Tensor, dense_strides
-from npucc.passes.analysis.cost import instructions
-from npucc.passes.analysis.softmax import Weights, weights_of
+from npucc.dialects.tensor import Tensor, dense_strides
 from npucc.passes.base import GraphPass
 from npucc.passes.levels import KERNELS
+from npucc.passes.schedule.attention import Attention
 from npucc.passes.schedule.search import best_tiling
 
 _CHUNKS = (512, 256, 128, 64, 32)
@@ -40,18 +37,18 @@ class OnlineSoftmax(GraphPass):
     def transform(self, graph: Graph) -> Graph:
         if graph.shared is None or any(stage.tiles or stage.loop for stage in graph.stages):
             return graph
-        found = (
-            _Attention.around(weights_of(stage, graph.producers), graph) for stage in graph.stages
-        )
-        if (attention := next(filter(None, found), None)) is None:
+        found = filter(None, (Attention.around(stage, graph) for stage in graph.stages))
+        if (
+            attention := next((each for each in found if each.weights.axis == graph.shared), None)
+        ) is None:
             return graph
-        longest = attention.keys.limit
+        keys = attention.keys.constant
         best, least = graph, None
         for chunk in _CHUNKS:
-            whole = attention.keys.constant is not None and longest is not None and longest <= chunk
-            if whole and least is not None:
+            whole = keys is not None and keys <= chunk
+            if whole and (least is not None or attention.weights.is_masked):
                 continue
-            kernel = graph if whole else attention.in_chunks(chunk)
+            kernel = graph if whole else _in_one_loop(attention, chunk, graph)
             cost = best_tiling(kernel, self.target).rank(self.target)
             if least is None or cost < least:
                 best, least = kernel, cost
@@ -60,133 +57,39 @@ class OnlineSoftmax(GraphPass):
         return best
 
 
-@dataclass(frozen=True)
-class _Attention:
-    """In a kernel whose shared axes are a softmax's rows, so that the keys are the next axis."""
-
-    graph: Graph
-    weights: Weights
-    copies: list[Stage]
-    """Maps that only convert the weights."""
-    sums: list[Stage]
-    sources: dict[Stage, int]
-    """The stages that make only scores or values, each with its axis along the keys."""
-
-    @staticmethod
-    def around(weights: Weights | None, graph: Graph) -> _Attention | None:
-        if weights is None or not weights.axis == weights.top.result.rank == graph.shared:
-            return None
-        copies, sums, waiting = [], [], [weights.stage]
-        while waiting:
-            source = waiting.pop()
-            if source.result in graph.outputs:
-                return None
-            for reader in graph.consumers[source.result]:
-                if _is_copy(reader, source):
-                    copies.append(reader)
-                    waiting.append(reader)
-                elif _is_weighted_sum(reader, source):
-                    sums.append(reader)
-                else:
-                    return None
-        if len({*sums}) < len(sums):  # a product of two forms of the weights
-            return None
-        later = _downstream(weights.top, graph) - {weights.stage, *copies}
-        if any(graph.producers.get(t) in later for each in sums for t in each.operands):
-            return None
-        looped = dict.fromkeys([weights.top, weights.stage, *copies], weights.axis)
-        looped |= {stage: stage.result.rank for stage in sums}
-        sources = _sources(looped, graph, later)
-        return _Attention(graph, weights, copies, sums, sources) if sums else None
-
-    @property
-    def keys(self) -> Index:
-        return self.weights.top.reduced[0]
-
-    def in_chunks(self, chunk: int) -> Graph:
-        weights, rows = self.weights, self.weights.axis
-        loop = [replace(stage, loop=(axis, chunk)) for stage, axis in self.sources.items()]
-        score, like = weights.score, weights.stage.result
-        if instructions(scalar.walk(score)) > 1:  # too much to compute twice
-            scores = Tensor(like.shape, score.dtype, like.strides)
-            loop.append(replace(weights.stage, result=scores, values=(score,), loop=(rows, chunk)))
-            score = _element(loop[-1])
-        tops = self._per_chunk(replace(weights.top, values=(score,)), chunk)
-        *row, key = weights.stage.axes
-        value = scalar.exp_below(score, scalar.read(tops.result, [*row, key // chunk]))
-        loop += [tops, replace(weights.stage, values=(value,), loop=(rows, chunk))]
-        loop += (replace(stage, loop=(rows, chunk)) for stage in self.copies)
-        parts = [self._per_chunk(stage, chunk) for stage in self.sums]
-        merges = [self._merge(part, tops) for part in parts]
-        top = replace(self._merge(tops, tops), result=weights.top.result)
-        loop += [*parts, top, *merges]
-        # Each sum is now in units of exp(top), and what follows expects those of the old shift.
-        unit = scalar.apply("exp", scalar.read(top.result, row) - weights.shift)
-        ends = {
-            old: Stage(Kind.MAP, old.result, (_element(new) * unit,), origins=old.origins)
-            for old, new in zip(self.sums, merges)
-        }
-        gone, later = (
-            {weights.top, weights.stage, *self.copies},
-            _downstream(weights.top, self.graph),
-        )
-        before = [s for s in self.graph.stages if s not in later and s not in self.sources]
-        after = [ends.get(s, s) for s in self.graph.stages if s in later and s not in gone]
-        return self.graph.with_stages([*before, *loop, *after])
-
-    def _per_chunk(self, stage: Stage, chunk: int) -> Stage:
-        """A reduction over the keys, with a result for each chunk of them in a new last dim."""
-        rank, old = stage.result.rank, stage.result
-        shape = (*old.shape, self.keys.ceil_div(chunk))
-        number, offset = axes_of([shape[-1], chunk], rank)
-        return replace(
-            stage.substitute({rank: number * chunk + offset}),
-            result=Tensor(shape, old.dtype, dense_strides(shape, [rank, *old.order])),
-            reduced=(Index.of(chunk),),
-            where=within(number * chunk + offset, self.keys),
-            loop=(rank, 1),
-        )
-
-    def _merge(self, part: Stage, tops: Stage) -> Stage:
-        rows, rank = self.weights.axis, part.result.rank - 1
-        shape, order = part.result.shape[:-1], [dim for dim in part.result.order if dim != rank]
-        top = scalar.read(tops.result, [*part.axes[:rows], part.axes[rank]])
-        return Stage(
-            Kind.REDUCE,
-            Tensor(shape, part.result.dtype, dense_strides(shape, order)),
-            (top,) if part is tops else (top, _element(part)),
-            reduced=part.result.shape[-1:],
-            combiner=Combiner.MAX if part is tops else Combiner.SCALED_SUM,
-            origins=part.origins,
-            loop=(rank, 1),
-        )
+def _in_one_loop(attention: Attention, chunk: int, kernel: Graph) -> Graph:
+    weights, later = attention.weights, _downstream(attention.weights.top, kernel)
+    axes = dict.fromkeys([weights.top, weights.stage, *attention.copies], weights.axis)
+    sources = _sources(axes | {stage: stage.result.rank for stage in attention.sums}, kernel, later)
+    chunked, row = attention.in_chunks(chunk), weights.stage.axes[:-1]
+    top = replace(_merge(chunked.tops, chunked.tops), result=weights.top.result)
+    merges = {old: _merge(part, chunked.tops) for old, part in chunked.parts.items()}
+    loop = [replace(stage, loop=(axis, chunk)) for stage, axis in sources.items()]
+    loop += [*chunked.stages, top, *merges.values()]
+    # Each sum is now in units of exp(top), and what follows expects those of the old shift.
+    unit = scalar.apply("exp", scalar.read(top.result, row) - weights.shift)
+    ends = {
+        old: Stage(Kind.MAP, old.result, (scalar.load(new.write) * unit,), origins=old.origins)
+        for old, new in merges.items()
+    }
+    before = [s for s in kernel.stages if s not in later and s not in sources]
+    after = [ends.get(s, s) for s in kernel.stages if s in later - axes.keys()]
+    return kernel.with_stages([*before, *loop, *after])
 
 
-def _element(stage: Stage) -> Scalar:
-    return scalar.load(stage.write)
-
-
-def _own(weights: Stage, reader: Stage) -> Access:
-    """The weight at the reader's own row and key."""
-    return Access(weights.result, (*reader.axes[: weights.result.rank - 1], reader.axes[-1]))
-
-
-def _is_copy(stage: Stage, weights: Stage) -> bool:
-    whole = stage.kind is Kind.MAP and stage.extents == weights.extents
-    return whole and stage.term is scalar.load(_own(weights, stage))
-
-
-def _is_weighted_sum(stage: Stage, weights: Stage) -> bool:
-    """Whether `stage` adds up the weights of a row, each perhaps times something else."""
-    sums = stage.kind in (Kind.REDUCE, Kind.CONTRACT) and stage.combiner is Combiner.SUM
-    if not sums or stage.where or stage.reduced != weights.extents[-1:]:
-        return False
-    factors = list(stage.term.args if stage.term.op == "mul" else [stage.term])
-    if (weight := scalar.load(_own(weights, stage))) not in factors:
-        return False
-    factors.remove(weight)
-    reads = (node.detail for node in scalar.walk(*factors) if node.op == "read")
-    return all(access.tensor is not weights.result for access in reads)
+def _merge(part: Stage, tops: Stage) -> Stage:
+    rows, rank = tops.result.rank - 1, part.result.rank - 1
+    shape, order = part.result.shape[:-1], [dim for dim in part.result.order if dim != rank]
+    top = scalar.read(tops.result, [*part.axes[:rows], part.axes[rank]])
+    return Stage(
+        Kind.REDUCE,
+        Tensor(shape, part.result.dtype, dense_strides(shape, order)),
+        (top,) if part is tops else (top, scalar.load(part.write)),
+        reduced=part.result.shape[-1:],
+        combiner=Combiner.MAX if part is tops else Combiner.SCALED_SUM,
+        origins=part.origins,
+        loop=(rank, 1),
+    )
 
 
 def _downstream(first: Stage, graph: Graph) -> set[Stage]:

@@ -30,25 +30,36 @@ def choose(sketches: Sketches, target: Target) -> Tiling:
     if not products:
         return _grown(sketches, target)
     largest = max(products, key=lambda sketch: math.prod(sketch.extents))
-    tilings = (estimate(sketches, sizes, target) for sizes in _product_tiles(largest, target))
+    tiles = _product_tiles(largest, _batch_axes(products), target)
+    tilings = (estimate(sketches, sizes, target) for sizes in tiles)
     return min(tilings, key=lambda tiling: tiling.rank(target))
 
 
-def _product_tiles(sketch: Sketch, target: Target) -> Iterator[tuple[int, ...]]:
+def _batch_axes(products: Sequence[Sketch]) -> set[int]:
+    """The numbers of the shared axes that both operands of some product use."""
+    return {
+        number
+        for each in products
+        for number, position in enumerate(each.shared)
+        if each.product and position in each.product.batch
+    }
+
+
+def _product_tiles(sketch: Sketch, batch: set[int], target: Target) -> Iterator[tuple[int, ...]]:
     """Whole blocks of the product's unit, which divide its sides about evenly."""
     product = sketch.product
     assert product is not None
+    single = {sketch.shared[number]: 1 for number in batch}
+    cut = {*sketch.shared} - single.keys()
     rows, columns = (
-        side_cuts(
-            sketch, [position for position in side if position in sketch.shared], granule, target
-        )
+        side_cuts(sketch, [position for position in side if position in cut], granule, target)
         for side, granule in (
             (product.rows.axes, product.unit.rows),
             (product.columns.axes, product.width),
         )
     )
     for tall, wide in itertools.product(rows, columns):
-        sizes = dict.fromkeys(product.batch, 1) | tall | wide
+        sizes = single | tall | wide
         yield tuple(sizes.get(position, 0) for position in sketch.shared)
 
 

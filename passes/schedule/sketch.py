@@ -18,7 +18,7 @@ from npucc.passes.analysis.cost import point_cost
 from npucc.passes.analysis.finishes import Finish, finish_of
 from npucc.passes.analysis.locality import Walk, hints, points, walk_of
 from npucc.passes.analysis.roles import Roles, packed_width, product_of, slowest_first
-from npucc.passes.analysis.softmax import live_turns
+from npucc.passes.analysis.softmax import data_bounds, live_turns
 
 _DYNAMIC = 128  # a product's dynamic axis is scheduled for at least this: examples are often tiny
 
@@ -75,6 +75,8 @@ class Sketch:
     product: ProductSketch | None = None
     absorbed: bool = False
     """Whether the product before it does its work."""
+    bounded: bool = False
+    """Whether data says which turns of its loop it takes."""
 
     def tile(self, sizes: Sequence[int]) -> list[int]:
         """Its extents on a tile of the shared axes, in one turn of its loop. Zero is whole."""
@@ -145,6 +147,7 @@ def sketch(
             else (),
             product(stage, *products[stage]) if stage in products else None,
             any(stage is last for last, _ in finishes.values()),
+            bool(stage.loop and data_bounds(stage, producers)),
         )
 
     return tuple(one(*member) for member in members.items())

@@ -6,16 +6,18 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 
+from npucc.dialects import scalar
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.index import ONE, ZERO, Index, at_best, axes_of, axis, conditions, is_bound
 from npucc.dialects.reader import Unit
 from npucc.dialects.stage import Computation, Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Space, Tensor, dense_strides
-from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp, in_loops
-from npucc.passes.analysis.softmax import live_turns
+from npucc.dialects.tile import DataBound, Loop, Statement, TileKernel, TileOp, in_loops
+from npucc.passes.analysis.softmax import data_bounds, live_turns
 from npucc.passes.base import UnitPass
 from npucc.passes.levels import KERNELS
 from npucc.passes.schedule import pieces
+from npucc.passes.schedule.places import places_in_tile
 from npucc.passes.schedule.states import States
 
 
@@ -99,7 +101,7 @@ class _Tiler:
     def _shared_loop(self, stages: Sequence[Stage]) -> Iterator[Statement]:
         """The reductions over the loop's axis come last in each turn."""
         body: list[Statement] = []
-        states, live = States(), list[set[Index]]()
+        states, live = States(), list[set[Index | DataBound]]()
         for stage in stages:
             if stage.loop[0] >= stage.result.rank:
                 states.add(stage, len(self.grid))
@@ -113,15 +115,28 @@ class _Tiler:
         yield from self._each(states.starts, [])
         body += (each for s in states.updates for each in self._statements(s, s.loop[:1]))
         (turns,) = _counts(stages[0], stages[0].loop[:1])
-        yield Loop(turns, tuple(body), tuple(sorted(set.intersection(*live), key=str)))
+        common = sorted(set.intersection(*live), key=str)
+        where = tuple(each for each in common if isinstance(each, Index))
+        bounds = tuple(each for each in common if isinstance(each, DataBound))
+        yield Loop(turns, tuple(body), where, bounds=bounds)
 
-    def _live_turns(self, stage: Stage) -> set[Index]:
+    def _live_turns(self, stage: Stage) -> set[Index | DataBound]:
         """Bounds on the turns that change any element of a reduction's tile."""
         where = (*stage.where, *live_turns(stage, self.graph.producers))
-        points = self._points(stage, stage.loop[:1])
-        own = {n for point in points for n in point.axes if n > len(self.grid)}
-        best = (at_best(each.substitute(dict(enumerate(points))), own) for each in where)
-        return {*conditions(c for c in best if c is not None and is_bound(c, len(self.grid)))}
+        points = dict(enumerate(self._points(stage, stage.loop[:1])))
+        own = {n for point in points.values() for n in point.axes if n > len(self.grid)}
+
+        def on_turns(index: Index) -> list[Index]:
+            best = at_best(index.substitute(points), own)
+            return [best] if best is not None and is_bound(best, len(self.grid)) else []
+
+        found: set[Index | DataBound] = {*conditions(c for each in where for c in on_turns(each))}
+        for index, hidden in data_bounds(stage, self.graph.producers):
+            at = tuple(each.substitute(points) for each in hidden.indices)
+            if hidden.tensor in self.graph.inputs and (places := places_in_tile(at, own)):
+                buffer = self.windows[hidden.tensor].buffer
+                found |= {DataBound(position, buffer, places) for position in on_turns(index)}
+        return found
 
     def _allocate(self, stages: Sequence[Stage], one_turn: bool = False) -> None:
         for stage in stages:
@@ -181,7 +196,8 @@ class _Tiler:
         sizes, kept, points = _cut(stage)[0], _own(stage), self._points(stage, looped)
         outer, rank = [*range(len(self.grid)), *looped], stage.result.rank
         ragged = [stage.extents[position] - 1 - points[position] for position in outer]
-        moved = stage.substitute(dict(enumerate(points))).map_accesses(self._buffered)
+        plain = stage.map_values(scalar.without_masks) if stage.term.op == "masked" else stage
+        moved = plain.substitute(dict(enumerate(points))).map_accesses(self._buffered)
         write = self._buffered(Access(stage.result, tuple(points[:rank])))
         if write.tensor.dtype is not stage.result.dtype:
             moved = moved.map_values(lambda value: value.narrow(stage.result.dtype))
