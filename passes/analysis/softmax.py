@@ -41,11 +41,11 @@ class Weights:
 def weights_of(stage: Stage | None, producers: Producers) -> Weights | None:
     if stage is None or stage.kind is not Kind.MAP or stage.term.op != "exp":
         return None
-    difference = _unrounded(stage.term.args[0])
+    difference = unrounded(stage.term.args[0])
     if difference.op != "sub":
         return None
     score, shift = difference.args
-    found = _unrounded(seen_through(shift, producers))
+    found = unrounded(seen_through(shift, producers))
     if found.op == "max" and found.args[1].op == "const":  # which keeps a row of -inf from NaN
         found = found.args[0]
     top = producers.get(found.detail.tensor) if found.op == "read" else None
@@ -109,7 +109,7 @@ def _masks(score: Scalar) -> Iterator[Scalar]:
 
 def _unmasked(score: Scalar, producers: Producers) -> list[Index]:
     """Conditions on the axes outside which a mask makes the score -inf."""
-    score = _unrounded(seen_through(score, producers))
+    score = unrounded(seen_through(score, producers))
     match score.op, score.args:
         case "select", [test, chosen, other] if _is_minus_infinity(other):
             return _implied(test, True) + _unmasked(chosen, producers)
@@ -144,7 +144,7 @@ def _implied(test: Scalar, truth: bool) -> list[Index]:
     return []
 
 
-def _unrounded(value: Scalar) -> Scalar:
+def unrounded(value: Scalar) -> Scalar:
     return value.args[0] if value.op == "narrow" else value
 
 

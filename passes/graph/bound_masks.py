@@ -13,6 +13,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.bias import Scores, scores_of
+from npucc.passes.analysis.softmax import seen_through
 from npucc.passes.base import GraphPass
 from npucc.passes.schedule.attention import Attention
 
@@ -39,14 +40,16 @@ class BoundMasks(GraphPass):
         for attention in filter(None, (Attention.around(stage, graph) for stage in graph.stages)):
             top, scores = attention.weights.top, scores_of(attention.weights.top, graph.producers)
             is_long = (attention.keys.limit or math.inf) > _FEW_KEYS
-            if scores and is_long and not attention.weights.is_masked and _has_data(scores, top):
+            is_new = not attention.weights.is_masked
+            if scores and is_long and is_new and _has_data(scores.bias, top.result.rank, graph):
                 marked[top] = list(_Counter(top, scores, known).stages())
         return graph.with_stages(new for old in graph.stages for new in marked.get(old, [old]))
 
 
-def _has_data(scores: Scores, top: Stage) -> bool:
-    nodes = scalar.walk(scores.bias)
-    return top.result.rank in scalar.axes_used(nodes) and any(x.op == "read" for x in nodes)
+def _has_data(bias: Scalar, key: int, graph: Graph) -> bool:
+    """A mask made of positions alone bounds the loop without being counted."""
+    nodes = scalar.walk(scalar.rewrite(bias, lambda node: seen_through(node, graph.producers)))
+    return key in scalar.axes_used(nodes) and any(node.op == "read" for node in nodes)
 
 
 @dataclass(frozen=True)

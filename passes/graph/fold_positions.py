@@ -13,6 +13,7 @@ from npucc.dialects.stage import Stage
 from npucc.passes.base import GraphPass
 
 _SMALL = 2**31
+_EXACT = 2**24  # in a float too
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,8 @@ class FoldPositions(GraphPass):
 
         map<8x8> { index(d1) - index(d0) <= 0 }   ->   map<8x8> { holds(d0 - d1) }
 
-    Such a mask costs nothing to compute where it is read, and can bound a loop.
+    Such a mask costs nothing to compute where it is read, and can bound a loop. A position that
+    is compared with data is compared in 32 bits, which vector units do well.
     """
 
     def transform(self, graph: Graph) -> Graph:
@@ -39,7 +41,19 @@ def _folded(node: Scalar) -> Scalar:
         low, high = map(_position, node.args)
         if low is not None and high is not None:
             return scalar.holds(high - low - (node.op == "lt"))
+        for side, position in enumerate((low, high)):
+            data = node.args[1 - side]
+            if position is not None and _is_worth_narrowing(position, data):
+                clamped = scalar.apply("min", scalar.apply("max", data, -_EXACT), _EXACT)
+                pair = scalar.index_value(position, DType.I32), clamped.cast(DType.I32)
+                return scalar.apply(node.op, pair[side], pair[1 - side])
     return node
+
+
+def _is_worth_narrowing(position: Index, data: Scalar) -> bool:
+    is_small = all(x.limit is not None and x.limit < _EXACT for x in (position, -position))
+    is_spread = not position.axes <= scalar.axes_used(scalar.walk(data))
+    return data.dtype is DType.I64 and is_small and is_spread
 
 
 def _position(value: Scalar, depth: int = 6) -> Index | None:

@@ -10,7 +10,7 @@ from npucc.dialects.index import Index, axes_of, within
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.cost import instructions
-from npucc.passes.analysis.softmax import Weights, weights_of
+from npucc.passes.analysis.softmax import Weights, unrounded, weights_of
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _is_weighted_sum(stage: Stage, weights: Stage) -> bool:
     sums = stage.kind in (Kind.REDUCE, Kind.CONTRACT) and stage.combiner is Combiner.SUM
     if not sums or stage.where or stage.reduced != weights.extents[-1:]:
         return False
-    factors = list(stage.term.args if stage.term.op == "mul" else [stage.term])
+    factors = list(map(unrounded, stage.term.args if stage.term.op == "mul" else [stage.term]))
     if (weight := scalar.load(_own(weights, stage))) not in factors:
         return False
     factors.remove(weight)

@@ -64,3 +64,27 @@
     }) {combiner = "scaled_sum", reduced = [4]} : (!global) -> ()
   }) {extents = []} : () -> ()
 }) {sym_name = "k"} : () -> ()
+
+// -----
+
+// CHECK: must be directly inside a loop, and step evenly with it
+!global = !npu_tile.buffer<"global", tensor<i32>>
+"npu_tile.kernel"() ({
+^bb0(%x: !global):
+  "npu_tile.grid"() ({
+    "npu_tile.bound"(%x) {value = affine_map<(d0) -> (d0)>, at = [[]]} : (!global) -> ()
+  }) {extents = [2]} : () -> ()
+}) {sym_name = "k"} : () -> ()
+
+// -----
+
+// CHECK: must read integers from a global buffer
+!global = !npu_tile.buffer<"global", tensor<f32>>
+"npu_tile.kernel"() ({
+^bb0(%x: !global):
+  "npu_tile.grid"() ({
+    "npu_tile.loop"() ({
+      "npu_tile.bound"(%x) {value = affine_map<(d0) -> (d0)>, at = [[]]} : (!global) -> ()
+    }) {extents = [2]} : () -> ()
+  }) {extents = []} : () -> ()
+}) {sym_name = "k"} : () -> ()

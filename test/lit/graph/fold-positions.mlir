@@ -13,3 +13,16 @@ func.func @below_the_diagonal() -> tensor<8x8xi1> {
   }) : () -> tensor<8x8xi1>
   return %y : tensor<8x8xi1>
 }
+
+// CHECK-LABEL: @up_to_a_position
+// CHECK: arith.trunci
+// CHECK: arith.cmpi sle, {{.*}} : i32
+func.func @up_to_a_position(%at: tensor<i64>) -> tensor<8xi1> {
+  %y = "npu.map"() ({
+    %slot = "npu.index"() {value = affine_map<(d0) -> (d0)>} : () -> i64
+    %last = "npu.read"(%at) : (tensor<i64>) -> i64
+    %seen = arith.cmpi sle, %slot, %last : i64
+    "npu.yield"(%seen) : (i1) -> ()
+  }) : () -> tensor<8xi1>
+  return %y : tensor<8xi1>
+}

@@ -40,7 +40,7 @@ CAUSAL = {
 OTHERS = {
     "by hand": _by_hand,
     "grouped": lambda q, k, v: attend(q, k[:, :1], v[:, :1], enable_gqa=True),
-    "one token": lambda q, k, v: attend(q[:, :, :1], k, v),
+    "one token": lambda q, k, v: attend(q[:, :, :1], k[:, :, :691], v[:, :, :691]),  # no parts
 }
 
 

@@ -1,0 +1,52 @@
+"""A program holds each weight once, and computes no row that nobody reads."""
+
+import pytest
+import torch
+from agreement import TARGETS, assert_agrees, assert_same, noise
+
+import npucc
+
+
+class Tied(torch.nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.table = torch.nn.Embedding(1001, 70, dtype=dtype)
+
+    def forward(self, ids):
+        return self.table(ids) / 8 @ self.table.weight.T
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_table_is_looked_up_in_its_panels(rows, dtype):
+    model, ids = Tied(dtype).requires_grad_(False), torch.tensor([1000, 0, 63, 64, 5, 6, 7, 8, 9])
+    program = npucc.compile(model, (ids[:rows],))
+    assert_same(program(ids[:rows]), model(ids[:rows]))
+    assert len(program.plan.constants) == 1
+
+
+SLICES = {
+    "last": lambda x, w: (x @ w).softmax(-1)[:, -1],
+    "tail": lambda x, w: (x.cumsum(1) @ w).relu()[0, -2:],
+    "strided": lambda x, w: (x @ w)[..., 1::5] + 1,
+    "two readers": lambda x, w: (y := (x @ w).exp())[:, 0] + y[:, 1],
+    "padded": lambda x, w: torch.nn.functional.pad((x @ w)[:, :1], (0, 0, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_slices_of_results(name, dynamic):
+    assert_agrees(SLICES[name], noise(3, 9, 8), noise(8, 20) / 4, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_only_the_last_row_is_computed(target):
+    rows = torch.export.Dim("rows", min=1)
+    layer = torch.nn.Linear(32, 4096).requires_grad_(False)
+    last = torch.nn.Sequential(layer)
+    last.register_forward_hook(lambda module, args, result: result[-1])
+    program = npucc.compile(last, (noise(5, 32),), dynamic_shapes=({0: rows},), target=target)
+    x = noise(300, 32)
+    assert_same(program(x), last(x))
+    assert program.plan.layout([300]).arena_bytes < 4 * 4096 * 4
