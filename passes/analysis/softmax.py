@@ -16,7 +16,7 @@ Producers = Mapping[Tensor, Stage]
 
 
 @dataclass(frozen=True)
-class Weights:
+class SoftmaxWeights:
     """A map of `exp(score - shift)`, where the shift is the greatest score along one axis."""
 
     stage: Stage
@@ -38,7 +38,7 @@ class Weights:
         return score
 
 
-def weights_of(stage: Stage | None, producers: Producers) -> Weights | None:
+def weights_of(stage: Stage | None, producers: Producers) -> SoftmaxWeights | None:
     if stage is None or stage.kind is not Kind.MAP or stage.term.op != "exp":
         return None
     difference = unrounded(stage.term.args[0])
@@ -58,7 +58,7 @@ def weights_of(stage: Stage | None, producers: Producers) -> Weights | None:
         scalar.without_masks(top.term),
         dict(enumerate((*found.detail.indices, stage.axes[free[0]]))),
     )
-    return Weights(stage, free[0], score, shift, top) if same is score else None
+    return SoftmaxWeights(stage, free[0], score, shift, top) if same is score else None
 
 
 def live_turns(stage: Stage, producers: Producers) -> list[Index]:

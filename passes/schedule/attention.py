@@ -10,7 +10,7 @@ from npucc.dialects.index import Index, axes_of, within
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.cost import instructions
-from npucc.passes.analysis.softmax import Weights, unrounded, weights_of
+from npucc.passes.analysis.softmax import SoftmaxWeights, unrounded, weights_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Chunked:
 class Attention:
     """Weights whose last axis is the keys, and which nothing reads but weighted sums."""
 
-    weights: Weights
+    weights: SoftmaxWeights
     copies: list[Stage]
     """Maps that only convert the weights."""
     sums: list[Stage]
