@@ -178,6 +178,9 @@ def _randperm(count: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
 def _multinomial(weights: Tensor, count: Any, replacement: bool = False) -> Tensor:
     if not weights.is_floating_point() or weights.dim() not in (1, 2):
         raise UnsupportedError("multinomial takes a vector or a matrix of floats")
+    is_too_many = not replacement and statically_known_true(count > weights.shape[-1])
+    if is_too_many or statically_known_true(count < 1):
+        raise UnsupportedError(f"multinomial cannot take {count} samples of {weights.shape[-1]}")
     weights = weights.to(_computed(weights))
     shares = weights / weights.amax(-1, keepdim=True)
     is_single = statically_known_true(count == 1)

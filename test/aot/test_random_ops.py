@@ -24,7 +24,7 @@ def seeded(function, *args, seed=0, **options):
 
 
 def drawn(function, *args, **options):
-    """The results of one call. A program that takes no tensor would return arrays."""
+    """The results of one call."""
     args = args or (torch.zeros(N),)
     return seeded(function, *args, **options)(*args)
 
@@ -220,6 +220,38 @@ def test_one_sample_of_each_row_at_any_scale(target):
     assert_frequencies(sample, WEIGHTS)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_samples_with_replacement(dtype):
+    def function(p):
+        return p.multinomial(N, replacement=True), p[0].multinomial(N, replacement=True)
+
+    rows, single = drawn(function, torch.stack([WEIGHTS, WEIGHTS.flip(0) * 2.0**-99]).to(dtype))
+    assert_frequencies(rows[0], WEIGHTS)
+    assert_frequencies(rows[1], WEIGHTS.flip(0))
+    assert_frequencies(single, WEIGHTS)
+    assert_independent(*rows, single)
+
+
+def test_samples_without_replacement():
+    weights = WEIGHTS.repeat(20_000, 1)
+    program = seeded(lambda p: p.multinomial(4), weights)
+    sample = program(weights)
+    assert (sample.sort()[0] == WEIGHTS.nonzero().flatten()).all()
+    assert_frequencies(sample[:, 0], WEIGHTS)
+    assert_frequencies(sample[sample[:, 0] == 3, 1], WEIGHTS.index_fill(0, torch.tensor(3), 0))
+    weights[7, 1] = 0
+    with pytest.raises(KernelError, match="fewer probabilities above zero than samples"):
+        program(weights)
+
+
+def test_every_permutation_is_as_likely():
+    x = torch.zeros(3)
+    program = seeded(lambda x: torch.randperm(x.shape[0], dtype=torch.int32), x)
+    _, counts = torch.stack([program(x) for _ in range(3000)]).unique(dim=0, return_inverse=True)
+    assert_frequencies(counts, [1] * 6)
+    assert drawn(lambda x: torch.randperm(N)).sort()[0].equal(torch.arange(N))
+
+
 def test_bad_parameters_that_are_data_are_errors():
     def function(weights, p, std):
         return weights.multinomial(1), p.bernoulli(), torch.normal(0.0, std)
@@ -243,6 +275,8 @@ def test_bad_parameters_that_are_data_are_errors():
         (lambda x: x.clone().uniform_(2, 1), "from=2 > to=1"),
         (lambda x: torch.randint(1000, (3,), dtype=torch.int8), "out of bounds"),
         (lambda x: torch.rand_like(x.long()), "not implemented for 'Long'"),
+        (lambda x: x.multinomial(4), "cannot take 4 samples of 3"),
+        (lambda x: torch.rand(3, generator=torch.default_generator), "a generator of its own"),
         (torch.poisson, "poisson: no lowering"),
     ],
 )
