@@ -19,6 +19,8 @@ _STEP_INSTRUCTIONS = 256  # enough to fill the pipeline; more only costs compile
 _WHOLE_ROW_INSTRUCTIONS = 400  # worth spending to make the masks at a row's ends constant
 _FOLDED_INSTRUCTIONS = 700
 _LONG_CHAINS = 4  # long bodies that can run side by side in the registers
+_DEEP = 80  # dependent ops, past which a core no longer overlaps one step with the next
+_DEEP_STEP_INSTRUCTIONS = 1024
 _SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
 
 
@@ -162,9 +164,8 @@ class _Planner:
         """A power of two copies of the body, whose accumulators leave half the registers free."""
         most = min(most, _LONG_CHAINS) if self.body > 16 else most
         widths = sum(op.result.dtype.compute.bytes / 4 for op in self.nest.accumulating)
-        copies = min(
-            most, _STEP_INSTRUCTIONS / self.body, self.target.core.registers / 2 / max(1, widths)
-        )
+        budget = _DEEP_STEP_INSTRUCTIONS if _depth(self.nest) > _DEEP else _STEP_INSTRUCTIONS
+        copies = min(most, budget / self.body, self.target.core.registers / 2 / max(1, widths))
         return 1 << max(0, int(math.log2(copies)))
 
     def _map_copies(self, vector: int) -> int:
@@ -225,6 +226,14 @@ class _Planner:
             return None
         long = (n for n in self.nest.parallel if self.extents[n] >= self.lanes)
         return next((n for n in long if access.address.stride(n) == 1), None)
+
+
+def _depth(nest: Nest) -> int:
+    """The length of its longest chain of ops, each of which waits for the last."""
+    depths: dict[scalar.Scalar, int] = {}
+    for node in nest.nodes:
+        depths[node] = 1 + max(map(depths.__getitem__, node.args), default=0)
+    return max(depths.values())
 
 
 def _stride(address: Index, position: int) -> int | None:
