@@ -18,7 +18,8 @@ from typing import Any
 from torch_mlir import ir
 
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Axis, Index, IndexWalk, Quotient, Size, axis
+from npucc.dialects.index import Axis, Index, Quotient, Size, axis
+from npucc.dialects.index_walk import IndexWalk
 from npucc.dialects.stage import Origin
 from npucc.dialects.tensor import Shape, Space, Tensor, dense_strides
 

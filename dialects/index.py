@@ -8,14 +8,14 @@ is kept as `a - b * (a // b)`, so flattening a reshaped index cancels by itself.
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from npucc.dialects.caches import cached_for_a_compile
+from npucc.dialects.index_walk import IndexText, IndexValue, IndexWalk, T
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,9 @@ class Size:
     hint: int
     limit: int | None = None
 
+    def visit(self, walk: IndexWalk[T]) -> T:
+        return walk.size(self)
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -33,6 +36,9 @@ class Axis:
 
     position: int
     extent: Index
+
+    def visit(self, walk: IndexWalk[T]) -> T:
+        return walk.axis(self)
 
 
 @dataclass(frozen=True)
@@ -42,10 +48,12 @@ class Quotient:
     dividend: Index
     divisor: Index
 
+    def visit(self, walk: IndexWalk[T]) -> T:
+        return walk.quotient(self)
+
 
 Atom = Size | Axis | Quotient
 Monomial = tuple[Atom, ...]
-T = TypeVar("T")
 
 
 def _order(atom: Atom) -> tuple[Any, ...]:
@@ -193,7 +201,7 @@ class Index:
 
     def evaluate(self, sizes: Sequence[int] | None = None, axes: Sequence[Any] = ()) -> Any:
         """The value at the given sizes (the hints by default) and axes, which may be arrays."""
-        return _Numbers(sizes, axes).index(self)
+        return IndexValue(sizes, axes).index(self)
 
     @cached_property
     def hint(self) -> int:
@@ -272,81 +280,11 @@ class Index:
 
     @cached_property
     def _text(self) -> str:
-        return _Text().index(self)
+        return IndexText().index(self)
 
     def __repr__(self) -> str:
         """A Python expression over the axes d0, d1... and the sizes s0, s1..."""
         return self._text
-
-
-class IndexWalk(ABC, Generic[T]):
-    """The one walk over an index. Each kind of output says what its atoms and operations are."""
-
-    def index(self, index: Index) -> T:
-        return self.sum(self.products(index), index.offset)
-
-    def products(self, index: Index) -> list[T]:
-        """The terms, less the constant one."""
-        return [self.product([*map(self.atom, atoms)], n) for atoms, n in index.terms if atoms]
-
-    def atom(self, atom: Atom) -> T:
-        if isinstance(atom, Axis):
-            return self.axis(atom)
-        return self.size(atom) if isinstance(atom, Size) else self.quotient(atom)
-
-    @abstractmethod
-    def axis(self, atom: Axis) -> T: ...
-
-    @abstractmethod
-    def size(self, atom: Size) -> T: ...
-
-    @abstractmethod
-    def quotient(self, atom: Quotient) -> T:
-        """An empty tensor's divisor is zero. The result is then unused, but must not trap."""
-
-    @abstractmethod
-    def product(self, factors: list[T], scale: int) -> T: ...
-
-    @abstractmethod
-    def sum(self, terms: list[T], offset: int) -> T: ...
-
-
-@dataclass
-class _Numbers(IndexWalk[Any]):
-    sizes: Sequence[int] | None
-    axes: Sequence[Any]
-
-    def axis(self, atom: Axis) -> Any:
-        return self.axes[atom.position]
-
-    def size(self, atom: Size) -> int:
-        return atom.hint if self.sizes is None else self.sizes[atom.number]
-
-    def quotient(self, atom: Quotient) -> Any:
-        return self.index(atom.dividend) // (self.index(atom.divisor) or 1)
-
-    def product(self, factors: list[Any], scale: int) -> Any:
-        return math.prod(factors, start=scale)
-
-    def sum(self, terms: list[Any], offset: int) -> Any:
-        return sum(terms, offset)
-
-
-class _Text(IndexWalk[str]):
-    def axis(self, atom: Axis) -> str:
-        return f"d{atom.position}"
-
-    def size(self, atom: Size) -> str:
-        return f"s{atom.number}"
-
-    def quotient(self, atom: Quotient) -> str:
-        return f"(({atom.dividend}) // ({atom.divisor}))"
-
-    def product(self, factors: list[str], scale: int) -> str:
-        return "*".join([str(scale)] * (scale != 1) + factors)
-
-    def sum(self, terms: list[str], offset: int) -> str:
-        return " + ".join(terms + [str(offset)] * (offset != 0)).replace("+ -", "- ") or "0"
 
 
 def axis(position: int, extent: Index | int) -> Index:

@@ -17,7 +17,8 @@ from npucc.dialects import arithmetic
 from npucc.dialects.ascend.chip import MemorySpace
 from npucc.dialects.attributes import integer
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Axis, IndexWalk, Quotient, Size
+from npucc.dialects.index import Axis, Quotient, Size
+from npucc.dialects.index_walk import IndexWalk
 from npucc.dialects.tensor import Tensor
 
 Number: TypeAlias = int | ir.Value

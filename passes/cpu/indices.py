@@ -10,7 +10,8 @@ from operator import attrgetter
 from torch_mlir.dialects.arith import CmpIPredicate
 
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Axis, Index, IndexWalk, Quotient, Size, axis
+from npucc.dialects.index import Axis, Index, Quotient, Size, axis
+from npucc.dialects.index_walk import IndexWalk
 from npucc.passes.cpu.builder import LlvmBuilder, Value
 
 LANE = 999
