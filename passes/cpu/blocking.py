@@ -69,7 +69,7 @@ class _Planner:
         if nest.serial:
             plan = self._row_copies if vector in nest.serial else self._column_copies
             copies = plan(vector, order)
-            turns = 1 if nest.is_idempotent else math.prod(copies.get(n, 1) for n in nest.serial)
+            turns = math.prod(copies.get(n, 1) for n in nest.serial if not nest.may_take_twice(n))
             return Blocking(tuple(order), vector, copies, turns)
         if (across := self._transposable(vector)) is not None:
             return Blocking(tuple(order), vector, {across: self.lanes}, transposed=True)
@@ -200,7 +200,7 @@ class _Planner:
             and self._vectors(vector) * self.length / self.extents[vector] <= _SHORT_ROW_VECTORS
         ):
             count = min(max(room, 2), self.lanes, self.extents[rows[-1]])
-            along = max(room // count, 2 * (nest.is_idempotent and self.body < 8), 1)
+            along = max(room // count, 2 * (nest.may_take_twice(vector) and self.body < 8), 1)
             return {rows[-1]: count, vector: max(1, min(along, self._vectors(vector) // 2))}
         return {vector: min(room, 1 << max(0, self._vectors(vector).bit_length() - 3))}
 

@@ -96,14 +96,12 @@ class NestEmitter:
             fresh = self.block.start(results=inner[-1].result + 1)
             return self.block.merged(state, self._walk(level + 1, inner, fresh))
 
-        rewrites = any(op.reads_its_result or op.kind is Kind.SCATTER for op in self.nest.ops)
-        rewrites |= self.nest.writes_in_place
         stepper = Stepper(
             self.indices,
             self.nest.extents[position],
             self.lanes if position == self.blocking.vector else 1,
             self.blocking.copies.get(position, 1),
-            repeatable=self.nest.is_idempotent or not (serial or rewrites),
+            repeatable=self.nest.may_take_twice(position),
         )
         return stepper.run(starts, stops, state, step)
 

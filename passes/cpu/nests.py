@@ -50,18 +50,16 @@ class Nest:
     def accumulating(self) -> list[TileOp]:
         return [op for op in self.ops if op.kind in (*_REDUCTIONS, Kind.SCAN)]
 
-    @property
-    def is_idempotent(self) -> bool:
-        """Whether it reduces, and a point that is taken twice changes no result."""
-        extrema = (op.combiner in (Combiner.MAX, Combiner.MIN) for op in self.accumulating)
-        reduces = any(op.kind is Kind.REDUCE for op in self.ops)
-        return reduces and all(extrema) and not self.writes_in_place
-
-    @property
-    def writes_in_place(self) -> bool:
-        """If so, a point that is taken again may start from its own new value."""
+    def may_take_twice(self, position: int) -> bool:
+        """Whether a point along this axis can be taken again without changing any result."""
         maps = (op for op in self.ops if op.kind is Kind.MAP)
-        return any(op.result.tied or op.reads_its_result for op in maps)
+        if any(op.result.tied or op.reads_its_result for op in maps):
+            return False  # it would start from its own new value
+        extrema = (op.combiner in (Combiner.MAX, Combiner.MIN) for op in self.accumulating)
+        if any(op.kind is Kind.REDUCE for op in self.ops) and all(extrema):
+            return True
+        updates = any(op.reads_its_result or op.kind is Kind.SCATTER for op in self.ops)
+        return not (updates or position in self.serial)
 
     def substitute(self, axes: dict[int, Index]) -> Nest:
         """Replace axes everywhere; the caller changes the extents to suit."""
