@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from npucc.aot import exporting, layouts, size_conditions
 from npucc.aot.branches import Branches
+from npucc.aot.indexed_writes import with_named_writes
 from npucc.aot.small_sizes import refused_small_sizes
 from npucc.capture import Captured, nodes
 from npucc.capture.importer import Result
@@ -95,7 +96,11 @@ class Boundary:
         buffers = [
             replace(each, name=names.get(at, each.name)) for at, each in enumerate(plan.buffers)
         ]
-        return replace(plan, inputs=inputs, buffers=tuple(buffers)), signature
+        plan = replace(plan, inputs=inputs, buffers=tuple(buffers))
+        graph, taken = self._exported.graph, [spec.arg.name for spec in self._user + self.state]
+        placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+        written = {placeholders[taken[old]]: names[inputs[old]] for old, _ in mutations}
+        return with_named_writes(plan, graph, written), signature
 
     def _parameter_tree(self) -> tuple[Tree, int]:
         args, kwargs = self._exported.call_spec.in_spec.children()
