@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec
 
 from npucc.aot import misuse
+from npucc.aot.aliases import without_aliases
 from npucc.aot.distributions import DISTRIBUTIONS
 from npucc.aot.generator import with_generator
 from npucc.capture import functionalize, nodes
@@ -77,6 +78,7 @@ def functional(exported: ExportedProgram) -> ExportedProgram:
     A call's arguments are copied to the strides of the example where theirs differ, which would
     lose values if the example were a broadcast.
     """
+    exported = without_aliases(exported)
     placeholders = exported.graph.find_nodes(op="placeholder")
     sparse = [
         position

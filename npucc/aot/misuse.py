@@ -18,6 +18,7 @@ from npucc.torch_internals.symbols import GuardOnDataDependentSymNode
 _FOLDERS = map(os.path.dirname, (torch.__file__, npucc.__file__))
 _NOT_THE_MODELS = ("<", contextlib.__file__, *(folder + os.sep for folder in _FOLDERS))
 _WRAPPED = "expected compiled_fn to be GraphModule"  # as torch does to such a graph
+_WRITTEN_CONSTANT = "is mutated in the forward method"
 SHARED_AND_WRITTEN = (
     "the model writes a buffer that shares memory with another of its tensors. "
     "Register only the whole, and take views of it in forward()"
@@ -133,7 +134,12 @@ def explained() -> Iterator[None]:
         message = str(error).partition("\n\nThe error above occurred")[0].strip()
         if _WRAPPED in message:
             raise UnsupportedError(SHARED_AND_WRITTEN) from error
-        if any(word in repr(error) for word in ("Constraint", "dynamic_shapes")):
+        if _WRITTEN_CONSTANT in message:
+            advice = (
+                "It writes a tensor that is not a buffer: pass that to register_buffer. For a "
+                "static cache of transformers, TorchExportableModuleWithStaticCache does so"
+            )
+        elif any(word in repr(error) for word in ("Constraint", "dynamic_shapes")):
             advice = "Change dynamic_shapes, and give each dynamic size an example of 2 or more"
         else:
             advice = (

@@ -1,7 +1,7 @@
 """The parts of `torch.export` and its programs that have no public name."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.export import ExportedProgram, ExportGraphSignature
@@ -45,4 +45,14 @@ def with_signature(
 ) -> ExportedProgram:
     program = copy.copy(program)
     program._graph_signature, program._state_dict = signature, state
+    return program
+
+
+def with_tensors(program: ExportedProgram, tensors: Mapping[str, Any]) -> ExportedProgram:
+    """With other values for these of its parameters, buffers and constants."""
+    program = copy.copy(program)
+    program._state_dict, program._constants = (
+        {name: tensors.get(name, value) for name, value in table.items()}
+        for table in (program.state_dict, program.constants)
+    )
     return program
