@@ -199,6 +199,11 @@ class Signature:
             )
         return given
 
+    def as_exported(self, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments by position or by name, just as when the model was exported."""
+        names, count = self.parameters.keys, self.positional
+        return tuple(named[x] for x in names[:count]), {x: named[x] for x in names[count:]}
+
     def flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], list[int]]:

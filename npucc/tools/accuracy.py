@@ -1,6 +1,7 @@
 """Compares a program with eager torch, and finds the first kernel that differs."""
 
 import contextlib
+import functools
 import itertools
 import math
 import numbers
@@ -27,6 +28,7 @@ from npucc.tensors import Tensors
 from npucc.tools.call_memory import CallMemory
 from npucc.tools.comparison import Comparison, KernelComparison, Report, compare
 from npucc.tools.reference import Reference
+from npucc.tools.sequences import check_calls
 from npucc.tools.snapshots import preserved
 from npucc.torch_internals.pytree import tree_map_only
 
@@ -49,10 +51,11 @@ class _Effects(NamedTuple):
 
 def check(
     program: Program | Method,
-    model: exporting.Model,
+    model: exporting.Model | Mapping[str, exporting.Model],
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
     *,
+    calls: Sequence[Sequence[Any]] | None = None,
     tolerance: float | None = None,
     progress: Progress = silently,
 ) -> Report:
@@ -61,8 +64,17 @@ def check(
     The report passes if the buffers match before, and the results, inputs and buffers after. Each
     element must be within `tolerance` of eager's, relative to its own size and its neighbours',
     give or take eager's own rounding. The default tolerance goes by dtype.
+
+    In place of the arguments, `calls` gives a sequence of `(method, args)` or `(method, args,
+    kwargs)` to run in turn. Then `model` may be a dict that has each method's model.
     """
+    if calls is not None:
+        if exporting.as_tuple(args) or kwargs:
+            raise InputError("give either the arguments of one call, or calls, but not both")
+        check_one = functools.partial(check, tolerance=tolerance, progress=progress)
+        return check_calls(check_one, program, model, calls)
     _require_meaningful(program, model, kwargs, tolerance)
+    assert not isinstance(model, Mapping) or callable(model)
     misuse.check_progress(progress)
     method = method_of(program)
     arguments = _as_exported(method, exporting.as_tuple(args), kwargs or {})
@@ -145,9 +157,7 @@ def _as_exported(method: Method, args: Sequence[Any], kwargs: Mapping[str, Any])
     given = tree_map_only(
         object, lambda leaf: tensors.get(id(leaf), leaf), signature.by_name(args, kwargs)
     )
-    names = signature.parameters.keys
-    by_position, by_name = names[: signature.positional], names[signature.positional :]
-    return tuple(given[name] for name in by_position), {name: given[name] for name in by_name}
+    return signature.as_exported(given)
 
 
 def _with_buffers_of(model: Callable[..., Any], method: Method) -> Method:

@@ -233,3 +233,47 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     torch.export.save(export(modules["read"], (X,)), "later.pt2")
     assert main(["compile", "add.pt2", "later.pt2", "-o", "b.npu"]) == 2
     assert "total has different values" in capsys.readouterr().err
+
+
+def test_a_sequence_of_calls_is_checked_and_changes_nothing(program):
+    modules = accumulator()
+    calls = [("add", (X,)), ("read", (), {"x": X.numpy()})]
+    exported = {name: export(each, (X,)) for name, each in modules.items()}
+    for models in (modules, exported):
+        assert npucc.check(program, models, calls=calls).passed
+    assert (program.buffers["total"] == 1).all() and (modules["add"].total == 1).all()
+    modules["read"].seen = torch.ones(64)  # which only a second call can show
+    assert npucc.check(program["read"], modules["read"], (X,)).passed
+    report = npucc.check(program, modules, calls=calls)
+    failed = [each.name for each in report.outputs if not each.passed]
+    assert failed == ["call 2, read: seen before the call"]
+    with pytest.raises(InputError, match=r"each call must be \(method, args\)"):
+        npucc.check(program, modules, calls=[X])
+
+
+@pytest.mark.parametrize(
+    ("write", "target"),
+    [
+        (lambda cache, at: cache.index_copy_(1, at, X[:, :1]), "cpu"),
+        (lambda cache, at: cache[1:].index_copy_(1, at, X[1:, :1]), "ascend910b"),
+        (lambda cache, at: cache.__setitem__((slice(None), at), X[:, :1]), "cpu"),
+        (lambda cache, at: cache.scatter_add_(-1, at[None], X), "cpu"),
+    ],
+)
+def test_a_write_past_the_end_names_the_buffer_and_changes_nothing(write, target):
+    def step(m, at):
+        m.count.add_(1)
+        write(m.cache, at)
+        return m.cache.sum() + m.table[at]
+
+    model = Holder(step, cache=torch.ones(3, 8), count=torch.tensor(0), table=torch.ones(9))
+    program = npucc.compile(model, (torch.tensor([7]),), target=target)
+    with pytest.raises(IndexError, match="size 8, in a write to cache. The call has changed noth"):
+        program(torch.tensor([8]))
+    assert program.buffers["count"] == 0 and (program.buffers["cache"] == 1).all()
+
+
+def test_one_buffer_with_two_names_in_one_method():
+    total = torch.ones(3, 64)
+    modules = {"both": Holder(lambda m, x: m.first.add_(x) + m.second, first=total, second=total)}
+    assert_calls_as_eager(compiled(modules), modules, ["both", "both"])
