@@ -11,7 +11,6 @@ from npucc.dialects.index import (
     ONE,
     Axis,
     Index,
-    IndexWalk,
     Quotient,
     Size,
     axis,
@@ -19,6 +18,7 @@ from npucc.dialects.index import (
     product,
     total,
 )
+from npucc.dialects.index_walk import IndexWalk
 from npucc.dialects.stage import Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.base import GraphPass

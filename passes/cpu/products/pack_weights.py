@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from npucc.dialects import scalar
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import Axis, IndexWalk, Quotient, Size
+from npucc.dialects.index import Axis, Quotient, Size
+from npucc.dialects.index_walk import IndexWalk
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
