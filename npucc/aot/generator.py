@@ -22,13 +22,13 @@ from torch.fx import Graph, GraphModule, Node
 
 from npucc.capture import nodes
 from npucc.capture.keyed_ops import BITS, KEY, NORMAL
+from npucc.capture.noise import size_of
 from npucc.runtime.signature import GENERATOR
 from npucc.torch_internals.exported_programs import with_signature
 
 aten = torch.ops.aten
-_COND, _WHILE = torch.ops.higher_order.cond, torch.ops.higher_order.while_loop
 
-_ARGUMENTS_BEFORE_KEY = {BITS: 2, NORMAL: 1}
+_ARGUMENTS_BEFORE_KEY: dict[Any, int] = {BITS: 2, NORMAL: 1}
 
 
 def with_generator(program: ExportedProgram) -> ExportedProgram:
@@ -72,42 +72,62 @@ def _lacks_a_key(node: Node) -> bool:
 
 
 def _hand_out(module: GraphModule, key: Node, numbers: Iterator[int]) -> None:
-    graph = module.graph
-    for node in list(graph.nodes):
+    for node in list(module.graph.nodes):
         if _lacks_a_key(node):
             node.args = (*node.args[: _ARGUMENTS_BEFORE_KEY[node.target]], key, next(numbers))
-        elif node.target is _COND and any(map(_draws, parts := _parts(module, node.args[1:3]))):
-            operands: Any = node.args[3]
-            node.update_arg(3, (*operands, key))
-            for part in parts:
-                _pass_in(part, len(operands), key, numbers)
-        elif node.target is _WHILE and any(map(_draws, parts := _parts(module, node.args[:2]))):
-            carried: Any = node.args[2]
-            with graph.inserting_before(node):
-                node.update_arg(2, (*carried, _new_key(key, numbers)))
-            node.meta["val"] = (*nodes.value(node), nodes.value(key).clone())
-            test, body = parts
-            _pass_in(test, len(carried), key, numbers)
-            turns_key = _pass_in(body, len(carried), key, numbers)
-            output: Any = body.graph.output_node()
-            with body.graph.inserting_before(output):
-                output.args = ((*output.args[0], _new_key(turns_key, numbers)),)
-            body.recompile()
+        elif node.target in _KEY_PASSERS:
+            names = (x.target for x in node.all_input_nodes if x.op == "get_attr")
+            if any(map(_draws, bodies := [getattr(module, str(name)) for name in names])):
+                with module.graph.inserting_before(node):
+                    _KEY_PASSERS[node.target](node, bodies, key, numbers)
+    module.recompile()
 
 
-def _parts(module: GraphModule, attributes: Any) -> list[GraphModule]:
-    return [getattr(module, node.target) for node in attributes]
+def _to_branches(node: Any, bodies: list[GraphModule], key: Node, numbers: Iterator[int]) -> None:
+    operands = node.args[3]
+    node.update_arg(3, (*operands, key))
+    for body in bodies:
+        _pass_in(body, len(operands), key, numbers)
+
+
+def _to_turns(node: Any, bodies: list[GraphModule], key: Node, numbers: Iterator[int]) -> None:
+    """The loop carries a key, and each turn draws the next."""
+    (test, body), carried = bodies, node.args[2]
+    node.update_arg(2, (*carried, _new_keys(key, numbers)))
+    node.meta["val"] = (*nodes.value(node), nodes.value(key).clone())
+    _pass_in(test, len(carried), key, numbers)
+    turns_key = _pass_in(body, len(carried), key, numbers)
+    output: Any = body.graph.output_node()
+    with body.graph.inserting_before(output):
+        output.args = ((*output.args[0], _new_keys(turns_key, numbers)),)
+    body.recompile()
+
+
+def _to_rows(node: Any, bodies: list[GraphModule], key: Node, numbers: Iterator[int]) -> None:
+    """The tensors whose rows the body takes gain one, with a key in each row."""
+    *_, xs, _ = node.args
+    position = sum(map(len, node.args[1:-1]))
+    keys = _new_keys(key, numbers, size_of(xs[0], 0))
+    node.update_arg(len(node.args) - 2, [*xs, keys])
+    _pass_in(bodies[0], position, key, numbers)
+
+
+_KEY_PASSERS = {
+    torch.ops.higher_order.cond: _to_branches,
+    torch.ops.higher_order.while_loop: _to_turns,
+    torch.ops.higher_order.scan: _to_rows,
+    torch.ops.higher_order.map_impl: _to_rows,
+}
 
 
 def _pass_in(part: GraphModule, position: int, key: Node, numbers: Iterator[int]) -> Node:
     inner = _placeholder(part.graph, position, "npucc_key", nodes.value(key).clone())
     _hand_out(part, inner, numbers)
-    part.recompile()
     return inner
 
 
-def _new_key(key: Node, numbers: Iterator[int]) -> Node:
-    return _call(key.graph, BITS, [2], torch.int32, key, next(numbers))
+def _new_keys(key: Node, numbers: Iterator[int], *shape: Node | int) -> Node:
+    return _call(key.graph, BITS, [*shape, 2], torch.int32, key, next(numbers))
 
 
 def _placeholder(graph: Graph, position: int, name: str, value: torch.Tensor) -> Node:
@@ -124,7 +144,5 @@ def _call(graph: Graph, op: Any, *args: Any) -> Node:
 
 
 def _fake_mode(module: GraphModule) -> Any:
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    return next(
-        x for graph in graphs for node in graph.nodes for x in nodes.tensors(node)
-    ).fake_mode
+    fakes: Any = (x for node in module.graph.nodes for x in nodes.tensors(node))
+    return next(fakes).fake_mode

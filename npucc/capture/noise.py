@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from npucc.capture import nodes
 from npucc.torch_internals.operators import OpOverload
 
 aten = torch.ops.aten
@@ -29,6 +31,16 @@ FILLS: dict[OpOverload, OpOverload] = {
     aten.uniform.default: aten.uniform_.default,
 }
 """The ops that ignore the values of their one tensor, and the in-place form of each."""
+
+
+def size_of(tensor: Node, dim: int) -> Node | int:
+    """A number, or a new node where the size is dynamic."""
+    size = nodes.value(tensor).shape[dim]
+    if isinstance(size, int):
+        return size
+    node = tensor.graph.call_function(aten.sym_size.int, (tensor, dim))
+    node.meta["val"] = size
+    return node
 
 
 def requiring(condition: Tensor, message: str, value: Tensor) -> Tensor:

@@ -183,18 +183,9 @@ def _read_only_the_shape(draw: _Draw) -> None:
     if (order := nodes.memory_order(result)) is None:
         return
     with graph.inserting_before(node):
-        shape = [_size(like, dim) for dim in range(result.dim())]
+        shape = [noise.size_of(like, dim) for dim in range(result.dim())]
         options = {"dtype": result.dtype, "device": result.device}
         blank = graph.call_function(torch.empty_permuted, (shape, order), options)
     blank.meta |= {"val": result, _AHEAD: True}
     node.target, node.args = draw.wrapped(noise.FILLS.get(op, op), (blank, *parameters))
     node.meta[_AHEAD] = True
-
-
-def _size(tensor: Node, dim: int) -> Node | int:
-    size = nodes.value(tensor).shape[dim]
-    if isinstance(size, int):
-        return size
-    node = tensor.graph.call_function(aten.sym_size.int, (tensor, dim))
-    node.meta["val"] = size
-    return node
