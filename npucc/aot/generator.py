@@ -22,7 +22,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from npucc.capture import nodes
 from npucc.capture.keyed_ops import BITS, KEY, NORMAL
-from npucc.capture.noise import size_of
+from npucc.capture.noise import sizes_of
 from npucc.runtime.signature import GENERATOR
 from npucc.torch_internals.exported_programs import with_signature
 
@@ -107,7 +107,7 @@ def _to_rows(node: Any, bodies: list[GraphModule], key: Node, numbers: Iterator[
     """The tensors whose rows the body takes gain one, with a key in each row."""
     *_, xs, _ = node.args
     position = sum(map(len, node.args[1:-1]))
-    keys = _new_keys(key, numbers, size_of(xs[0], 0))
+    keys = _new_keys(key, numbers, sizes_of(xs[0])[0])
     node.update_arg(len(node.args) - 2, [*xs, keys])
     _pass_in(bodies[0], position, key, numbers)
 

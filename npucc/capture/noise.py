@@ -1,7 +1,8 @@
 """Random ops as noise, which needs only a shape, and arithmetic on it.
 
 A formula takes `fill` and then its op's arguments. `fill(op, blank, *parameters)` stands for an
-in-place op such as `uniform_`. With eager's own fills, a formula gives eager's numbers.
+in-place op such as `uniform_`, and is called once. With eager's own fills, a formula gives
+eager's numbers.
 """
 
 from collections.abc import Callable
@@ -33,14 +34,15 @@ FILLS: dict[OpOverload, OpOverload] = {
 """The ops that ignore the values of their one tensor, and the in-place form of each."""
 
 
-def size_of(tensor: Node, dim: int) -> Node | int:
-    """A number, or a new node where the size is dynamic."""
-    size = nodes.value(tensor).shape[dim]
-    if isinstance(size, int):
-        return size
-    node = tensor.graph.call_function(aten.sym_size.int, (tensor, dim))
-    node.meta["val"] = size
-    return node
+def sizes_of(tensor: Node, op: OpOverload = aten.sym_size.int) -> list[Node | int]:
+    """Its sizes, or what else `op` says of each dim, with new nodes for the dynamic ones."""
+    x = nodes.value(tensor)
+    numbers = list(x.shape if op is aten.sym_size.int else x.stride())
+    for dim, number in enumerate(numbers):
+        if not isinstance(number, int):
+            numbers[dim] = tensor.graph.call_function(op, (tensor, dim))
+            numbers[dim].meta["val"] = number
+    return numbers
 
 
 def requiring(condition: Tensor, message: str, value: Tensor) -> Tensor:
@@ -58,10 +60,9 @@ def if_probabilities(weights: Tensor, value: Tensor) -> Tensor:
 
 
 def _dropout(fill: Fill, x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    if p == 1:  # `dropout` then leaves the generator alone
-        return x * 0, torch.zeros_like(x, dtype=torch.bool)
+    if train is False or p == 1:  # eager then leaves the generator alone
+        fill(aten.uniform_.default, x.new_empty(0))
+        return x * (train is False), torch.full_like(x, train is False, dtype=torch.bool)
     kept = fill(aten.bernoulli_.float, torch.empty_like(x, dtype=torch.bool), 1 - p)
     return x * kept * (1 / (1 - p)), kept
 

@@ -4,13 +4,14 @@
 
 becomes
 
-    kept = bernoulli_(empty_permuted(x.shape, ...), 0.9)        on the host, which needs no `x`
+    kept = bernoulli_(empty_strided(x.shape, ...), 0.9)         on the host, which needs no `x`
     y = x * kept * (1 / 0.9)                                    in the kernel that computes `x`
 
 The host keeps the order of its nodes, and so of the draws. This comes after autograd's partitioner,
 which might otherwise merge or repeat the pieces.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,9 +24,9 @@ from torch.fx import Graph, Node
 from npucc.capture import nodes, noise
 from npucc.capture.decompositions import decompositions
 from npucc.torch_internals.decomposition_tables import traced
-from npucc.torch_internals.operators import is_random
+from npucc.torch_internals.operators import OpOverload, is_random
 from npucc.torch_internals.repeated_draws import run_and_save_rng_state, run_with_rng_state
-from npucc.torch_internals.symbols import statically_known_true
+from npucc.torch_internals.symbols import statically_known_true, sym_eq
 
 aten = torch.ops.aten
 
@@ -89,28 +90,32 @@ def _one_sample(fill: noise.Fill, weights: Tensor, *_: Any) -> Tensor:
     return noise.if_probabilities(weights, speeds.argmax(-1, keepdim=True))
 
 
-def _in_memory_order(fill: noise.Fill, x: Tensor, p: float) -> Tensor:
-    return aten.copy(x.new_empty(x.shape), fill(aten.bernoulli_.float, torch.empty_like(x), p))
+def _as_it_lies(op: OpOverload, fill: noise.Fill, x: Tensor, *parameters: Any) -> Tensor:
+    return fill(op, x.new_empty_strided(x.shape, x.stride()), *parameters).clone()
 
 
-def _lost_its_layout(draw: _Draw) -> bool:
-    """`bernoulli_` draws in the order of memory, but is traced as `bernoulli`, which does not."""
-    if draw.op is not aten.bernoulli.p:
-        return False
+def _keeps_its_layout(draw: _Draw) -> bool:
+    operand = nodes.values(draw.args[0])
+    return statically_known_true(sym_eq(operand.stride(), draw.value.stride()))
+
+
+def _was_in_place(draw: _Draw) -> bool:
+    """Of the fills, only `bernoulli` has a functional form that users write."""
     _, source = (draw.call.meta.get("source_fn_stack") or [(None, draw.op)])[-1]
-    is_as_written = getattr(source, "__name__", source) in ("bernoulli", "bernoulli.p")
-    orders = map(nodes.memory_order, (nodes.value(draw.args[0]), draw.value))
-    return not is_as_written and operator.ne(*orders)
+    name = getattr(source, "__name__", source)
+    return draw.op in noise.FILLS and name not in ("bernoulli", "bernoulli.p")
 
 
 def _formula(draw: _Draw) -> Callable[..., Any] | None:
     """Eager judges what is out of the ordinary."""
-    if _lost_its_layout(draw):
-        return _in_memory_order
     args = nodes.values(draw.args)
     tensors = [x for x in args if isinstance(x, Tensor)]
-    is_empty = any(statically_known_true(x.numel() == 0) for x in tensors)
-    if draw.call.kwargs or is_empty or not all(x.is_floating_point() for x in tensors[-1:]):
+    if draw.call.kwargs or not tensors or any(x.layout != torch.strided for x in tensors):
+        return None
+    # Eager's numbers depend on the layout, which tracing does not always keep.
+    if _was_in_place(draw) and not _keeps_its_layout(draw):
+        return functools.partial(_as_it_lies, noise.FILLS[draw.op])
+    if not tensors[-1].is_floating_point():
         return None
     if draw.op is aten.multinomial.default:
         is_single = args[0].dim() in (1, 2) and statically_known_true(args[1] == 1)
@@ -129,18 +134,13 @@ def _split(draw: _Draw, formula: Callable[..., Any]) -> None:
         return formula(operator.call, *args)
 
     pieces = traced(function, nodes.values(operands), decompositions())
-    random = next((piece for piece in pieces.nodes if is_random(piece.target)), None)
-    if random is None and draw.saves_state:
-        return
     copies = dict(zip(pieces.find_nodes(op="placeholder"), operands))
     with graph.inserting_before(old):
         results = graph.graph_copy(pieces, copies)
         for piece, new in copies.items():
             if piece.op != "placeholder":
                 new.meta = old.meta | {"val": nodes.value(piece)}
-    if random is None:
-        return _replace(old, results)
-    fill = copies[random]
+    (fill,) = (new for piece, new in copies.items() if is_random(piece.target))
     if draw.saves_state:
         with graph.inserting_before(fill):
             saving = graph.call_function(*draw.wrapped(fill.target, fill.args))
@@ -170,22 +170,19 @@ def _replace(old: Node, new: Any) -> None:
 
 
 def _read_only_the_shape(draw: _Draw) -> None:
-    node, op, graph = draw.call, draw.op, draw.call.graph
-    if not any(map(nodes.is_tensor, draw.args)):
-        node.meta[_AHEAD] = True
+    call, op, graph = draw.call, draw.op, draw.call.graph
+    tensors = list(filter(nodes.is_tensor, draw.args))
     is_fill = op in noise.FILLS or op in noise.FILLS.values()
-    if is_drawn_ahead(node) or not (is_fill or op.overloadpacket in _LIKES):
+    if is_drawn_ahead(call) or len(tensors) > (is_fill or op.overloadpacket in _LIKES):
         return
-    like, *parameters = draw.args
-    result = draw.value
-    if result is None or any(map(nodes.is_tensor, parameters)) or result.layout != torch.strided:
-        return
-    if (order := nodes.memory_order(result)) is None:
-        return
-    with graph.inserting_before(node):
-        shape = [noise.size_of(like, dim) for dim in range(result.dim())]
-        options = {"dtype": result.dtype, "device": result.device}
-        blank = graph.call_function(torch.empty_permuted, (shape, order), options)
-    blank.meta |= {"val": result, _AHEAD: True}
-    node.target, node.args = draw.wrapped(noise.FILLS.get(op, op), (blank, *parameters))
-    node.meta[_AHEAD] = True
+    for like in tensors:
+        if (x := nodes.value(like)).layout != torch.strided:
+            return
+        op = noise.FILLS[op] if op in noise.FILLS and _keeps_its_layout(draw) else op
+        with graph.inserting_before(call):
+            layout = noise.sizes_of(like), noise.sizes_of(like, aten.sym_stride.int)
+            options = {"dtype": x.dtype, "device": x.device}
+            blank = graph.call_function(torch.empty_strided, layout, options)
+        blank.meta |= {"val": x.new_empty_strided(x.shape, x.stride()), _AHEAD: True}
+        call.target, call.args = draw.wrapped(op, (blank, *draw.args[1:]))
+    call.meta[_AHEAD] = True

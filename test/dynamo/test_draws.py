@@ -38,6 +38,7 @@ def every_draw(x):
         *(x.bernoulli(), x.bernoulli(0.1), x + x.clone().bernoulli_(0.4)),
         *(F.dropout(x + 1, 0.2, inplace=True), x.clone().bernoulli_(x[0].double())),
         *(x[0].multinomial(1), F.gumbel_softmax(x), x[0][torch.randperm(x.shape[1])]),
+        x.clone()[:, ::2].normal_() + x[:, ::2],
         F.scaled_dot_product_attention(x, x, x, dropout_p=0.5),
     ]
 
@@ -52,7 +53,7 @@ def test_draws_are_eagers_and_do_not_cut_the_graph(order, dynamic, regions):
 @pytest.mark.parametrize("repeats", [False, True])
 def test_each_pass_of_training_is_one_region(repeats, regions):
     def block(x):
-        hidden = F.dropout(x.sin(), 0.3).cos()
+        hidden = F.dropout(x.sin(), 0.3).cos() + F.dropout(x, 1.0)
         return F.dropout(hidden * torch.randn_like(hidden) * torch.randn_like(hidden)).tanh()
 
     def function(x):
