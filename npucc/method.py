@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -123,6 +123,9 @@ class Method:
 
     def __repr__(self) -> str:
         return f"<method {self.name}({', '.join(self.signature.parameters.keys)}) of a program>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a method shares its program's buffers: pickle or copy the program instead")
 
     def _plain_call(self, arrays: Arrays) -> Call:
         # These do not refer to `self`, so that a program is freed without the garbage collector.

@@ -39,7 +39,7 @@ class State:
         self._artifact, self.layout, self._block = artifact, layout, zeros(layout.nbytes)
         self._views = layout.named_views()
         self._generator = self._views.pop(GENERATOR, None)
-        self._is_lent = False
+        self._lent: dict[str | None, Mapping[str, np.ndarray]] = {}
         self.running = threading.RLock()
         """Held while the buffers may be half written, which a fork must not see."""
         self._lock = threading.RLock()  # a signal handler may save the program during a call
@@ -55,8 +55,9 @@ class State:
 
     def buffers(self, method: str | None = None) -> Mapping[str, np.ndarray]:
         """The live arrays: all of them, or one method's by the names that it has for them."""
-        self._is_lent = True
-        return MappingProxyType(self._arrays(self._block, method))
+        if method not in self._lent:
+            self._lent[method] = MappingProxyType(self._arrays(self._block, method))
+        return self._lent[method]
 
     def buffer_copies(self, method: str | None = None) -> dict[str, np.ndarray]:
         return self._arrays(self.block_copy(), method)
@@ -96,7 +97,7 @@ class State:
         self, call: Call, arrays: Arrays, packed: PackedPlan, /, *given: Any
     ) -> tuple[Any, ...]:
         """For a plan that has state, writes all of it in place, and writes no argument."""
-        if self._is_lent:
+        if self._lent:
             self._require_apart(packed, _as_numpy(arrays, packed, given))
         with self._lock:
             if self._unwritten:
@@ -110,7 +111,7 @@ class State:
         """For any plan that has state or writes an argument."""
         signature, count = packed.signature, len(given)
         mutated = [position for position, _ in signature.mutations if position < count]
-        if mutated or self._is_lent:
+        if mutated or self._lent:
             as_numpy = _as_numpy(arrays, packed, given)
             self._require_apart(packed, as_numpy)
             _require_writable(arrays, given, as_numpy, mutated)

@@ -136,8 +136,9 @@ def explained() -> Iterator[None]:
             raise UnsupportedError(SHARED_AND_WRITTEN) from error
         if _WRITTEN_CONSTANT in message:
             advice = (
-                "It writes a tensor that is not a buffer: pass that to register_buffer. For a "
-                "static cache of transformers, TorchExportableModuleWithStaticCache does so"
+                "It writes a tensor that is not a buffer: pass that to register_buffer, as "
+                "TorchExportableModuleWithStaticCache does for a cache of transformers. "
+                "If it is one already, export with strict=True"
             )
         elif any(word in repr(error) for word in ("Constraint", "dynamic_shapes")):
             advice = "Change dynamic_shapes, and give each dynamic size an example of 2 or more"

@@ -29,8 +29,9 @@ def compile_model(options: Namespace) -> None:
         raise OptionError("several models become one artifact: name it with -o")
     output = options.output or options.models[0].with_suffix(".npu")
     _protect(options.models, output)
-    methods = exported_files.read_methods(paths)
-    program = npucc.compile(methods, target=options.target, cpu=options.cpu, progress=with_bar)
+    program = exported_files.compiled(
+        paths, target=options.target, cpu=options.cpu, progress=with_bar
+    )
     program.save(output)
     plans = [plan for name in program for plan in program[name].plans]
     kernels = {tuple(kernel.files.values()) for plan in plans for kernel in plan.kernels}

@@ -3,11 +3,15 @@
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+import npucc
+from npucc.aot.aliases import identity
+from npucc.program import Program
 from npucc.runtime.artifact import DEFAULT_METHOD
 from npucc.runtime.errors import InputError, OptionError
 from npucc.tensors import Tensors
@@ -33,28 +37,40 @@ def read(path: Path) -> ExportedProgram:
             raise InputError(f"cannot read {path} as a torch.export program: {error}") from error
 
 
-def read_methods(paths: Mapping[str, Path]) -> dict[str, ExportedProgram]:
+def compiled(paths: Mapping[str, Path], **options: Any) -> Program:
+    methods = {method: read(path) for method, path in paths.items()}
+    differing = _share_by_name(methods) if len(methods) > 1 else {}
+    program = npucc.compile(methods, **options)
+    for name, pair in differing.items():
+        if any(name in program[method].signature.state for method in pair):
+            first, second = (paths[method] for method in pair)
+            raise InputError(
+                f"the buffer {name} has different values in {first} and {second}. "
+                "If it is one buffer, export both before calling either; if not, rename one"
+            )
+    return program
+
+
+def _share_by_name(methods: Mapping[str, ExportedProgram]) -> dict[str, tuple[str, str]]:
     """Files do not say which tensors were one, so those of one name, dtype and shape become one.
 
-    Parameters that differ stay apart. Buffers that differ were exported before and after a call.
+    Returns the names of those that stay apart since their values differ, each with two methods.
     """
-    methods = {method: read(path) for method, path in paths.items()}
-    firsts: dict[tuple[object, ...], tuple[Path, torch.Tensor]] = {}
+    firsts: dict[tuple[object, ...], tuple[str, torch.Tensor]] = {}
+    differing = {}
     for method, exported in methods.items():
-        for table in (exported.state_dict, exported.constants):
-            for name, tensor in table.items():
-                if not isinstance(tensor, torch.Tensor) or len(methods) == 1:
-                    continue
-                key = name, tensor.dtype, tensor.shape
-                path, first = firsts.setdefault(key, (paths[method], tensor))
-                if first is tensor or np.array_equal(_bits(first), _bits(tensor)):
-                    table[name] = first
-                elif name in exported.graph_signature.buffers:
-                    raise InputError(
-                        f"the buffer {name} has different values in {path} and {paths[method]}. "
-                        "If it is one buffer, export both before calling either; if not, rename one"
-                    )
-    return methods
+        shared = {}
+        for name, tensor in (exported.state_dict | exported.constants).items():
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            owner, first = firsts.setdefault((name, tensor.dtype, tensor.shape), (method, tensor))
+            if owner != method and np.array_equal(_bits(first), _bits(tensor)):
+                shared[identity(tensor)] = first
+            elif owner != method:
+                differing[name] = owner, method
+        for table in (exported.state_dict, exported.constants):  # under each of its names
+            table.update({name: shared.get(identity(x), x) for name, x in table.items()})
+    return differing
 
 
 def _bits(tensor: torch.Tensor) -> np.ndarray:

@@ -6,6 +6,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -273,7 +274,18 @@ def test_a_write_past_the_end_names_the_buffer_and_changes_nothing(write, target
     assert program.buffers["count"] == 0 and (program.buffers["cache"] == 1).all()
 
 
-def test_one_buffer_with_two_names_in_one_method():
+def test_one_buffer_with_several_names_in_one_method(tmp_path):
+    """One of them is in an object that is no module, as in a static cache of transformers."""
     total = torch.ones(3, 64)
-    modules = {"both": Holder(lambda m, x: m.first.add_(x) + m.second, first=total, second=total)}
-    assert_calls_as_eager(compiled(modules), modules, ["both", "both"])
+    model = Holder(lambda m, x: m.plain.total.add_(x) + m.first * m.second)
+    model.plain = SimpleNamespace(total=total)
+    for name in ("first", "second"):
+        model.register_buffer(name, total, persistent=False)
+    torch.export.save(export(model, (X,)), path := tmp_path / "a.pt2")
+    options = ["--method", "a", "--method", "b", "-o", tmp_path / "a.npu"]
+    assert main(list(map(str, ["compile", path, path, *options]))) == 0
+    programs = npucc.compile(model, (X,)), npucc.load(tmp_path / "a.npu")
+    for name in "ab":
+        expected = model(X)
+        for method in (programs[0], programs[1][name]):
+            torch.testing.assert_close(method(X), expected)

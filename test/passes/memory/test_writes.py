@@ -242,4 +242,4 @@ def test_a_profile_waits_for_a_call_in_another_thread_and_borrows_no_buffer(cach
             memory = pool.submit(CallMemory, program, args, {})
             assert not wait([memory], timeout=0.1).done
         memory.result()
-    assert not program._state._is_lent
+    assert not program._state._lent
