@@ -60,14 +60,17 @@ def read_integers(attribute: ir.Attribute) -> tuple[int, ...]:
 
 
 def read_sizes(module: ir.Operation) -> tuple[Size, ...]:
-    """The module's dynamic sizes, each `array<i64: hint>` or `array<i64: hint, limit>`."""
+    """The module's dynamic sizes, each `array<i64: hint, limit, least>` or a start of that."""
     stored = module.attributes.get(SIZES, ())
     return tuple(Size(number, *values) for number, values in enumerate(stored))
 
 
 def write_sizes(module: ir.Operation, sizes: Sequence[Size]) -> None:
     if sizes:
-        rows = [[s.hint] if s.limit is None else [s.hint, s.limit] for s in sizes]
+        rows = [
+            [s.hint] if s.limit is None else [s.hint, s.limit, *filter(None, [s.least])]
+            for s in sizes
+        ]
         module.attributes[SIZES] = ir.ArrayAttr.get([ir.DenseI64ArrayAttr.get(r) for r in rows])
 
 
@@ -196,7 +199,8 @@ class Spelling:
         if isinstance(expression, ir.AffineSymbolExpr):
             if expression.position >= len(self.sizes):
                 raise ValueError(f"size {expression} is not in the module's {SIZES}")
-            return Index.of(self.sizes[expression.position])
+            size = self.sizes[expression.position]
+            return Index.of(size.least if size.least == size.limit else size)
         left, right = (self._read_index(side, extents) for side in (expression.lhs, expression.rhs))
         return _BINARY[type(expression)](left, right)
 

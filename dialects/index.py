@@ -25,6 +25,7 @@ class Size:
     number: int
     hint: int
     limit: int | None = None
+    least: int = 0
 
     def visit(self, walk: IndexWalk[T]) -> T:
         return walk.size(self)

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from npucc.aot import exporting, misuse, provenance
 from npucc.aot.boundary import Boundary, plan_results
 from npucc.aot.branches import Branches
+from npucc.aot.one_token import OneToken
 from npucc.aot.sharing import SharedState
 from npucc.aot.written_strides import keep_written_strides
 from npucc.capture import Captured, capture, nodes
@@ -89,6 +90,7 @@ class _Imported(NamedTuple):
     captured: Captured
     boundary: Boundary
     conditions: Sequence[Condition]
+    one_token: OneToken | None
 
 
 def _traced(
@@ -110,21 +112,30 @@ def _traced(
 
 def _imported(traced: _Traced, target: Target, state: Container[str]) -> _Imported:
     original, exported, branches = traced
-    captured = capture(exported.graph, target, plan_results(exported))
+    captured = capture(exported.graph, target, results := plan_results(exported))
     boundary = Boundary(original, exported, captured, state)
-    return _Imported(exported, captured, boundary, boundary.conditions(branches))
+    one_token = OneToken.of(exported.graph, results, captured)
+    return _Imported(exported, captured, boundary, boundary.conditions(branches), one_token)
 
 
 def _compiled(
     imported: _Imported, target: Target, store: Weights, progress: Progress
 ) -> tuple[Signature, list[tuple[Plan, Constants]]]:
     """A method's signature and its plans, of which the last is the general one."""
-    exported, captured, boundary, conditions = imported
+    exported, captured, boundary, conditions, one_token = imported
     position = {spec.arg.name: at for at, spec in enumerate(boundary.tensors)}
     weights = {position[x.arg.name]: exporting.weight(exported, x) for x in boundary.weights}
-    plan, constants = compile_to_plan(captured, target, weights, progress, store)
-    plan, signature = boundary.attach(provenance.with_value_keys(plan, exported.graph), conditions)
-    return signature, [(plan, constants)]
+
+    def planned(captured: Captured) -> tuple[Plan, Signature, Constants]:
+        plan, constants = compile_to_plan(captured, target, weights, progress, store)
+        plan = provenance.with_value_keys(plan, exported.graph)
+        return *boundary.attach(plan, conditions), constants
+
+    general, signature, constants = planned(captured)
+    if one_token is None or not one_token.is_allowed(signature, general):
+        return signature, [(general, constants)]
+    plan, _, own = planned(one_token.captured)
+    return signature, [(one_token.narrowed(plan), own), (general, constants)]
 
 
 def _return_assertions(graph: torch.fx.Graph) -> None:

@@ -11,6 +11,7 @@ from torch_mlir.passmanager import PassManager
 
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import Index, product, total
+from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
 from npucc.passes.analysis.cost import point_cost
@@ -76,7 +77,11 @@ def _work(kernel: Graph) -> Index:
     """About how many cycles the kernel takes on one core."""
     compute = total(stage.volume * point_cost(stage) for stage in kernel.stages)
     stored = total(kernel.producers[tensor].stored_bytes for tensor in kernel.outputs)
-    return (compute + stored) // _POINTS_PER_CYCLE
+    # With few rows, a product waits for its operands.
+    products = (stage for stage in kernel.stages if stage.kind is Kind.CONTRACT)
+    operands = {tensor for stage in products for tensor in stage.operands} & {*kernel.inputs}
+    loaded = total(tensor.volume * tensor.dtype.bytes for tensor in operands)
+    return (compute + stored + loaded) // _POINTS_PER_CYCLE
 
 
 def _object_code(module: ir.Module) -> bytes:

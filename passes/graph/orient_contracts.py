@@ -22,7 +22,7 @@ from npucc.passes.graph.store_operands import zero_padded
 from npucc.passes.graph.unroll_windows import is_small
 
 _FEWEST_COLUMNS = 4  # fewer would leave most of every vector empty
-_LARGE_MATRIX = 1 << 14  # elements
+_LARGE_MATRIX = 1 << 12  # elements
 _SWAP_HANDICAP = 1.2  # the second operand is the weights, which are the ones to pack
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from agreement import TARGETS, assert_agrees, assert_same, noise
 
 import npucc
@@ -30,7 +31,7 @@ SLICES = {
     "tail": lambda x, w: (x.cumsum(1) @ w).relu()[0, -2:],
     "strided": lambda x, w: (x @ w)[..., 1::5] + 1,
     "two readers": lambda x, w: (y := (x @ w).exp())[:, 0] + y[:, 1],
-    "padded": lambda x, w: torch.nn.functional.pad((x @ w)[:, :1], (0, 0, 1, 1)),
+    "padded": lambda x, w: F.pad((x @ w)[:, :1], (0, 0, 1, 1)),
 }
 
 
@@ -50,3 +51,34 @@ def test_only_the_last_row_is_computed(target):
     x = noise(300, 32)
     assert_same(program(x), last(x))
     assert program.plan.layout([300]).arena_bytes < 4 * 4096 * 4
+
+
+class Cached(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = (torch.nn.Linear(128, width) for width in (128, 64, 64))
+        self.register_buffer("keys", torch.zeros(1, 1, 512, 64))
+        self.register_buffer("values", torch.zeros(1, 1, 512, 64))
+
+    def forward(self, x, start):
+        q, k, v = (
+            f(x).unflatten(1, (-1, 64)).transpose(0, 1)[None] for f in (self.q, self.k, self.v)
+        )
+        at = start + torch.arange(x.shape[0])
+        self.keys[:, :, at], self.values[:, :, at] = k, v
+        seen = torch.arange(512) <= at[:, None]
+        return F.scaled_dot_product_attention(q, self.keys, self.values, seen, enable_gqa=True)
+
+
+@pytest.mark.parametrize("target", ["cpu"])
+def test_one_token_has_a_plan_of_its_own_on_the_same_weights(target):
+    model, tokens = Cached().requires_grad_(False), torch.export.Dim("tokens", min=1, max=500)
+    args = noise(7, 128), torch.tensor(0)
+    program = npucc.compile(model, args, dynamic_shapes=({0: tokens}, None), target=target)
+    start = 0
+    for count in 1, 254, 1, 1, 2, 1:
+        args, start = (noise(count, 128), torch.tensor(start)), start + count
+        torch.testing.assert_close(program(*args), model(*args))
+    assert [plan.sizes[0].upper for plan in program.method().plans] == [1, 500]
+    stored = sum(each.nbytes for each in program.artifact.constants.values())
+    assert stored < 1.1 * sum(each.nbytes for each in model.parameters())
