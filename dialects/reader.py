@@ -10,6 +10,7 @@ from torch_mlir import ir
 
 from npucc.dialects import arithmetic, scalar
 from npucc.dialects.attributes import Spelling, read_integers, read_origins, read_sizes, read_writes
+from npucc.dialects.control import ControlGraph, ControlOp, Scope, StageOrControl, control_faults
 from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.index import Index, axes_of, conditions
 from npucc.dialects.scalar import Scalar
@@ -17,7 +18,9 @@ from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Tensor
 from npucc.dialects.tile import DataBound, Loop, TileKernel, TileOp, Turns
 
-Unit = Graph | FusedGraph | TileKernel
+Unit = Graph | ControlGraph | FusedGraph | TileKernel
+
+_CONTROL = "scf.if", "scf.while"
 
 
 def read_module(module: ir.Module) -> list[Unit]:
@@ -31,6 +34,10 @@ def read_module(module: ir.Module) -> list[Unit]:
 def without_constants(block: ir.Block) -> list[ir.Operation]:
     """`canonicalize` moves the constants of bodies to the start of their function or kernel."""
     return [op for view in block if (op := view.operation).name != "arith.constant"]
+
+
+def has_control(function: ir.Operation) -> bool:
+    return any(op.operation.name in _CONTROL for op in function.regions[0].blocks[0])
 
 
 class Reader:
@@ -80,7 +87,7 @@ class Reader:
         attributes = op.attributes
         return self.spelling.read_indices(attributes[name], extents) if name in attributes else ()
 
-    def _function(self, function: ir.Operation, name: str) -> Graph | FusedGraph:
+    def _function(self, function: ir.Operation, name: str) -> Graph | ControlGraph | FusedGraph:
         block, sizes = function.regions[0].blocks[0], self.spelling.sizes
         inputs = tuple(map(self.tensor, block.arguments))
         *ops, terminator = without_constants(block)
@@ -88,13 +95,49 @@ class Reader:
             launches = tuple(self._launches(ops))
             outputs = tuple(map(self.tensor, terminator.operands))
             return FusedGraph(inputs, launches, outputs, sizes, name)
-        if unknown := [op.name for op in ops if not op.name.startswith("npu.")]:
-            raise ValueError(f"@{name} holds '{unknown[0]}', which is not in the npu dialect")
-        stages = tuple(map(self.stage, ops))
+        steps = tuple(self._stages(ops, name))
         attributes = function.attributes
         shared = attributes["npu.shared"].value if "npu.shared" in attributes else None
         outputs = tuple(map(self.tensor, terminator.operands))
-        return Graph(inputs, stages, outputs, sizes, name, shared, read_writes(function))
+        stages = tuple(step for step in steps if isinstance(step, Stage))
+        graph = Graph(inputs, stages, outputs, sizes, name, shared, read_writes(function))
+        if len(stages) == len(steps):
+            return graph
+        if fault := next(control_faults(steps, outputs), None):
+            raise ValueError(f"in @{name}, {fault}")
+        return ControlGraph.around(graph, steps)
+
+    def _stages(self, ops: list[ir.Operation], name: str) -> Iterator[StageOrControl]:
+        for op in ops:
+            if op.name in _CONTROL:
+                yield self._control(op, name)
+            elif op.name == "tensor.extract" and len(op.operands) == 1:  # a predicate
+                self.tensors[op.result] = self.tensor(op.operands[0])
+            elif op.name.startswith("npu."):
+                yield self.stage(op)
+            else:
+                raise ValueError(f"@{name} holds '{op.name}', which is not in the npu dialect")
+
+    def _control(self, op: ir.Operation, name: str) -> ControlOp[Stage]:
+        first, second = (region.blocks[0] for region in op.regions)
+        carried = tuple(map(self.tensor, first.arguments)) if op.name == "scf.while" else None
+        self.tensors.update(zip(second.arguments, carried or ()))
+        scopes = []
+        for block in (first, second):
+            *ops, terminator = without_constants(block)
+            steps, results = tuple(self._stages(ops, name)), list(terminator.operands)
+            if terminator.name == "scf.condition":
+                if results[1:] != list(block.arguments):
+                    raise ValueError("a loop's test must pass on what it carries unchanged")
+                del results[1:]
+            scopes.append(Scope(steps, tuple(map(self.tensor, results))))
+        operands, given = (
+            tuple(map(self.tensor, op.operands)),
+            tuple(map(self.tensor, op.results, _names(op))),
+        )
+        return ControlOp(
+            operands, scopes[0], scopes[1], given, carried, read_origins(op.location)[0]
+        )
 
     def _launches(self, ops: list[ir.Operation]) -> Iterator[Launch]:
         """The calls. What a result is to the caller is the view that it takes of it, if any."""
@@ -109,9 +152,7 @@ class Reader:
             kernel = self.unit(symbols[call.attributes["callee"].value].operation)
             if not isinstance(kernel, Graph) or kernel.shared is None:
                 raise ValueError(f"@{kernel.name} is called, but is not a kernel")
-            stored = call.attributes.get("npu.names", ())
-            names = [name.value or None for name in stored] or [None] * len(call.results)
-            for result, name in zip(call.results, names, strict=True):
+            for result, name in zip(call.results, _names(call), strict=True):
                 self.tensors[result] = self.tensor(seen_as.get(result, result), name)
             operands = tuple(self.tensor(views.get(value, value)) for value in call.operands)
             outputs = tuple(map(self.tensor, call.results))
@@ -213,6 +254,11 @@ class Reader:
                 detail = scalar.Check(op.attributes["message"].value, guards)
                 return Scalar("check", dtype, tuple(args), detail)
         return arithmetic.recognize(op, dtype, args)
+
+
+def _names(op: ir.Operation) -> list[str | None]:
+    stored = op.attributes.get("npu.names", ())
+    return [name.value or None for name in stored] or [None] * len(op.results)
 
 
 def _integers(op: ir.Operation, name: str) -> tuple[int, ...]:

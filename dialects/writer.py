@@ -15,8 +15,10 @@ from npucc.dialects.attributes import (
     write_sizes,
     write_writes,
 )
+from npucc.dialects.control import ControlGraph, ControlOp
 from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.index import Index
+from npucc.dialects.reader import Unit
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Computation, Kind, Stage
 from npucc.dialects.tensor import Tensor
@@ -25,19 +27,19 @@ from npucc.dialects.tile import DataBound, Loop, TileKernel, TileOp, Turns
 Attributes = dict[str, ir.Attribute]
 
 
-def to_module(*units: Graph | FusedGraph | TileKernel) -> ir.Module:
+def to_module(*units: Unit) -> ir.Module:
     module = ir.Module.create()
     append(module, *units)
     return module
 
 
-def replace_body(module: ir.Module, *units: Graph | FusedGraph | TileKernel) -> None:
+def replace_body(module: ir.Module, *units: Unit) -> None:
     for op in list(module.body):
         op.erase()
     append(module, *units)
 
 
-def append(module: ir.Module, *units: Graph | FusedGraph | TileKernel) -> None:
+def append(module: ir.Module, *units: Unit) -> None:
     """Add each unit to the module; a fused graph brings its kernels with it."""
     if not units:
         return
@@ -57,7 +59,7 @@ class _Writer:
         self.spelling = spelling
         self.values: dict[Tensor, ir.Value] = {}
 
-    def function(self, graph: Graph | FusedGraph) -> None:
+    def function(self, graph: Graph | ControlGraph | FusedGraph) -> None:
         signature = ir.FunctionType.get(self._types(graph.inputs), self._types(graph.outputs))
         attributes = {
             "sym_name": ir.StringAttr.get(graph.name),
@@ -66,12 +68,16 @@ class _Writer:
         if isinstance(graph, Graph) and graph.shared is not None:
             attributes["npu.shared"] = integer(graph.shared)
         function = ir.Operation.create("func.func", attributes=attributes, regions=1)
-        write_writes(function, graph.writes if isinstance(graph, Graph) else ())
+        write_writes(function, () if isinstance(graph, FusedGraph) else graph.writes)
         with self._inside(function, graph.inputs):
-            for tensor in graph.unwritten if isinstance(graph, FusedGraph) else ():
-                self.values[tensor] = ir.Operation.create("npu.empty", self._types([tensor])).result
-            for step in graph.stages if isinstance(graph, Graph) else graph.launches:
-                self._stage(step) if isinstance(step, Stage) else self._launch(step)
+            if isinstance(graph, FusedGraph):
+                for tensor in graph.unwritten:
+                    empty = ir.Operation.create("npu.empty", self._types([tensor]))
+                    self.values[tensor] = empty.result
+                for launch in graph.launches:
+                    self._launch(launch)
+            else:
+                self._stages(graph.stages if isinstance(graph, Graph) else graph.steps)
             ir.Operation.create("func.return", operands=self._operands(graph.outputs))
 
     def tile_kernel(self, kernel: TileKernel) -> None:
@@ -108,6 +114,37 @@ class _Writer:
         attributes = self._indices(value=(bound.position,)) | {"at": places}
         ir.Operation.create("npu_tile.bound", [], self._operands([bound.hidden]), attributes)
 
+    def _stages(self, steps: Iterable[Stage | ControlOp[Stage]]) -> None:
+        for step in steps:
+            self._stage(step) if isinstance(step, Stage) else self._control(step)
+
+    def _control(self, control: ControlOp[Stage]) -> None:
+        for dialect in ("scf", "tensor"):
+            ir.Context.current.dialects[dialect]  # which loads it
+
+        def predicate() -> ir.Value:
+            tensor = self._operands([control.predicate])
+            return ir.Operation.create(
+                "tensor.extract", [tensor[0].type.element_type], tensor
+            ).result
+
+        is_loop, carried = control.carried is not None, control.carried or ()
+        operands = self._operands(control.operands) if is_loop else [predicate()]
+        name, location = "scf.while" if is_loop else "scf.if", write_origins(control.origins)
+        types = self._types(control.results)
+        op = ir.Operation.create(
+            name, types, operands, _names(control.results), regions=2, loc=location
+        )
+        for region, scope in enumerate(control.scopes):
+            with self._inside(op, carried, region):
+                self._stages(scope.steps)
+                if is_loop and scope is control.first:
+                    passed = [predicate(), *self._operands(carried)]
+                    ir.Operation.create("scf.condition", operands=passed)
+                else:
+                    ir.Operation.create("scf.yield", operands=self._operands(scope.results))
+        self.values.update(zip(control.results, op.results))
+
     def _stage(self, stage: Stage) -> None:
         schedule = {"tiles": stage.tiles, "loop": stage.loop}
         attributes = {n: integers(x) for n, x in schedule.items() if x}
@@ -118,8 +155,7 @@ class _Writer:
     def _launch(self, launch: Launch) -> None:
         kernel = launch.kernel
         attributes = {"callee": ir.FlatSymbolRefAttr.get(kernel.name)}
-        if any(names := [tensor.name or "" for tensor in launch.results]):
-            attributes["npu.names"] = ir.ArrayAttr.get(list(map(ir.StringAttr.get, names)))
+        attributes |= _names(launch.results)
         operands = [
             self._viewed(value, tensor, launch.offset if tensor in kernel.ties.values() else None)
             for value, tensor in zip(self._operands(launch.operands), kernel.inputs)
@@ -197,8 +233,10 @@ class _Writer:
                 name, attributes = arithmetic.spell(node)
         return ir.Operation.create(name, [type_], operands, attributes).result
 
-    def _inside(self, op: ir.Operation, arguments: Sequence[Tensor] = ()) -> ir.InsertionPoint:
-        block = ir.Block.create_at_start(op.regions[0], self._types(arguments))
+    def _inside(
+        self, op: ir.Operation, arguments: Sequence[Tensor] = (), region: int = 0
+    ) -> ir.InsertionPoint:
+        block = ir.Block.create_at_start(op.regions[region], self._types(arguments))
         self.values.update(zip(arguments, block.arguments, strict=True))
         return ir.InsertionPoint(block)
 
@@ -210,6 +248,13 @@ class _Writer:
 
     def _operands(self, tensors: Iterable[Tensor]) -> list[ir.Value]:
         return [self.values[tensor] for tensor in tensors]
+
+
+def _names(results: Iterable[Tensor]) -> Attributes:
+    names = [tensor.name or "" for tensor in results]
+    return (
+        {"npu.names": ir.ArrayAttr.get(list(map(ir.StringAttr.get, names)))} if any(names) else {}
+    )
 
 
 def _turns(turns: Turns) -> Attributes:

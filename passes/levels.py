@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 from torch_mlir import ir
 
+from npucc.dialects.control import ControlGraph
 from npucc.dialects.graph import Graph
-from npucc.dialects.reader import Unit
+from npucc.dialects.reader import Unit, has_control
 from npucc.dialects.tile import TileKernel
 
 _AT_ANY_LEVEL = ("arith", "func", "math", "memref", "scf")
@@ -27,6 +28,7 @@ class Level:
 
 TORCH = Level.of_dialect("torch")
 GRAPH = Level("a graph before fusion", "--torch-to-npu")
+CONTROL = Level("a graph with control flow", "--torch-to-npu")
 KERNELS = Level("fused kernels", "--fuse")
 TILES = Level("tile kernels", "--tile")
 
@@ -37,6 +39,8 @@ def levels_of(program: ir.Module | Unit) -> list[Level]:
         return [_level(op.operation) for op in program.body]
     if isinstance(program, TileKernel):
         return [TILES]
+    if isinstance(program, ControlGraph):
+        return [CONTROL]
     return [GRAPH if isinstance(program, Graph) and program.shared is None else KERNELS]
 
 
@@ -47,6 +51,8 @@ def _level(function: ir.Operation) -> Level:
         if name in ("func.call", "npu.view", "npu.part", "npu.empty"):
             return KERNELS
         if (dialect := name.partition(".")[0]) not in _AT_ANY_LEVEL:
+            if dialect in ("npu", "tensor") and has_control(function):
+                return CONTROL
             return {"npu": GRAPH, "npu_tile": TILES}.get(dialect, Level.of_dialect(dialect))
     return TORCH if "!torch." in str(function.attributes.get("function_type")) else GRAPH
 

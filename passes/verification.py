@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 from torch_mlir import ir
 
+from npucc.dialects.control import ControlGraph, ControlOp, control_faults, nested
 from npucc.dialects.graph import FusedGraph
 from npucc.dialects.reader import Unit
 from npucc.dialects.rules import stage_faults
@@ -42,7 +43,12 @@ def _faults(unit: Unit) -> Iterator[str]:
         for kernel in unit.kernels:
             yield from _faults(kernel)
     else:
-        for stage in unit.stages:
+        if isinstance(unit, ControlGraph):
+            yield from control_faults(unit.steps, unit.outputs)
+        for stage in nested(unit.steps) if isinstance(unit, ControlGraph) else unit.stages:
+            if isinstance(stage, ControlOp):
+                defined.update(stage.results, stage.carried or ())
+                continue
             yield from _undefined(stage.operands, defined)
             yield from _broken_rules(stage)
             defined.add(stage.result)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from npucc.runtime.control import follow
 from npucc.runtime.errors import DeviceError, OptionError
 from npucc.runtime.interrupts import uninterrupted
 from npucc.runtime.measurements import Measurement
@@ -53,7 +54,8 @@ class Executor(ABC):
         """Run the graph on its inputs and then its outputs. Once it writes, signals wait."""
         memory, first_write = self.memory(layout, arguments), self.plan.first_write
         with ExitStack() as stack:
-            for number, launch in enumerate(self.plan.launches):
+            for number in follow(self.plan.steps, lambda predicate: memory[predicate][0]):
+                launch = self.plan.launches[number]
                 if number == first_write:
                     stack.enter_context(uninterrupted())
                 self.launch(launch.kernel, [memory[each] for each in launch.buffers], layout.sizes)

@@ -1,10 +1,10 @@
 """What an executor reports of one launch, for the profiler."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
-from npucc.runtime.plan import Layout
+from npucc.runtime.plan import Layout, PlannedLaunch
 
 
 @dataclass(frozen=True)
@@ -37,5 +37,5 @@ class Measurement:
 class Estimator(Protocol):
     """An executor that can say what a call costs without making it."""
 
-    def estimate(self, layout: Layout) -> Iterable[Measurement]:
-        """One for each launch of the plan, in order."""
+    def estimator(self, layout: Layout) -> Callable[[PlannedLaunch], Measurement]:
+        """For one call, whose launches it must be given in their order."""

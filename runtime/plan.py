@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any
 
+from npucc.runtime.control import Control, Jump, flattened
 from npucc.runtime.errors import InputError
 from npucc.runtime.expressions import Evaluator, Expression
 from npucc.runtime.manifest import extension
@@ -58,7 +59,10 @@ class Slot:
 
 @dataclass(frozen=True)
 class InputPart:
-    """A buffer that lies in the memory of the input `whole`, from `offset` bytes in."""
+    """A buffer that lies in the memory of `whole`, from `offset` bytes in.
+
+    That is an input, or what a loop carries in the arena.
+    """
 
     buffer: int
     whole: int
@@ -134,15 +138,15 @@ class Layout:
     """For each buffer in the arena, its distance in bytes from the arena's start."""
     arena_bytes: int
     parts: Mapping[int, tuple[int, int]]
-    """For each buffer that is a part of an input, that input and the distance from its start."""
+    """For each buffer that is a part, its whole and the distance from its start."""
 
 
 @dataclass(frozen=True)
 class Plan:
     """Launches in order. Each buffer is an input, an output, a constant, a part or in the arena.
 
-    An input that is also an output is written in place. No launch from the first with ties on has
-    a check, so a run that fails has changed nothing.
+    An input that is also an output is written in place. No launch from `first_write` on has a
+    check or is in a loop, so a run that fails has changed nothing.
     """
 
     target: str
@@ -159,11 +163,18 @@ class Plan:
     parts: tuple[InputPart, ...] = extension(())
     spare_bytes: int = extension(0)
     """What the target wants left free after each buffer."""
+    controls: tuple[Control, ...] = extension(())
+    """The outermost branches and loops, in order."""
 
-    @property
+    @cached_property
+    def steps(self) -> list[int | Jump]:
+        return flattened(len(self.launches), self.controls)
+
+    @cached_property
     def first_write(self) -> int:
-        """The number of the first launch with ties, or else the number of launches."""
-        return next((n for n, each in enumerate(self.launches) if each.ties), len(self.launches))
+        """The first launch with ties after all control flow, or else the number of launches."""
+        later = range(self.controls[-1].end if self.controls else 0, len(self.launches))
+        return next((number for number in later if self.launches[number].ties), later.stop)
 
     @property
     def free_sizes(self) -> tuple[DynamicSize, ...]:

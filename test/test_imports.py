@@ -28,12 +28,12 @@ ORDERS = {
         torch_internals
     """,
     "passes": """
-        named_pipelines pipeline ascend cpu backend runner verification upstream lowering memory
-        math graph schedule analysis base levels
+        named_pipelines pipeline ascend cpu backend runner verification upstream lowering control
+        memory math graph schedule analysis base levels
     """,
     "runtime": """
         simulator cpu state state_layout artifact migration ascend calls arrays executors native
-        signature container files measurements zeros memory interrupts overlap plan manifest
+        signature container files measurements zeros memory interrupts overlap plan control manifest
         expressions errors
     """,
 }

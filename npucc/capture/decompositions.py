@@ -10,7 +10,9 @@ import torch
 from torch.export import ExportedProgram
 
 from npucc.capture.dropout import remove_idle_dropout
+from npucc.capture.literals import without_literals
 from npucc.capture.nodes import lowering_name
+from npucc.capture.recurrent import AS_LOOPS
 from npucc.capture.refusals import hidden_refusal
 from npucc.passes.lowering import LOWERINGS
 from npucc.runtime.errors import UnsupportedError
@@ -137,10 +139,11 @@ def functionalize(
     program: ExportedProgram, others: Decompositions | None = None
 ) -> ExportedProgram:
     """The same program without in-place ops, in terms of the ops that have lowerings."""
-    graph = copy.deepcopy(program.graph)
-    if remove_idle_dropout(graph):
-        program = with_graph(program, graph)
+    module = without_literals(program.graph_module)
+    graph = copy.deepcopy(module.graph)
+    if remove_idle_dropout(graph) or module is not program.graph_module:
+        program = with_graph(program, graph, module)
     with used_before_autograd(decompositions()):
         return program.run_decompositions(
-            composite_decompositions() | decompositions() | (others or {})
+            composite_decompositions() | decompositions() | AS_LOOPS | (others or {})
         )

@@ -5,9 +5,7 @@ needs no torch: strides, symbolic shapes, FX names, and the module and source li
 """
 
 import functools
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,39 +15,27 @@ from torch.fx import Graph, Node
 from torch_mlir import ir
 from torch_mlir.extras.fx_importer import FxImporter
 
-from npucc.capture import nodes
+from npucc.capture import control, nodes, numbers
 from npucc.capture.arguments import arguments_of
 from npucc.capture.sizes import SizeSource, SizeTable
-from npucc.capture.support import DTYPES, describe, obstacle, tensor_obstacle
+from npucc.capture.support import DTYPES, describe, import_obstacle, is_ignored
 from npucc.dialects.attributes import Spelling, write_origins, write_sizes, write_writes
 from npucc.dialects.context import context
 from npucc.dialects.index import Index
 from npucc.dialects.stage import Origin
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.dialects.torch_extras import NAMES, SIZE_OP, TYPE, TYPES, VALUE
+from npucc.dialects.torch_extras import ASSERTION, NAMES, SIZE_OP, TYPE, TYPES, VALUE
 from npucc.runtime.errors import UnsupportedError
 from npucc.runtime.overlap import may_repeat
 from npucc.torch_internals.node_importer import NodeImporter
+from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE
 from npucc.torch_internals.schemas import result_count
-from npucc.torch_internals.size_expressions import has_dynamic_layout, symbolic_sqrt
+from npucc.torch_internals.size_expressions import has_dynamic_layout
 
 aten = torch.ops.aten
 
-# A float made from dynamic sizes, such as `1 / math.sqrt(length)`, is a tensor of rank 0.
-_FLOAT_OPS: dict[Any, tuple[Any, ...]] = {
-    operator.add: ("aten.add.Tensor", 1),
-    operator.sub: ("aten.sub.Tensor", 1),
-    operator.mul: ("aten.mul.Tensor",),
-    operator.truediv: ("aten.div.Tensor",),
-    operator.pow: ("aten.pow.Tensor_Tensor",),
-    operator.neg: ("aten.neg",),
-    math.sqrt: ("aten.sqrt",),
-    symbolic_sqrt: ("aten.sqrt",),
-    torch.sym_float: ("aten.clone",),
-    torch.sym_max: ("aten.maximum",),
-    torch.sym_min: ("aten.minimum",),
-}
+_RETURNS_DATA = "a Python number that depends on data is returned; make it a tensor with torch.full"
 
 
 @dataclass(frozen=True)
@@ -69,7 +55,10 @@ Result = tuple[Node, Node | None]
 
 def capture(graph: Graph, target: Target, results: Sequence[Result] | None = None) -> Captured:
     """Import a graph, or raise an error that lists every op that cannot become a kernel."""
-    found = ((node, _obstacle(node, target)) for node in graph.nodes)
+    data = numbers.data_symbols(graph.nodes)
+    found = [(node, import_obstacle(node, target, data)) for node in graph.nodes]
+    returned = (x for x in graph.output_node().all_input_nodes if numbers.is_data(x, data))
+    found += [(node, _RETURNS_DATA) for node in returned]
     if obstacles := [(node, reason) for node, reason in found if reason]:
         raise UnsupportedError(f"npucc cannot compile these ops:\n{describe(obstacles)}")
     return import_graph(graph, results)
@@ -90,23 +79,8 @@ def import_graph(graph: Graph, results: Sequence[Result] | None = None) -> Captu
 
 def float_dtype(graph: Graph) -> torch.dtype:
     """The type for Python floats that vary: float32, unless the graph already uses float64."""
-    found = (tensor.dtype for node in graph.nodes for tensor in nodes.tensors(node))
+    found = (tensor.dtype for node in control.all_nodes(graph) for tensor in nodes.tensors(node))
     return torch.float64 if torch.float64 in found else torch.float32
-
-
-def _obstacle(node: Node, target: Target) -> str | None:
-    if node.op == "placeholder" and nodes.is_tensor(node):
-        return tensor_obstacle(nodes.value(node), target)
-    if node.op != "call_function" or nodes.is_getitem(node) or _is_ignored(node):
-        return None
-    return None if node.target in _FLOAT_OPS else obstacle(node, target)
-
-
-def _is_ignored(node: Node) -> bool:
-    """Integers are imported where they are used, and a call checks what is asserted of sizes."""
-    if node.target in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
-        return True
-    return nodes.is_derived_number(node) and not isinstance(nodes.value(node), torch.SymFloat)
 
 
 def _overlaps(tensor: torch.Tensor, sizes: SizeTable) -> bool:
@@ -114,6 +88,11 @@ def _overlaps(tensor: torch.Tensor, sizes: SizeTable) -> bool:
     steps = [sizes.stride(step).hint for step in tensor.stride()]
     extents = [sizes.index(extent).hint for extent in tensor.shape]
     return may_repeat(extents, steps)
+
+
+def _list(kind: str, items: Iterable[ir.Value]) -> ir.Value:
+    type_ = ir.Type.parse(f"!torch.list<{kind}>")
+    return ir.Operation.create("torch.prim.ListConstruct", [type_], list(items)).result
 
 
 class _Importer(NodeImporter):
@@ -144,9 +123,7 @@ class _Importer(NodeImporter):
         for node, argument in zip(inputs, block.arguments):
             self.bind_node_value(node, argument)
         with ir.InsertionPoint(block):
-            for node in self._graph.nodes:
-                if node.op == "call_function" and not _is_ignored(node):
-                    self._import_call(node)
+            self._import_nodes(self._graph)
             ir.Operation.create("func.return", operands=list(map(self.resolve_node_value, outputs)))
 
     def _fits(self, new: Node, old: Node) -> bool:
@@ -155,40 +132,105 @@ class _Importer(NodeImporter):
         types = [(x.dtype, tuple(map(self._sizes.index, x.shape))) for x in values]
         return types[0] == types[1] and not _overlaps(values[1], self._sizes)
 
+    def _import_nodes(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            is_conditional = graph is not self._graph and node.target is aten._assert_scalar.default
+            if node.op != "call_function":
+                continue
+            if nodes.is_getitem(node):
+                self.import_getitem(node)
+            elif is_conditional or not is_ignored(node, self._sizes.data):
+                self._import_call(node)
+
     def _import_call(self, node: Node) -> None:
-        if nodes.is_getitem(node):
-            return self.import_getitem(node)
-        target: Any = node.target
         value, location = nodes.value(node), ir.Location.current
-        if target in _FLOAT_OPS:
-            name, *extra = _FLOAT_OPS[target]
-            arguments, as_declared = [(each, None) for each in (*node.args, *extra)], False
-        else:
-            name, arguments = nodes.lowering_name(target), arguments_of(node)
-            as_declared = target is not aten.as_strided.default
-        operands = [self._import_argument(location, *argument) for argument in arguments]
+        name, operands, as_declared = self._operation(node, location)
         many = isinstance(value, list | tuple)
-        results = list(value) if many else [value]
-        is_list = many and result_count(target) == 1
+        results = list(value) if many else [True if name == ASSERTION and value is None else value]
+        bodies = control.call_of(node).bodies if control.is_control(node) else ()
+        is_list = many and not bodies and result_count(node.target) == 1
         types = [ir.Type.parse("!torch.list<vtensor>")] if is_list else map(self._type, results)
-        attributes = {NAMES: self._names(node, len(results) if many else None)}
+        attributes = {}
+        if node.graph is self._graph:  # a body has names of its own, which may be the same
+            attributes[NAMES] = self._names(node, len(results) if many else None)
         if any(map(has_dynamic_layout, nodes.tensors(node))):
             shapes = [self._builtin_type(each, None) for each in results]
             attributes[TYPES] = ir.ArrayAttr.get(shapes)
         origin = Origin(name, nodes.module_path(node), *nodes.source_line(node) or ())
         with write_origins([origin]):
-            op = self._create(f"torch.{name}", list(types), operands, attributes, as_declared)
+            op = self._create(name, list(types), operands, attributes, as_declared, len(bodies))
+        for region, body in zip(op.regions, bodies):
+            self._import_body(region, body, control.call_of(node))
         for position, result in enumerate(op.results):
             self.bind_node_value(node, result, position)
         if many and not is_list:
             self.note_several_results(node)
 
+    def _operation(self, node: Node, location: ir.Location) -> tuple[str, list[ir.Value], bool]:
+        """Its name, its operands, and whether those are as the torch dialect declares them."""
+        target: Any = node.target
+        if control.is_control(node):
+            groups = (map(self._as_tensor, each) for each in control.call_of(node).operands)
+            return f"higher_order.{target.name()}", [_list("vtensor", x) for x in groups], False
+        if target is ASSERT_WITH_MESSAGE or target is aten._assert_scalar.default:
+            rest = map(self._import_constant, (node.args[1], None))
+            return ASSERTION, [self._as_tensor(node.args[0]), *rest], False
+        if target not in numbers.DATA_OPS:
+            arguments = arguments_of(node, self._sizes.data)
+            operands = [self._import_argument(location, *argument) for argument in arguments]
+            return nodes.lowering_name(target), operands, target is not aten.as_strided.default
+        name, *extra = numbers.DATA_OPS[target]
+        rest, terms = list(map(self._import_constant, extra)), nodes.leaves(node.args)
+        if not numbers.is_data(node, self._sizes.data):
+            return name, [*(self._import_argument(location, x) for x in terms), *rest], False
+        operands = list(map(self._as_tensor, terms))
+        while target is torch.sym_sum and len(operands) > 2:
+            types = [self._type(nodes.value(node))]
+            operands[:2] = self._create(name, types, [*operands[:2], *rest], {}).results
+        return name, [*operands, *rest], False
+
+    def _import_body(self, region: ir.Region, body: Graph, call: control.ControlCall) -> None:
+        inputs = body.find_nodes(op="placeholder")
+        block = region.blocks.append(*(self._type(nodes.value(x)) for x in inputs[: call.passed]))
+        outside = dict(self._constants)
+        with ir.InsertionPoint(block):
+            closed = [self._as_tensor(x) if self._is_held(x) else None for x in call.closes_over]
+            for node, value in zip(inputs, (*block.arguments, *closed), strict=True):
+                if value is not None:
+                    self.bind_node_value(node, value)
+            self._import_nodes(body)
+            results = map(self._as_tensor, nodes.leaves(body.output_node().args[0]))
+            ir.Operation.create("torch.operator_terminator", operands=list(results))
+        self.forget(body)  # another op may have the same one
+        self._constants = outside
+
+    def _is_held(self, argument: Any) -> bool:
+        """Whether it is a tensor, or a number that one holds."""
+        is_node = isinstance(argument, Node)
+        return is_node and (
+            nodes.is_operand(argument) or numbers.is_data(argument, self._sizes.data)
+        )
+
+    def _as_tensor(self, argument: Any) -> ir.Value:
+        if self._is_held(argument):
+            return self.resolve_node_value(argument)
+        value = nodes.values(argument)
+        types, number = [self._type(value)], self._import_constant(value)
+        return self._create("aten.scalar_tensor", types, [number], {}).result
+
     def _create(
-        self, name: str, types: list, operands: list, attributes: dict, as_declared: bool = False
+        self,
+        name: str,
+        types: list,
+        operands: list,
+        attributes: dict,
+        as_declared: bool = False,
+        regions: int = 0,
     ) -> ir.Operation:
+        name = name if name == SIZE_OP else f"torch.{name}"
         if not (as_declared and ir.Context.current.is_registered_operation(name)):
             name, attributes["name"] = "torch.operator", ir.StringAttr.get(name)
-        return ir.Operation.create(name, types, operands, attributes)
+        return ir.Operation.create(name, types, operands, attributes, regions=regions)
 
     def _import_argument(
         self, location: ir.Location, argument: Any, expected: Any = None
@@ -201,12 +243,13 @@ class _Importer(NodeImporter):
         if isinstance(value, torch.Tensor):
             return self.resolve_node_value(argument)
         wants_tensor = isinstance(expected, torch.TensorType) and value is not None
-        if isinstance(value, torch.SymFloat):
+        if self._is_held(argument):
             tensor = self.resolve_node_value(argument)
             if wants_tensor or expected is None:
                 return tensor
-            type_ = self.types.torch_float_type
-            return ir.Operation.create("torch.aten.Float.Tensor", [type_], [tensor]).result
+            kind = "Float" if isinstance(value, torch.SymFloat) else "Int"
+            type_ = ir.Type.parse(f"!torch.{kind.lower()}")
+            return ir.Operation.create(f"torch.aten.{kind}.Tensor", [type_], [tensor]).result
         number = self._import_constant(value)
         if not wants_tensor:
             return self.converted(number, expected)
@@ -216,13 +259,13 @@ class _Importer(NodeImporter):
 
     def _import_list(self, location: ir.Location, items: Sequence[Any], expected: Any) -> ir.Value:
         kinds = {"Tensor": "vtensor", "Optional[Tensor]": "optional<vtensor>"}
-        type_ = ir.Type.parse(f"!torch.list<{kinds.get(str(expected), str(expected))}>")
-        operands = [self._import_argument(location, item, expected) for item in items]
-        return ir.Operation.create("torch.prim.ListConstruct", [type_], operands).result
+        operands = (self._import_argument(location, item, expected) for item in items)
+        return _list(kinds.get(str(expected), str(expected)), operands)
 
     def _import_constant(self, value: Any) -> ir.Value:
-        if isinstance(value, torch.SymInt):
-            index = self._sizes.index(value)
+        if isinstance(value, torch.SymInt | torch.SymBool):
+            is_int = isinstance(value, torch.SymInt)
+            index = self._sizes.index(value) if is_int else self._sizes.truth(value)
             value = index if index.constant is None else index.constant
         if (key := (type(value), repr(value))) not in self._constants:
             if isinstance(value, Index):
@@ -240,14 +283,21 @@ class _Importer(NodeImporter):
         return ir.ArrayAttr.get([ir.StringAttr.get(name) for name in names])
 
     @functools.cached_property
-    def _float(self) -> torch.Tensor:
-        return torch.empty((), dtype=float_dtype(self._graph), device="meta")
+    def _float(self) -> torch.dtype:
+        return float_dtype(self._graph)
+
+    def _holder(self, value: Any) -> tuple[Sequence[Any], torch.dtype]:
+        """The shape and dtype of a tensor, or of the one that holds a number."""
+        if isinstance(value, torch.Tensor):
+            return value.shape, value.dtype
+        if isinstance(value, bool | torch.SymBool):
+            return (), torch.bool
+        return (), torch.int64 if isinstance(value, int | torch.SymInt) else self._float
 
     def _type(self, value: Any) -> ir.Type:
         if value is None:
             return self.types.torch_none_type
-        tensor = value if isinstance(value, torch.Tensor) else self._float
-        return self.types.get_vtensor_type(tensor.shape, tensor.dtype)
+        return self.types.get_vtensor_type(*self._holder(value))
 
     def _layouts(self, values: Sequence[Node], fresh: bool) -> ir.Attribute:
         def layout(node: Node) -> ir.Attribute:
@@ -262,10 +312,10 @@ class _Importer(NodeImporter):
         return ir.ArrayAttr.get(list(map(layout, values)))
 
     def _builtin_type(self, value: Any, strides: Sequence[Any] | None) -> ir.Attribute:
-        value = value if isinstance(value, torch.Tensor) else self._float
-        shape = tuple(map(self._sizes.index, value.shape))
+        extents, dtype = self._holder(value)
+        shape = tuple(map(self._sizes.index, extents))
         layout = None if strides is None else tuple(map(self._sizes.stride, strides))
-        return ir.TypeAttr.get(self._spell().write_type(Tensor(shape, DTYPES[value.dtype], layout)))
+        return ir.TypeAttr.get(self._spell().write_type(Tensor(shape, DTYPES[dtype], layout)))
 
     def _spell(self) -> Spelling:
         self._spelling.sizes = tuple(self._sizes.sizes)  # the table grows as it meets expressions

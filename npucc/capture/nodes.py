@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from npucc.torch_internals.operators import OpOverload
 from npucc.torch_internals.size_expressions import expression_of
@@ -15,13 +15,16 @@ from npucc.torch_internals.symbols import statically_known_true
 STRIDES = "npucc_strides"
 """In a placeholder's `meta`: how its argument lies, if not as the value that was traced."""
 
-_TORCH_ROOT = os.path.dirname(torch.__file__) + os.sep
+_TORCHS_OWN = os.path.dirname(torch.__file__) + os.sep, "<eval_with_key>"
 _FRAME = re.compile(r'File "(.+)", line (\d+),')
 
 
 def value(node: Node) -> Any:
-    """The fake tensor, symbolic number or tuple of them that tracing recorded."""
+    """The fake tensor, symbolic number or tuple of them that tracing recorded, or else a body."""
     found = node.meta.get("val")
+    if node.op == "get_attr" and not isinstance(found, torch.Tensor):
+        body = getattr(node.graph.owning_module, str(node.target), None)
+        return body if isinstance(body, GraphModule) else found
     is_settled = isinstance(found, torch.SymFloat) and expression_of(found).is_number
     return float(expression_of(found)) if is_settled else found
 
@@ -44,6 +47,10 @@ def tensors(node: Node) -> list[torch.Tensor]:
 
 def is_tensor(node: Any) -> bool:
     return isinstance(node, Node) and isinstance(value(node), torch.Tensor)
+
+
+def is_body(node: Any) -> bool:
+    return isinstance(node, Node) and isinstance(value(node), GraphModule)
 
 
 def is_operand(node: Node) -> bool:
@@ -126,7 +133,7 @@ def memory_order(tensor: torch.Tensor) -> list[int] | None:
 def source_line(node: Node) -> tuple[str, int] | None:
     """The innermost file and line outside torch itself that led to the node."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside = [frame for frame in frames if not frame[0].startswith(_TORCH_ROOT)] or frames
+    outside = [frame for frame in frames if not frame[0].startswith(_TORCHS_OWN)] or frames
     return (outside[-1][0], int(outside[-1][1])) if outside else None
 
 

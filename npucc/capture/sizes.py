@@ -8,7 +8,8 @@ import sympy
 import torch
 from torch.fx import Graph
 
-from npucc.capture import nodes
+from npucc.capture import control, nodes
+from npucc.capture.numbers import data_symbols, is_data
 from npucc.dialects.index import Index, Size, product, total
 from npucc.torch_internals.size_expressions import (
     FloorDiv,
@@ -41,7 +42,9 @@ class SizeTable:
         self.sizes: list[Size] = []
         self.sources: list[SizeSource] = []
         self._known: dict[sympy.Expr, Index] = {}
-        numbers = list(_symbolic_sizes(graph))
+        self.data = data_symbols(graph.nodes)
+        """The symbols that are no sizes."""
+        numbers = [each for each in _symbolic_sizes(graph) if not is_data(each, self.data)]
         self._symbols: Symbols = Symbols(numbers[0]) if numbers else None  # type: ignore[assignment]
         found = dict.fromkeys(
             symbol
@@ -63,6 +66,14 @@ class SizeTable:
         if expression not in self._known:
             self._known[expression] = self._translate(expression)
         return self._known[expression]
+
+    def truth(self, condition: torch.SymBool) -> Index:
+        """1 where a condition on the sizes holds, and else 0."""
+        number = sympy.Piecewise((1, expression_of(condition)), (0, True))
+        if number.is_Integer or number in self._known:
+            return self.index(number)
+        self._known[number] = self._add(number, f"int({self.expression(condition)})")
+        return self._known[number]
 
     def stride(self, number: Any) -> Index:
         """Without the `Max(1, size)` that torch puts in strides, which only empty tensors need."""
@@ -131,13 +142,16 @@ def _unknowns(expression: sympy.Expr) -> list[sympy.Expr]:
     symbols = sorted(expression.free_symbols, key=str)
     if all(symbol.is_integer for symbol in symbols):
         return symbols
-    if all(part.is_integer for part in expression.args):
+    if expression.is_Boolean or all(part.is_integer for part in expression.args):
         return [unknown for part in expression.args for unknown in _unknowns(part)]
     return [expression]
 
 
-def _symbolic_sizes(graph: Graph) -> Iterator[torch.SymInt]:
-    for node in graph.nodes:
+def _symbolic_sizes(graph: Graph) -> Iterator[torch.SymInt | torch.SymBool]:
+    for node in control.all_nodes(graph):
         for leaf in nodes.leaves(nodes.value(node)):
             numbers = (*leaf.shape, *leaf.stride()) if isinstance(leaf, torch.Tensor) else (leaf,)
             yield from (number for number in numbers if isinstance(number, torch.SymInt))
+        if control.is_control(node):
+            given = nodes.leaves(nodes.values(node.args))
+            yield from (each for each in given if isinstance(each, torch.SymBool))

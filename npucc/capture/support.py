@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from npucc.capture import nodes
+from npucc.capture import control, nodes, numbers
 from npucc.capture.decompositions import decompositions
 from npucc.capture.refusals import dtype_refusal, hidden_refusal, size_refusal
 from npucc.dialects.dtypes import DType
 from npucc.dialects.targets import Target
 from npucc.passes.lowering import LOWERINGS
 from npucc.runtime.errors import FallbackWarning, UnsupportedError
-from npucc.torch_internals.operators import OpOverload
+from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE, OpOverload
 from npucc.torch_internals.symbols import has_free_symbols, statically_known_true
 
 aten = torch.ops.aten
@@ -26,6 +26,8 @@ DTYPES = {
     if dtype.bits == 8 or not dtype.is_unsigned
 }
 
+_IN_ITS_BODY = "in its body, "  # and then an op with a source line of its own
+
 
 def obstacle(node: Node, target: Target) -> str | None:
     """Why the op of this node cannot become a kernel, or None if it can."""
@@ -33,6 +35,8 @@ def obstacle(node: Node, target: Target) -> str | None:
         for tensor in nodes.tensors(source):
             if problem := tensor_obstacle(tensor, target):
                 return problem
+    if control.is_control(node):
+        return _control_obstacle(node, target, numbers.data_symbols([node]))
     op = node.target
     if not isinstance(op, OpOverload) or nodes.lowering_name(op) not in LOWERINGS:
         if isinstance(op, OpOverload) and op in decompositions():
@@ -47,6 +51,45 @@ def obstacle(node: Node, target: Target) -> str | None:
     if op in _RESTRICTIONS and (problem := _RESTRICTIONS[op](*args, **kwargs)):
         return problem
     return size_refusal(op, args, kwargs) or dtype_refusal(op, args, kwargs)
+
+
+def import_obstacle(node: Node, target: Target, data: numbers.DataSymbols) -> str | None:
+    """As `obstacle`, for any node of a graph that must compile whole."""
+    if node.op == "placeholder" and nodes.is_tensor(node):
+        return tensor_obstacle(nodes.value(node), target)
+    if node.op == "get_attr" and not nodes.is_body(node):
+        return "it is a tensor that the graph holds"
+    if node.op != "call_function" or nodes.is_getitem(node) or is_ignored(node, data):
+        return None
+    on_numbers = numbers.DATA_OPS if numbers.is_data(node, data) else numbers.FLOAT_OPS
+    if node.target in on_numbers or node.target is aten._assert_scalar.default:
+        return None
+    if control.is_control(node):
+        return _control_obstacle(node, target, data)
+    return numbers.data_obstacle(node, data) or obstacle(node, target)
+
+
+def is_ignored(node: Node, data: numbers.DataSymbols) -> bool:
+    """Sizes are imported where they are used, and a call checks what is asserted of them."""
+    if node.target is aten._assert_scalar.default:
+        return not numbers.is_data(node.args[0], data)
+    if numbers.is_data(node, data):
+        return not node.users
+    if node.target is aten._assert_tensor_metadata.default:
+        return True
+    return nodes.is_derived_number(node) and not isinstance(nodes.value(node), torch.SymFloat)
+
+
+def _control_obstacle(node: Node, target: Target, data: numbers.DataSymbols) -> str | None:
+    if any(node.kwargs.values()):
+        return "it writes to an operand"
+    if not nodes.value(node) or any(each is None for each in nodes.value(node)):
+        return "it returns None, or nothing"
+    for inner in (each for body in control.call_of(node).bodies for each in body.nodes):
+        is_assertion = inner.target is ASSERT_WITH_MESSAGE
+        if reason := not is_assertion and import_obstacle(inner, target, data):
+            return _IN_ITS_BODY + describe([(inner, reason)]).strip()
+    return numbers.data_obstacle(node, data)
 
 
 def tensor_obstacle(tensor: torch.Tensor, target: Target) -> str | None:
@@ -66,7 +109,8 @@ def describe(obstacles: Iterable[tuple[Node, str]]) -> str:
     """One line for each distinct op, reason and source line."""
     lines: dict[str, None] = {}
     for node, reason in obstacles:
-        name, source = nodes.op_name(node), nodes.source_line(node)
+        name = nodes.op_name(node)
+        source = None if reason.startswith(_IN_ITS_BODY) else nodes.source_line(node)
         lines[f"  {name}: {reason}" + (f", at {source[0]}:{source[1]}" if source else "")] = None
     return "\n".join(lines)
 

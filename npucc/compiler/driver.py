@@ -2,22 +2,26 @@
 
 import functools
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from npucc.capture import Captured
+from npucc.compiler.linking import FusedPiece, link
 from npucc.compiler.planning import buffer_of, plan_of
 from npucc.compiler.progress import Progress, silently
 from npucc.compiler.weights import Data, Weights
 from npucc.dialects.caches import end_compile
 from npucc.dialects.context import context
+from npucc.dialects.control import ControlGraph, Scope
 from npucc.dialects.graph import FusedGraph, Graph
 from npucc.dialects.targets import Target, host
+from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.constants import split_constants
 from npucc.passes.backend import backend_of
+from npucc.passes.control.cut_pieces import Piece, cut, pieces_of
 from npucc.passes.lowering.torch_to_npu import TorchToNpu
 from npucc.passes.pipeline import fusion_passes, graph_passes
 from npucc.passes.runner import as_unit, run_passes
@@ -47,70 +51,77 @@ def compile_to_plan(
     ]
     with captured.module.context, context():  # loading the dialects takes 8 ms, so do it once
         lowered = as_unit(run_passes(captured.module, [TorchToNpu()]))
-        assert isinstance(lowered, Graph)
-        graph = as_unit(run_passes(lowered, graph_passes(target, tuple(weights or ()))))
-        assert isinstance(graph, Graph)
+        assert isinstance(lowered, Graph | ControlGraph)
+        known = {lowered.inputs[position]: weight for position, weight in (weights or {}).items()}
+        whole = cut(lowered, weights)
+        graphs = {piece: _optimized(piece, known, target) for piece in pieces_of(whole)}
         if weights is None:
-            return _with_shapes_of(lowered, _fuse_and_plan(graph, target, sizes, progress)), {}
-    data = {
-        graph.inputs[position]: bytes_of(weight, buffer_of(lowered.inputs[position]))
-        for position, weight in weights.items()
-    }
-    plan, constants = _plan_with_constants(graph, data, store or Weights(), target, sizes, progress)
-    variables = tuple(each for at, each in enumerate(lowered.inputs) if at not in weights)
-    plan = _with_shapes_of(replace(lowered, inputs=variables), plan)
+            plain = {piece: (graph, piece.operands) for piece, graph in graphs.items()}
+            return _fuse_and_plan(lowered.inputs, whole, plain, target, sizes, progress), {}
+    data = {tensor: bytes_of(weight, buffer_of(tensor)) for tensor, weight in known.items()}
+    store, calls, constants = store or Weights(), {}, dict[Tensor, np.ndarray]()
+    for piece, graph in graphs.items():
+        graph, own = _without_weights(graph, piece.operands, data, store, progress)
+        calls[piece] = graph, (*(each for each in piece.operands if each not in data), *own)
+        constants |= own
+    variables = [tensor for tensor in lowered.inputs if tensor not in data]
+    plan = _fuse_and_plan([*variables, *constants], whole, calls, target, sizes, progress)
+    count = len(variables)
+    plan = replace(plan, inputs=plan.inputs[:count], constants=plan.inputs[count:])
     if packager := backend_of(target).packager:
         plan = pkgutil.resolve_name(packager)(plan)
-    return plan, constants
+    return plan, dict(zip(plan.constants, constants.values(), strict=True))
+
+
+def _optimized(piece: Piece, weights: Collection[Tensor], target: Target) -> Graph:
+    positions = tuple(at for at, tensor in enumerate(piece.operands) if tensor in weights)
+    graph = as_unit(run_passes(piece.graph, graph_passes(target, positions)))
+    assert isinstance(graph, Graph)
+    return graph
+
+
+def _without_weights(
+    graph: Graph, operands: Sequence[Tensor], weights: Data, store: Weights, progress: Progress
+) -> tuple[Graph, Data]:
+    """The graph that takes the other operands, and then the constants that are given with it."""
+    data = {own: weights[each] for own, each in zip(graph.inputs, operands) if each in weights}
+    split = split_constants(graph, data)
+    folded = store.folded(split.once, data, functools.partial(_evaluate, progress=progress))
+    return split.calls, {
+        tensor: folded[tensor] if tensor in folded else store.copy_of(data[tensor])
+        for tensor in split.constants
+    }
 
 
 def _fuse_and_plan(
-    graph: Graph, target: Target, sizes: Sequence[DynamicSize], progress: Progress
+    inputs: Sequence[Tensor],
+    whole: Scope[Piece],
+    graphs: Mapping[Piece, tuple[Graph, Sequence[Tensor]]],
+    target: Target,
+    sizes: Sequence[DynamicSize],
+    progress: Progress,
 ) -> Plan:
+    """`graphs` has what each piece has become, and what that takes."""
+    fused: dict[Piece, FusedPiece] = {}
     with context():
-        fused = as_unit(run_passes(graph, fusion_passes(target)))
-        assert isinstance(fused, FusedGraph)
-        plan = plan_of(fused, target, sizes, progress)
+        for piece, (graph, operands) in graphs.items():
+            launches = as_unit(run_passes(graph, fusion_passes(target)))
+            assert isinstance(launches, FusedGraph)
+            fused[piece] = launches, operands
+        plan = plan_of(link(inputs, whole, fused), target, sizes, progress)
     end_compile()
     return plan
 
 
-def _plan_with_constants(
-    graph: Graph,
-    data: Data,
-    store: Weights,
-    target: Target,
-    sizes: Sequence[DynamicSize],
-    progress: Progress,
-) -> tuple[Plan, Constants]:
-    """`data` has the bytes of the inputs that are weights."""
-    split = split_constants(graph, data)
-    folded = store.folded(split.once, data, functools.partial(_evaluate, progress=progress))
-    plan = _fuse_and_plan(split.calls, target, sizes, progress)
-    variables = len(graph.inputs) - len(data)
-    plan = replace(plan, inputs=plan.inputs[:variables], constants=plan.inputs[variables:])
-    return plan, {
-        buffer: folded[tensor] if tensor in folded else store.copy_of(data[tensor])
-        for buffer, tensor in zip(plan.constants, split.constants, strict=True)
-    }
-
-
 def _evaluate(graph: Graph, data: Data, progress: Progress) -> Data:
     """Run a graph of static shapes on this machine."""
+    whole = cut(graph, None)
+    graphs = dict.fromkeys(pieces_of(whole), (graph, graph.inputs))
     # The number of cores decides how sums are split, and so how they round.
-    plan = _fuse_and_plan(graph, host().set(cores=1), (), progress)
+    plan = _fuse_and_plan(graph.inputs, whole, graphs, host().set(cores=1), (), progress)
     layout = plan.layout()
     results = [aligned_bytes(layout.nbytes[buffer]) for buffer in plan.outputs]
     for result in results:
         result.fill(0)  # gaps between elements would otherwise carry old memory into the file
     executor_for(plan, {}).run(layout, [*(data[tensor] for tensor in graph.inputs), *results])
     return dict(zip(graph.outputs, results))
-
-
-def _with_shapes_of(lowered: Graph, plan: Plan) -> Plan:
-    """Passes reshape a graph's inputs and outputs, but callers know them as torch does."""
-    tensors = lowered.outputs + lowered.inputs  # an input that is written is both
-    buffers = list(plan.buffers)
-    for position, tensor in zip(plan.outputs + plan.inputs, tensors, strict=True):
-        buffers[position] = buffer_of(tensor)
-    return replace(plan, buffers=tuple(buffers))

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from npucc.compiler.linking import Linked
 from npucc.compiler.progress import Progress
-from npucc.dialects.graph import FusedGraph, Graph
+from npucc.dialects.graph import Graph
 from npucc.dialects.index import Index, product, total
 from npucc.dialects.stage import Combiner
 from npucc.dialects.targets import Target
@@ -12,6 +13,7 @@ from npucc.dialects.tensor import Tensor
 from npucc.passes.backend import KernelCode
 from npucc.passes.memory.arena import plan_arena
 from npucc.passes.pipeline import compile_kernel
+from npucc.runtime.control import Control, all_of
 from npucc.runtime.expressions import Expression
 from npucc.runtime.plan import (
     CompiledKernel,
@@ -27,10 +29,13 @@ from npucc.runtime.plan import (
 
 
 def plan_of(
-    graph: FusedGraph, target: Target, sizes: Sequence[DynamicSize], progress: Progress
+    linked: Linked, target: Target, sizes: Sequence[DynamicSize], progress: Progress
 ) -> Plan:
-    arena = plan_arena(graph)
-    homes: dict[Tensor, Tensor] = {}  # for each tied result, the input that holds it
+    graph, controls = linked.graph, list(all_of(linked.controls))
+    tests = [(linked.predicates[each.predicate], each.tested_at - 1) for each in controls]
+    loops = [range(each.start, each.end) for each in controls if each.kind == "while"]
+    arena = plan_arena(graph, tests, loops)
+    homes: dict[Tensor, Tensor] = {}  # for each tied result, the tensor that holds it
     for launch in graph.launches:
         homes |= {new: homes.get(old, old) for new, old in launch.ties.items()}
     outputs = [homes.get(tensor, tensor) for tensor in graph.outputs]
@@ -41,6 +46,11 @@ def plan_of(
 
     def positions(some: Sequence[Tensor]) -> tuple[int, ...]:
         return tuple(buffer_at[tensor] for tensor in some)
+
+    def planned(control: Control) -> Control:
+        first, second = (tuple(map(planned, x)) for x in (control.in_first, control.in_second))
+        predicate = buffer_at[linked.predicates[control.predicate]]
+        return replace(control, predicate=predicate, in_first=first, in_second=second)
 
     launches = []
     for launch in graph.launches:
@@ -72,6 +82,7 @@ def plan_of(
         machine=Machine(target.architecture, features) if target.architecture else None,
         spare_bytes=target.spare_bytes,
         parts=tuple(parts),
+        controls=tuple(map(planned, linked.controls)),
     )
 
 

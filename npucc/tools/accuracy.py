@@ -7,7 +7,7 @@ import math
 import numbers
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,9 @@ from npucc.compiler.progress import Progress, silently
 from npucc.method import Method
 from npucc.program import Program, method_of
 from npucc.runtime.arrays import numpy_dtype
+from npucc.runtime.control import Control
 from npucc.runtime.errors import InputError, NpuccError, OptionError
-from npucc.runtime.plan import Plan, SourceOp
+from npucc.runtime.plan import Plan, PlannedLaunch, SourceOp
 from npucc.runtime.signature import GENERATOR, Signature
 from npucc.tensors import Tensors
 from npucc.tools.call_memory import CallMemory
@@ -278,15 +279,33 @@ def _kernels(
     tolerance: float | None,
     progress: Progress,
 ) -> Iterator[KernelComparison]:
+    """A branch or a loop counts as one kernel, since eager's values inside it are not kept."""
     plan = memory.plan
-    for launch in progress(plan.launches, "checking"):
-        memory.executor.launch(launch.kernel, memory.buffers(launch), memory.layout.sizes)
-        name, rows = plan.kernels[launch.kernel].name, []
-        for buffer in launch.results:
+
+    def rows(name: str, buffers: Iterable[int], launch: PlannedLaunch) -> list[KernelComparison]:
+        found = []
+        for buffer in buffers:
             got, node = memory.array(buffer), nodes.get(plan.buffers[buffer].value)
             if node and got.size == (value := reference.values[node]).numel():
                 noise = reference.noise.get(node)
                 comparison = compare(name, got.reshape(value.shape), value, tolerance, noise)
-                rows.append(KernelComparison(name, provenance.origin(node), comparison))
+                found.append(KernelComparison(name, provenance.origin(node), comparison))
         last = launch.origins[-1] if launch.origins else SourceOp("", "", "")
-        yield from rows or [KernelComparison(name, last, None)]
+        return found or [KernelComparison(name, last, None)]
+
+    def made_in(control: Control) -> dict[int, None]:
+        inside = plan.launches[control.start : control.end]
+        made = (buffer for launch in inside for buffer in launch.results)
+        return dict.fromkeys(memory.layout.parts.get(buffer, [buffer])[0] for buffer in made)
+
+    waiting = deque(plan.controls)
+    unfinished = {buffer for control in waiting for buffer in made_in(control)}
+    for number in itertools.chain(memory.launches(progress, "checking"), [len(plan.launches)]):
+        while waiting and number >= waiting[0].end:
+            control = waiting.popleft()
+            yield from rows(control.kind, made_in(control), plan.launches[control.tested_at - 1])
+        for launch in plan.launches[number : number + 1]:
+            memory.run(number)
+            if not waiting or number < waiting[0].start:
+                results = (buffer for buffer in launch.results if buffer not in unfinished)
+                yield from rows(plan.kernels[launch.kernel].name, results, launch)

@@ -1,13 +1,16 @@
 """The arguments and memory of a call, for the tools that run it one launch at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from npucc.compiler.progress import Progress, silently
 from npucc.method import Method
 from npucc.program import Program, method_of
 from npucc.runtime.arrays import Form, numpy_dtype, viewed
+from npucc.runtime.control import follow
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.memory import aligned_bytes
 from npucc.runtime.plan import PlannedLaunch
@@ -47,6 +50,20 @@ class CallMemory:
         """Undo what launches wrote to the inputs, so that they can run again."""
         for buffer, data in self._unwritten.items():
             self._memory[buffer][:] = data
+
+    def launches(self, progress: Progress = silently, label: str = "") -> Iterator[int]:
+        """Their numbers, as the call takes them. Run each before asking for the next."""
+        bar, reached = iter(progress(self.plan.launches, label)), 0
+        for number in follow(self.plan.steps, lambda predicate: self._memory[predicate][0]):
+            for _ in range(reached, number + 1):
+                next(bar)
+            reached = max(reached, number + 1)
+            yield number
+        deque(bar, maxlen=0)
+
+    def run(self, number: int) -> None:
+        launch = self.plan.launches[number]
+        self.executor.launch(launch.kernel, self.buffers(launch), self.layout.sizes)
 
     def buffers(self, launch: PlannedLaunch) -> list[np.ndarray]:
         return [self._memory[buffer] for buffer in launch.buffers]

@@ -9,6 +9,8 @@ from npucc.runtime.artifact import Artifact, CompiledMethod
 from npucc.runtime.plan import DynamicSize, GlobalBuffer, Plan, PlannedLaunch
 from npucc.tools.tables import byte_count, printable
 
+_KEYWORDS = {"if": ("if", "else"), "while": ("while", "do")}
+
 
 def op_names(launch: PlannedLaunch) -> list[str]:
     return [origin.op for origin in launch.origins]
@@ -101,6 +103,7 @@ def _plan_facts(plan: Plan, example: Sequence[int]) -> dict[str, Any]:
         "arena_bytes": layout.arena_bytes,
         "distinct_kernels": len(plan.kernels),
         "kernels": kernels,
+        "controls": list(map(dataclasses.asdict, plan.controls)),
     }
 
 
@@ -112,7 +115,23 @@ def _size_lines(sizes: Sequence[DynamicSize]) -> Iterator[str]:
 def _plan_lines(facts: dict[str, Any]) -> Iterator[str]:
     yield f"arena    {byte_count(facts['arena_bytes'])}"
     yield f"kernels  {facts['distinct_kernels']} distinct, in {len(facts['kernels'])} launches"
-    for kernel in facts["kernels"]:
+    yield from _step_lines(facts["kernels"], 0, len(facts["kernels"]), facts["controls"])
+
+
+def _step_lines(kernels: list[Any], start: int, end: int, controls: list[Any]) -> Iterator[str]:
+    for control in controls:
+        yield from _launch_lines(kernels[start : control["start"]])
+        first = control["start"], control["middle"], control["in_first"]
+        second = control["middle"], control["end"], control["in_second"]
+        for word, part in zip(_KEYWORDS[control["kind"]], (first, second)):
+            yield from ("", word)
+            yield from (line and f"    {line}" for line in _step_lines(kernels, *part))
+        start = control["end"]
+    yield from _launch_lines(kernels[start:end])
+
+
+def _launch_lines(kernels: list[Any]) -> Iterator[str]:
+    for kernel in kernels:
         results, scratch = ", ".join(map(_type, kernel["results"])), kernel["scratch_bytes"]
         yield from ("", f"{kernel['name']} -> {results}")
         yield f"  tile sizes {kernel.get('tile_sizes', [])}, scratchpad {byte_count(scratch)}"

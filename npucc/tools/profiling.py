@@ -1,8 +1,9 @@
 """Where a program's time and memory traffic go, launch by launch."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from npucc.compiler.progress import Progress, silently
@@ -25,6 +26,8 @@ class ProfiledLaunch:
     measurement: Measurement
     least_bytes: int
     """What it needs of its operands read once, and its results written once."""
+    runs: int = 1
+    """How often a loop ran it. The other figures are totals."""
 
     @property
     def moved_bytes(self) -> int:
@@ -54,10 +57,19 @@ class Profile:
         def roofline(of: Profile | Measurement, form: str) -> list[str]:
             return [] if of.roofline is None else [form.format(of.roofline)]
 
-        numeric = ["us", *roofline(self, "roofline"), "share", "moved", "of least"]
+        loops = any(each.runs > 1 for each in self.launches)
+        numeric = [
+            *["runs"] * loops,
+            "us",
+            *roofline(self, "roofline"),
+            "share",
+            "moved",
+            "of least",
+        ]
         rows = [
             [
                 each.name,
+                *[str(each.runs)] * loops,
                 f"{each.measurement.microseconds:.1f}",
                 *roofline(each.measurement, "{:.1f}"),
                 f"{each.measurement.microseconds / (self.microseconds or 1):.1%}",
@@ -69,7 +81,8 @@ class Profile:
             for each in self.launches
         ]
         source = "estimated by the simulator" if self.estimated else "measured"
-        total = f"{self.microseconds:.1f} us in {len(rows)} launches on {self.target}, {source}"
+        count = sum(each.runs for each in self.launches)
+        total = f"{self.microseconds:.1f} us in {count} launches on {self.target}, {source}"
         lines = table(["kernel", *numeric, "limit", "ops"], rows, numeric=numeric), total
         return "\n".join([*lines, *roofline(self, "{:.1f} us if each ran at its roofline")])
 
@@ -78,6 +91,7 @@ class Profile:
             {
                 "name": each.name,
                 "ops": op_names(each.launch),
+                "runs": each.runs,
                 "microseconds": float(each.measurement.microseconds),
                 "bytes_read": int(each.measurement.bytes_read),
                 "bytes_written": int(each.measurement.bytes_written),
@@ -138,34 +152,60 @@ def profile(
 ) -> Profile:
     """Measure each launch in its place in the graph: the median over runs, or an estimate.
 
-    The launches are those of the plan that these arguments' sizes take.
+    The launches are those of the plan that these arguments' sizes take, and of the branches that
+    their values take.
     """
     memory = CallMemory(program, args, kwargs or {})
     plan, layout, launches = memory.plan, memory.layout, []
-    if isinstance(memory.executor, Estimator):
-        measurements = memory.executor.estimate(layout)
-        measured = list(zip(progress(plan.launches, "profiling"), measurements, strict=True))
-    else:
-        measured = list(zip(plan.launches, _medians(memory, progress), strict=True))
-    for launch, measurement in measured:
-        kernel = plan.kernels[launch.kernel]
+    measure = _estimates if isinstance(memory.executor, Estimator) else _medians
+    measured = defaultdict(list)
+    for number, measurement in measure(memory, progress):
+        measured[number].append(measurement)
+    for number, runs in sorted(measured.items()):
+        kernel = plan.kernels[(launch := plan.launches[number]).kernel]
         least = kernel.least_traffic(
             [layout.nbytes[each] for each in launch.buffers], layout.values
         )
-        launches.append(ProfiledLaunch(kernel.name, launch, measurement, sum(least)))
+        total = sum(least) * len(runs)
+        launches.append(ProfiledLaunch(kernel.name, launch, _total(runs), total, len(runs)))
     return Profile(plan.target, launches)
 
 
-def _medians(memory: CallMemory, progress: Progress) -> list[Measurement]:
-    def run(launches: Any) -> list[Measurement]:
-        memory.rewind()
-        sizes, measure = memory.layout.sizes, memory.executor.measure
-        return [measure(launch.kernel, memory.buffers(launch), sizes) for launch in launches]
+def _total(runs: Sequence[Measurement]) -> Measurement:
+    """With the events of the first."""
+    names = ["microseconds", "bytes_read", "bytes_written", "multiply_adds"]
+    names += [] if runs[0].roofline is None else ["roofline"]
+    return replace(runs[0], **{name: sum(getattr(each, name) for each in runs) for name in names})
 
-    runs = [run(progress(memory.plan.launches, "profiling"))]
+
+def _estimates(memory: CallMemory, progress: Progress) -> Iterator[tuple[int, Measurement]]:
+    """Only the launches before the last decision need to be run."""
+    assert isinstance(memory.executor, Estimator)
+    estimate = memory.executor.estimator(memory.layout)
+    decided = max((control.end for control in memory.plan.controls), default=0)
+    for number in memory.launches(progress, "profiling"):
+        if number < decided:
+            memory.run(number)
+        yield number, estimate(memory.plan.launches[number])
+
+
+def _medians(memory: CallMemory, progress: Progress) -> Iterator[tuple[int, Measurement]]:
+    numbers: list[int] = []
+
+    def run(progress: Progress = silently) -> list[Measurement]:
+        memory.rewind()
+        numbers.clear()
+        sizes, measure, found = memory.layout.sizes, memory.executor.measure, []
+        for number in memory.launches(progress, "profiling"):
+            launch = memory.plan.launches[number]
+            numbers.append(number)
+            found.append(measure(launch.kernel, memory.buffers(launch), sizes))
+        return found
+
+    runs = [run(progress)]
     if not any(measurement.estimated for measurement in runs[0]):
         deadline = time.monotonic() + _SECONDS
         while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.monotonic() < deadline):
-            runs.append(run(memory.plan.launches))
+            runs.append(run())
     by_time = (sorted(samples, key=lambda each: each.microseconds) for samples in zip(*runs))
-    return [samples[len(samples) // 2] for samples in by_time]
+    return zip(numbers, (samples[len(samples) // 2] for samples in by_time))

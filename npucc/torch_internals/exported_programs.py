@@ -33,8 +33,11 @@ def with_guards(program: ExportedProgram, guards: Sequence[str]) -> ExportedProg
     return program
 
 
-def with_graph(program: ExportedProgram, graph: Graph) -> ExportedProgram:
-    original, program = program.graph_module, copy.copy(program)
+def with_graph(
+    program: ExportedProgram, graph: Graph, bodies: GraphModule | None = None
+) -> ExportedProgram:
+    """`bodies` has the graph's attributes, if they are not the program's."""
+    original, program = bodies or program.graph_module, copy.copy(program)
     program._graph_module = GraphModule(original, graph)
     program._graph_module.meta = original.meta
     return program

@@ -9,6 +9,7 @@ with relying_on("symbolic numbers"):
     from torch.fx.experimental.symbolic_shapes import (
         GuardOnDataDependentSymNode,
         free_symbols,
+        free_unbacked_symbols,
         guard_or_false,
         guard_scalar,
         has_free_symbols,
@@ -22,6 +23,7 @@ __all__ = [
     "GuardOnDataDependentSymNode",
     "PythonPrinter",
     "free_symbols",
+    "free_unbacked_symbols",
     "guard_or_false",
     "guard_scalar",
     "has_free_symbols",

@@ -18,6 +18,8 @@ from npucc.passes.graph.reshaping import Replacements
 from npucc.passes.graph.tied_fusion import on_its_part, with_tied_inputs
 from npucc.passes.levels import GRAPH
 
+_NAMESPACES = "torch", "aten", "prims", "npucc", "higher_order"
+
 
 @dataclass(frozen=True)
 class Fuse(UnitPass):
@@ -87,5 +89,5 @@ def _label(group: Group) -> str:
     """The name of the torch op that does most of the work."""
     heaviest = max(group.members, key=lambda stage: (bool(stage.reduced), points(stage)))
     op = heaviest.origins[-1].op if heaviest.origins else "kernel"
-    words = [word for word in op.split(".") if word not in ("torch", "aten", "prims", "npucc")]
+    words = [word for word in op.split(".") if word not in _NAMESPACES]
     return re.sub(r"\W", "_", words[0], flags=re.ASCII).strip("_")

@@ -25,11 +25,11 @@ Int = Index | int
 Dims = int | Sequence[int] | None
 
 _COMPUTE_TYPES = [DType.BOOL, DType.I32, DType.I64, DType.F32, DType.F64]
-_stages: ContextVar[list[Stage]] = ContextVar("stages")
+_stages: ContextVar[list[Any]] = ContextVar("stages")
 
 
 @contextmanager
-def recording(stages: list[Stage]) -> Iterator[None]:
+def recording(stages: list[Any]) -> Iterator[None]:
     """Append the stages that arrays make to `stages`."""
     token = _stages.set(stages)
     try:
@@ -38,9 +38,14 @@ def recording(stages: list[Stage]) -> Iterator[None]:
         _stages.reset(token)
 
 
+def recorded() -> list[Any]:
+    """The stages so far, and the control ops among them."""
+    return _stages.get()
+
+
 def emit(kind: Kind, shape: Shape, dtype: DType, *values: Scalar, **fields: Any) -> Array:
     stage = Stage(kind, Tensor(shape, dtype), values, **fields)
-    _stages.get().append(stage)
+    recorded().append(stage)
     return Array.reading(stage.result)
 
 

@@ -82,6 +82,12 @@ def scatter(
     return emit(Kind.SCATTER, x.shape, dtype, *values, **fields)
 
 
+def put_slice(x: Array, dim: int, index: Array, source: Array) -> Array:
+    """`x` with `source` as its slice at `index`, which is one number and in range."""
+    update = source.cast(x.dtype)[(*x.axes[:dim], *x.axes[dim + 1 :])]
+    return scatter(Combiner.SET, x, (), update, {dim: index.value})
+
+
 def overwritten(x: Array, source: Array, starts: Mapping[int, Index], step: Int = 1) -> Array:
     """`x` with `source` as its slice from `starts` on some dims, which must lie inside it."""
     starts = {

@@ -16,10 +16,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Out:
-    """What torch says that an op returns: the shape of each result, and the first one's dtype."""
+    """What torch says that an op returns: the shape and the dtype of each result."""
 
     shapes: tuple[Shape, ...]
-    dtype: DType
+    dtypes: tuple[DType, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.dtypes[0]
 
     @property
     def shape(self) -> Shape:

@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from torch_mlir import ir
 
 from npucc.dialects.attributes import Spelling, read_origins, read_sizes, read_writes
+from npucc.dialects.control import ControlGraph, ControlOp, with_origins
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Kind, Origin, Stage
 from npucc.dialects.tensor import Tensor
-from npucc.dialects.torch_extras import NAMES, SIZE_OP, TYPE, TYPES, VALUE
+from npucc.dialects.torch_extras import ASSERTION, NAMES, SIZE_OP, TYPE, TYPES, VALUE
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
 from npucc.passes.levels import TORCH
 from npucc.passes.lowering import LOWERINGS
-from npucc.passes.lowering.array import Array, as_array, as_shape, recording
+from npucc.passes.lowering.array import Array, as_array, as_shape, recorded, recording
 from npucc.passes.lowering.registry import Out
 from npucc.runtime.errors import UnsupportedError
 
@@ -36,7 +37,8 @@ class TorchToNpu(Pass):
 
         %1 = npu.map { %x = npu.read %0[d0]; npu.yield arith.maximumf(%x, 0.0) } : tensor<8xf32>
 
-    A view or a constant makes no stage: it becomes part of those that read it.
+    A view or a constant makes no stage: it becomes part of those that read it. A higher-order op,
+    such as `cond`, becomes `scf.if` or `scf.while` around stages.
     """
 
     takes = (TORCH,)
@@ -51,12 +53,11 @@ class _FunctionLowering:
         self._function = function
         self._spelling = Spelling(read_sizes(module.operation))
         self._values: dict[ir.Value, Any] = {}
-        self._stages: list[Stage] = []
         self._labels: dict[ir.Value, tuple[str | None, tuple[Origin, ...]]] = {}
         self._returned: dict[ir.Value, Tensor] = {}
         self._unclaimed: set[ir.Value] = set()
 
-    def lower(self) -> Graph:
+    def lower(self) -> Graph | ControlGraph:
         block = self._function.regions[0].blocks[0]
         *ops, terminator = (op.operation for op in block)
         inputs = self._signature(block.arguments, "arg_attrs")
@@ -64,12 +65,25 @@ class _FunctionLowering:
         results = list(terminator.operands)
         outputs = self._signature(results, "res_attrs")
         self._returned = dict(zip(results, outputs))
-        for op in ops:
-            self._convert(op)
-        outputs = [self._output(value, tensor) for value, tensor in zip(results, outputs)]
+        steps: list[Any] = []
+        with recording(steps):
+            for op in ops:
+                self._convert(op)
+            outputs = [self._output(value, tensor) for value, tensor in zip(results, outputs)]
         name = self._function.attributes["sym_name"].value
         graph = Graph(tuple(inputs), (), tuple(outputs), self._spelling.sizes, name)
-        return replace(graph, writes=read_writes(self._function)).with_stages(self._stages)
+        graph = replace(graph, writes=read_writes(self._function))
+        if all(isinstance(step, Stage) for step in steps):
+            return graph.with_stages(steps)
+        return ControlGraph.around(graph, steps)
+
+    def _region(self, region: ir.Region, *arguments: Array) -> list[Array]:
+        block = region.blocks[0]
+        *ops, terminator = (op.operation for op in block)
+        self._values.update(zip(block.arguments, arguments, strict=True))
+        for op in ops:
+            self._convert(op)
+        return [self._values[operand] for operand in terminator.operands]
 
     def _signature(self, values: Sequence[ir.Value], attribute: str) -> list[Tensor]:
         attributes = self._function.attributes
@@ -93,13 +107,18 @@ class _FunctionLowering:
                 (result,) = self._spelling.read_indices(op.attributes[VALUE])
             case "torch.prim.ListConstruct":
                 result = arguments
-            case "torch.prim.NumToTensor.Scalar" | "torch.aten.Float.Tensor":
+            case (
+                "torch.prim.NumToTensor.Scalar"
+                | "torch.aten.Float.Tensor"
+                | "torch.aten.Int.Tensor"
+            ):
                 (result,) = arguments
             case "torch.aten.Int.bool" | "torch.aten.Float.bool":
                 result = int(*arguments)
             case "torch.prim.ListUnpack":
                 return  # the op that made the list has defined these results
             case _:
+                arguments += [partial(self._region, region) for region in op.regions]
                 return self._lower(op, name.removeprefix("torch."), arguments)
         self._values[op.result] = result
 
@@ -115,32 +134,35 @@ class _FunctionLowering:
             self._spelling.read_type(each.value) for each in attributes[TYPES]
         ]  # fmt: skip
         origins = read_origins(op.location)[0] or (Origin(name),)
-        first = len(self._stages)
-        with recording(self._stages):
-            out = Out(tuple(tensor.shape for tensor in tensors), tensors[0].dtype)
-            if all(0 in shape for shape in out.shapes):  # eager then takes almost any dtype
-                results: Any = [as_array(0)] * len(values)
-            else:
-                results = LOWERINGS[name].function(out, *arguments)
-            results = [results] if isinstance(results, Array) else results
-            for position, (value, result) in enumerate(zip(values, results, strict=True)):
-                self._labels[value] = (names[position] or None) if names else None, origins
-                if next(value.uses, None) is not None and not _is_none(value):
-                    alone = len(values) == 1 and len(self._stages) > first
-                    self._define(value, _fitted(result, tensors[position]), alone)
-        self._stages[first:] = [replace(stage, origins=origins) for stage in self._stages[first:]]
+        steps = recorded()
+        first = len(steps)
+        out = Out(tuple(x.shape for x in tensors), tuple(x.dtype for x in tensors))
+        if all(0 in shape for shape in out.shapes):  # eager then takes almost any dtype
+            results: Any = [as_array(0)] * len(values)
+        else:
+            results = LOWERINGS[name].function(out, *arguments)
+        results = [results] if isinstance(results, Array) else results
+        if len(steps) > first and isinstance(steps[-1], ControlOp) and names:
+            steps[-1], results = _with_names(steps[-1], results, names)
+        for position, (value, result) in enumerate(zip(values, results, strict=True)):
+            self._labels[value] = (names[position] or None) if names else None, origins
+            if name == ASSERTION or (next(value.uses, None) is not None and not _is_none(value)):
+                alone = len(values) == 1 and len(steps) > first and isinstance(steps[-1], Stage)
+                self._define(value, _fitted(result, tensors[position]), alone)
+        steps[first:] = [with_origins(step, origins) for step in steps[first:]]
 
     def _define(self, value: ir.Value, result: Array, may_rename: bool) -> None:
         """Store an op's result under its FX name, and with its final strides if it is returned."""
+        steps = recorded()
         tensor = self._returned.get(value) or Tensor(result.shape, result.dtype)
         tensor = replace(tensor, name=self._labels[value][0])
-        if may_rename and result.tensor is self._stages[-1].result and tensor.shape == result.shape:
-            self._stages[-1] = replace(self._stages[-1], result=tensor)
+        if may_rename and result.tensor is steps[-1].result and tensor.shape == result.shape:
+            steps[-1] = replace(steps[-1], result=tensor)
         elif result.is_free:
             self._values[value] = result
             return
         else:
-            self._stages.append(Stage(Kind.MAP, tensor, (result.unrounded,)))
+            steps.append(Stage(Kind.MAP, tensor, (result.unrounded,)))
         self._values[value] = Array.reading(tensor)
         self._unclaimed.add(value)
 
@@ -152,8 +174,17 @@ class _FunctionLowering:
             return result.tensor
         name, origins = self._labels.get(value, (None, ()))
         tensor = replace(declared, name=name)
-        self._stages.append(Stage(Kind.MAP, tensor, (result.value,), origins=origins))
+        recorded().append(Stage(Kind.MAP, tensor, (result.value,), origins=origins))
         return tensor
+
+
+def _with_names(
+    op: ControlOp[Stage], results: Sequence[Array], names: Sequence[str]
+) -> tuple[ControlOp[Stage], list[Array]]:
+    """`results` read the last of the op's. Any others are a lowering's own, such as a counter."""
+    own, named = op.results[: -len(results)], op.results[-len(results) :]
+    named = tuple(replace(tensor, name=name or None) for tensor, name in zip(named, names))
+    return replace(op, results=own + named), list(map(Array.reading, named))
 
 
 def _fitted(result: Array, declared: Tensor) -> Array:

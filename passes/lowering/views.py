@@ -5,9 +5,12 @@ from typing import Any
 
 from npucc.dialects import scalar
 from npucc.dialects.index import ZERO, Index, axes_of, dot, within
-from npucc.passes.lowering.array import Array, Int, Operand, as_array, replaced
-from npucc.passes.lowering.indexing import overwritten
+from npucc.passes.lowering.array import Array, Int, Operand, as_array, positions, replaced, where
+from npucc.passes.lowering.indexing import in_range, index_copy, index_select, overwritten, take
 from npucc.passes.lowering.registry import Out, lowering
+
+Start = Int | Array | None
+"""An array is a number that is data, such as a loop's counter."""
 
 
 @lowering("view", "_unsafe_view", "_reshape_alias", "unsqueeze")
@@ -54,13 +57,17 @@ def repeat(out: Out, x: Array, repeats: Any) -> Array:
 
 
 @lowering("slice.Tensor")
-def slice_(out: Out, x: Array, dim: int, start: Int | None, end: Any, step: Int) -> Array:
+def slice_(out: Out, x: Array, dim: int, start: Start, end: Any, step: Int) -> Array:
+    if isinstance(start, Array):
+        return index_select(out, x, dim, _places(start, out.shape[dim], step, x.shape[dim]))
     first = _position(start, x.shape[dim])
     return x.along(dim, out.shape[dim], lambda i: first + i * step)
 
 
 @lowering("select.int")
-def select(out: Out, x: Array, dim: int, index: Int) -> Array:
+def select(out: Out, x: Array, dim: int, index: Int | Array) -> Array:
+    if isinstance(index, Array):
+        return take(x, dim % x.rank, in_range(index, x.shape[dim], "select", wrap=True))
     return x.along(dim, 1, lambda _: _position(index, x.shape[dim]))
 
 
@@ -158,13 +165,16 @@ def pad(out: Out, x: Array, padding: Sequence[Int], fill: Operand) -> Array:
 
 @lowering("slice_scatter")
 def slice_scatter(
-    out: Out, x: Array, source: Array, dim: int, start: Int | None, end: Any, step: Int
+    out: Out, x: Array, source: Array, dim: int, start: Start, end: Any, step: Int
 ) -> Array:
+    if isinstance(start, Array):
+        places = _places(start, source.shape[dim], step, x.shape[dim])
+        return index_copy(out, x, dim, places, source.cast(x.dtype))
     return overwritten(x, source, {dim % x.rank: _position(start, x.shape[dim])}, step)
 
 
 @lowering("select_scatter")
-def select_scatter(out: Out, x: Array, source: Array, dim: int, index: Int) -> Array:
+def select_scatter(out: Out, x: Array, source: Array, dim: int, index: Int | Array) -> Array:
     return slice_scatter(out, x, source.unsqueeze(dim), dim, index, None, 1)
 
 
@@ -188,6 +198,12 @@ def slice_backward(out: Out, grad: Array, sizes: Any, *where: Any) -> Array:
 @lowering("select_backward")
 def select_backward(out: Out, grad: Array, sizes: Any, dim: int, index: Int) -> Array:
     return select_scatter(out, as_array(0, out.dtype).broadcast(out.shape), grad, dim, index)
+
+
+def _places(start: Array, count: Index, step: Int, extent: Index) -> Array:
+    """The positions in a slice whose start is data."""
+    (number,) = axes_of((count,))
+    return where(start < 0, start + extent, start) + positions((count,), number * step)
 
 
 def _position(index: Int | None, extent: Index) -> Index:

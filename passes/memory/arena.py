@@ -4,13 +4,20 @@ The largest are placed first, each in the lowest gap among the tensors that are 
 the hinted sizes. What is kept is not the offsets but their order, which is safe for any sizes.
 """
 
+from collections.abc import Iterable
+
 from npucc.dialects.graph import FusedGraph
 from npucc.dialects.tensor import Tensor
 
 
-def plan_arena(graph: FusedGraph) -> dict[Tensor, list[Tensor]]:
-    """Each intermediate tensor, lowest first, with the tensors that it must lie above."""
-    rivals = _alive_together(graph)
+def plan_arena(
+    graph: FusedGraph, reads: Iterable[tuple[Tensor, int]] = (), loops: Iterable[range] = ()
+) -> dict[Tensor, list[Tensor]]:
+    """Each intermediate tensor, lowest first, with the tensors that it must lie above.
+
+    Each of `reads` is a tensor that is wanted after a launch, and `loops` are launches that repeat.
+    """
+    rivals = _alive_together(graph, reads, loops)
     nbytes = {tensor: max(1, tensor.span.hint * tensor.dtype.bytes) for tensor in rivals}
     offsets: dict[Tensor, int] = {}
     for tensor in sorted(rivals, key=lambda tensor: -nbytes[tensor]):
@@ -29,22 +36,33 @@ def plan_arena(graph: FusedGraph) -> dict[Tensor, list[Tensor]]:
     return below
 
 
-def _alive_together(graph: FusedGraph) -> dict[Tensor, list[Tensor]]:
-    """A tensor lives from the launch that writes it to the last that reads it, both included."""
-    last_use = {
-        tensor: position
-        for position, launch in enumerate(graph.launches)
-        for tensor in (*launch.operands, *launch.results)
-    }
-    placed = {*graph.outputs, *(tensor for launch in graph.launches for tensor in launch.ties)}
+def _alive_together(
+    graph: FusedGraph, reads: Iterable[tuple[Tensor, int]], loops: Iterable[range]
+) -> dict[Tensor, list[Tensor]]:
+    """A tensor lives from the launch that writes it to the last that reads it, both included.
+
+    If it comes from before a loop that reads it, then it lives until that loop's end.
+    """
+    placed = {*graph.inputs, *graph.outputs, *(t for each in graph.launches for t in each.ties)}
+    first_use: dict[Tensor, int] = {}
+    last_use: dict[Tensor, int] = {}
+    for position, launch in enumerate(graph.launches):
+        for tensor in (*launch.operands, *launch.results):
+            if tensor not in placed:
+                first_use.setdefault(tensor, position)
+                last_use[tensor] = position
+    for tensor, position in reads:
+        last_use[tensor] = max(last_use[tensor], position)
+    for loop in loops:
+        for tensor, first in first_use.items():
+            if first < loop.start and last_use[tensor] in loop:
+                last_use[tensor] = loop[-1]
     rivals: dict[Tensor, list[Tensor]] = {}
     alive: list[Tensor] = []
-    for position, launch in enumerate(graph.launches):
-        alive = [tensor for tensor in alive if last_use[tensor] >= position]
-        for tensor in launch.results:
-            if tensor not in placed:
-                rivals[tensor] = list(alive)
-                for rival in alive:
-                    rivals[rival].append(tensor)
-                alive.append(tensor)
+    for tensor, position in first_use.items():
+        alive = [rival for rival in alive if last_use[rival] >= position]
+        rivals[tensor] = list(alive)
+        for rival in alive:
+            rivals[rival].append(tensor)
+        alive.append(tensor)
     return rivals

@@ -53,7 +53,7 @@ class TieResults(GraphPass):
             chain = list(_chain(graph, new, old, tied))
             if refusal := self._refusal(chain, checked):
                 logger.debug("%s is copied into its input: %s", new.name, refusal)
-                copies.append(replace(_copy(new), tied=old, origins=chain[0].origins))
+                copies.append(replace(copy_of(new), tied=old, origins=chain[0].origins))
                 outputs[number] = copies[-1].result
             else:
                 tied |= {stage.result: stage for stage in chain}
@@ -94,7 +94,7 @@ def _chain(graph: Graph, new: Tensor, old: Tensor, taken: dict[Tensor, Stage]) -
         new = base
 
 
-def _copy(tensor: Tensor) -> Stage:
+def copy_of(tensor: Tensor) -> Stage:
     return Stage(Kind.MAP, replace(tensor), (scalar.read(tensor, axes_of(tensor.shape)),))
 
 
@@ -117,7 +117,7 @@ def _in_safe_order(graph: Graph) -> list[Stage]:
             place = heapq.heappop(ready)
         else:
             writes.remove(place := next((n for n in writes if readers(n) == [n]), writes[0]))
-            whole = _copy(graph.ties[stages[place].result])
+            whole = copy_of(graph.ties[stages[place].result])
             done.append(whole)  # which is dropped if nothing reads it
             for reader in readers(place):
                 copies, stages[reader] = _set_aside(stages[reader], whole, waiting)

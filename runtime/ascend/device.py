@@ -13,6 +13,7 @@ from npucc.runtime.ascend.device_api import Card
 from npucc.runtime.ascend.device_build import BINARY_FILE
 from npucc.runtime.ascend.early_kernels import OVERRUNS_L0B
 from npucc.runtime.ascend.status import new_status, raise_on_failure
+from npucc.runtime.control import follow
 from npucc.runtime.errors import DeviceError
 from npucc.runtime.executors import Executor
 from npucc.runtime.interrupts import uninterrupted
@@ -65,7 +66,8 @@ class Device(Executor):
             for buffer in plan.inputs:
                 self._card.upload(addresses[buffer], given[buffer])
             launches = [(at.kernel, [addresses[b] for b in at.buffers]) for at in plan.launches]
-            self._execute(launches, layout.sizes)
+            numbers = follow(plan.steps, lambda predicate: self._is_true(addresses[predicate]))
+            self._execute(map(launches.__getitem__, numbers), layout.sizes)
             with uninterrupted():  # some outputs are the caller's inputs
                 for buffer in plan.outputs:
                     self._download(addresses[buffer], given[buffer], Form.of(plan, layout, buffer))
@@ -86,6 +88,12 @@ class Device(Executor):
         self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]
     ) -> Measurement:
         raise DeviceError("npucc profiles only on its simulator; on a card, use Huawei's msprof")
+
+    def _is_true(self, address: int) -> bool:
+        """The host decides each branch, so it waits for the card there."""
+        self._card.synchronize()
+        self._card.download(address, predicate := np.zeros(1, np.uint8))
+        return bool(predicate[0])
 
     def _download(self, address: int, data: np.ndarray, form: Form) -> None:
         """Only the elements, since the gaps between them may be another array's."""
@@ -118,7 +126,7 @@ class Device(Executor):
             self._workspace = range(start, start + nbytes)
         return [self._workspace.start + offset for offset in offsets]
 
-    def _execute(self, launches: Sequence[tuple[int, list[int]]], sizes: Sequence[int]) -> None:
+    def _execute(self, launches: Iterable[tuple[int, list[int]]], sizes: Sequence[int]) -> None:
         try:
             for index, addresses in launches:
                 self._start(index, addresses, sizes)

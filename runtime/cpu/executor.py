@@ -4,8 +4,10 @@ import functools
 import operator
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -38,12 +40,10 @@ class CpuExecutor(Executor):
         super().__init__(plan, constants)
         assert plan.machine is not None
         host.require(plan.machine)
-        self._linker = Linker()
-        self.entries = [
-            self._linker.link(kernel.files[OBJECT_FILE], "npucc_kernel")[0]
-            for kernel in plan.kernels
-        ]
-        self._rows = Rows([(each.kernel, each.buffers) for each in plan.launches], plan.first_write)
+        self._code = _linked([kernel.files[OBJECT_FILE] for kernel in plan.kernels])
+        self.entries = [code.entry for code in self._code]
+        launches = [(launch.kernel, launch.buffers) for launch in plan.launches]
+        self._rows = Rows(launches, plan.steps, plan.first_write)
         self._places = np.zeros((len(plan.buffers), 2), np.int64)
         self._places[:, _BASE] = Base.ARENA
         for base, buffer in enumerate(plan.inputs + plan.outputs, start=len(Base)):
@@ -87,8 +87,28 @@ class CpuExecutor(Executor):
 
     def _single(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> "_Table":
         places = np.array([(Base.ABSOLUTE, buffer.ctypes.data) for buffer in buffers], np.int64)
-        rows = Rows([(kernel, range(len(buffers)))], first_write=1)
+        rows = Rows([(kernel, range(len(buffers)))], steps=[0], first_write=1)
         return _Table(self, rows, places, Evaluator(sizes), arena_bytes=0)
+
+
+@dataclass(frozen=True)
+class _Code:
+    owner: Linker
+    entry: int
+
+
+_loaded: WeakValueDictionary[bytes, _Code] = WeakValueDictionary()
+
+
+def _linked(files: Sequence[bytes]) -> list[_Code]:
+    """The plans of a program have most of their kernels in common, and link them once."""
+    linker = functools.cache(Linker)
+    found = []
+    for file in files:
+        if (code := _loaded.get(file)) is None:
+            code = _loaded[file] = _Code(linker(), *linker().link(file, "npucc_kernel"))
+        found.append(code)
+    return found
 
 
 def _integers(values: Iterable[int]) -> np.ndarray:
@@ -138,7 +158,7 @@ class _Table:
     def bind(self, address_of: Callable[[Any], int]) -> Callable[..., object]:
         native = driver()
         run = functools.partial(native.run, self.words.ctypes.data, address_of, self._fail)
-        is_brief = self._cycles < 2 * _CYCLES_PER_THREAD
+        is_brief = not self._rows.loops and self._cycles < 2 * _CYCLES_PER_THREAD
         if is_brief and self._arena_bytes + self._scratch_bytes <= _STACK_BYTES:
             return functools.partial(run, 0, 1, 0)
 

@@ -3,6 +3,8 @@
 A table is an array of words: a `Header`, then for each launch a `Row` and one (base, offset) pair
 for each of its buffers. The bases are `Base` and, after those, the call's arguments.
 
+A row with no kernel is a jump. If it has a buffer, it is taken only when the bool there is false.
+
 The driver is generated once per process, so that artifacts depend neither on it nor on CPython.
 """
 
@@ -27,6 +29,8 @@ Header = IntEnum(
 Row = IntEnum("Row", "KERNEL TILES THREADS LEAST_BITE MOST_BITE BUFFERS", start=0)
 Base = IntEnum("Base", "ABSOLUTE ARENA", start=0)
 
+JUMP_TO = Row.TILES
+"""Where a jump keeps the place that it goes to."""
 CLOCK_WORDS = 4
 """If `Header.CLOCKS` is an address, each thread leaves two timespecs there: its start and end."""
 
@@ -154,7 +158,7 @@ def _emit_walk(f: Emitter) -> None:
     """Run each launch. A failure stops it, with `_Caller.PLACE` at that row."""
     job, team = f.arguments
     table = f.load(job, _Job.TABLE)
-    buffers = f.stack(f.load(table, Header.MOST_BUFFERS))
+    buffers, following = f.stack(f.load(table, Header.MOST_BUFFERS)), f.stack(1)
     f.store(len(Header), job, _Caller.PLACE)
     with f.loop() as (_, leave_if):
         place = f.load(job, _Caller.PLACE)
@@ -162,10 +166,17 @@ def _emit_walk(f: Emitter) -> None:
         with f.when(f.compare(place, "==", f.load(table, Header.FIRST_WRITE))):
             f.store(0, job, _Caller.TEAM)  # so it looks for no more signals
         row = f.at(table, place)
-        f.call("launch", job, row, team, buffers)
+        count, is_jump = f.load(row, Row.BUFFERS), f.compare(f.load(row, Row.KERNEL), "==", 0)
+        f.store(f.add(place, f.add(f.mul(count, 2), len(Row))), following)
+        with f.when(is_jump):
+            f.store(f.at(job, _Job.FAILURE), buffers)  # which is zero, as a false bool is
+            f.call("locate", job, row, buffers)
+            with f.when(f.compare(f.load_byte(f.load(buffers)), "==", 0)):
+                f.store(f.load(row, JUMP_TO), following)
+        with f.when(f.compare(f.load(row, Row.KERNEL), "!=", 0)):
+            f.call("launch", job, row, team, buffers)
         leave_if(f.compare(f.load(job, _Job.FAILURE), "!=", 0))
-        length = f.add(f.mul(f.load(row, Row.BUFFERS), 2), len(Row))
-        f.store(f.add(place, length), job, _Caller.PLACE)
+        f.store(f.load(following), job, _Caller.PLACE)
     f.ret()
 
 

@@ -79,6 +79,10 @@ class Emitter:
     def load(self, address: Word, index: Word = 0) -> ir.Value:
         return self._builder.load_atomic(self._pointer(address, index), "seq_cst", 8, typ=WORD)
 
+    def load_byte(self, address: Word) -> ir.Value:
+        byte = self._builder.load(self._pointer(address, 0), typ=ir.IntType(8))
+        return self._builder.zext(byte, WORD)
+
     def store(self, value: Word, address: Word, index: Word = 0) -> None:
         self._builder.store(_word(value), self._pointer(address, index))
 

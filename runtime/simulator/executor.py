@@ -1,6 +1,6 @@
 """Runs Ascend kernels on NumPy, core by core, and stops at anything the chip leaves undefined."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property
 
@@ -14,7 +14,7 @@ from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.errors import SimulatorError
 from npucc.runtime.executors import Executor
 from npucc.runtime.measurements import Measurement
-from npucc.runtime.plan import CompiledKernel, Layout, Plan
+from npucc.runtime.plan import CompiledKernel, Layout, Plan, PlannedLaunch
 from npucc.runtime.simulator.cache import Argument, Cache
 from npucc.runtime.simulator.interpreter import Interpreter
 from npucc.runtime.simulator.races import ActiveCore
@@ -97,7 +97,7 @@ class Simulator(Executor):
     ) -> Measurement:
         return self._kernels[kernel].measure(buffers, sizes)
 
-    def estimate(self, layout: Layout) -> Iterator[Measurement]:
+    def estimator(self, layout: Layout) -> Callable[[PlannedLaunch], Measurement]:
         """Launches of one kernel that find L2 alike are worked out once."""
 
         @cache
@@ -106,5 +106,4 @@ class Simulator(Executor):
 
         chips = (CHIPS[each.properties["chip"]] for each in self.plan.kernels)
         l2 = Cache(min((chip.l2.capacity for chip in chips), default=0))
-        for launch in self.plan.launches:
-            yield timed(launch.kernel, l2.launch(self.plan, layout, launch))
+        return lambda launch: timed(launch.kernel, l2.launch(self.plan, layout, launch))

@@ -30,7 +30,8 @@ def test_the_page_is_current():
 def test_every_lowering_names_an_op_of_torch():
     for key in LOWERINGS:
         namespace, name, overload = [*key.split("."), "default"][:3]
-        assert overload in getattr(getattr(torch.ops, namespace), name).overloads(), key
+        op = getattr(getattr(torch.ops, namespace), name)
+        assert namespace == "higher_order" or overload in op.overloads(), key
 
 
 if __name__ == "__main__":
