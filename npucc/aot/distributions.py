@@ -57,7 +57,11 @@ def _waiting_time(like: Tensor) -> Tensor:
 def _gaussian(like: Tensor) -> Tensor:
     if like.dtype != torch.float64:
         return NORMAL(like.shape)
-    return (2 * _waiting_time(like)).sqrt() * (math.tau * _unit(like)).sin()
+    # Taylor's series suffices over half a turn, and float64's `sin` is a call for each element.
+    sine = angle = math.pi * (_unit(like) - 0.5)
+    for n in range(22, 0, -2):
+        sine = angle - sine * (angle * angle * (1 / (n * (n + 1))))
+    return (2 * _waiting_time(like)).sqrt() * sine
 
 
 def _below(like: Tensor, count: Any) -> Tensor:
