@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from agreement import TARGETS
 from torch import distributions as D
+from torch._higher_order_ops.map import map as map_rows
+from torch._higher_order_ops.scan import scan
 
 import npucc
 from npucc.capture import keyed_ops
@@ -283,3 +285,41 @@ def test_bad_parameters_that_are_data_are_errors():
 def test_what_cannot_be_drawn_is_refused(function, message):
     with pytest.raises(UnsupportedError, match=message):
         npucc.compile(function, (torch.ones(3),))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_each_turn_of_a_loop_draws_afresh(target):
+    def function(x):
+        def turn(done, rows):
+            row = torch.cond(done >= 0, torch.rand_like, torch.zeros_like, (rows[0],))
+            return done + 1, torch.cat([rows[1:], row[None]])
+
+        start = torch.zeros((), dtype=torch.int64), x
+        return torch.while_loop(lambda done, _: done < 3, turn, start)[1]
+
+    program = seeded(function, x := torch.zeros(3, 500), target=target)
+    assert_independent(*program(x), *program(x))
+
+
+def test_loops_in_loops_and_over_rows():
+    def function(x):
+        def outer(done, rows):
+            fresh = map_rows(lambda row: row + torch.rand_like(row), x)
+            return done + 1, torch.cat([rows[len(x) :], fresh])
+
+        start = torch.zeros((), dtype=torch.int64), x.repeat(2, 1)
+        looped = torch.while_loop(lambda done, _: done < 2, outer, start)[1]
+        last, scanned = scan(lambda _, row: (torch.rand(500), row + torch.rand(500)), x[0] + 0, x)
+        return torch.cat([looped, scanned, last[None], torch.rand_like(x)])
+
+    program = seeded(function, x := torch.zeros(3, 500))
+    assert_independent(*program(x))
+    assert npucc.check(program, function, (x,)).passed
+
+
+def test_a_loop_whose_test_draws():
+    def function(x):
+        return torch.while_loop(lambda n: torch.rand(()) < 0.5, lambda n: (n + 1,), (x,))[0]
+
+    program = seeded(function, x := torch.zeros((), dtype=torch.int64))
+    assert_frequencies(torch.stack([program(x) for _ in range(2000)]).clamp(max=3), [4, 2, 1, 1])
