@@ -145,8 +145,8 @@ class Layout:
 class Plan:
     """Launches in order. Each buffer is an input, an output, a constant, a part or in the arena.
 
-    An input that is also an output is written in place. No launch from `first_write` on has a
-    check or is in a loop, so a run that fails has changed nothing.
+    An input that is also an output is written in place. No launch from `first_write` on is in
+    a loop. A run that fails has changed nothing, or has undone it before the launch that fails.
     """
 
     target: str

@@ -54,7 +54,10 @@ class Fuse(UnitPass):
         grouping = Grouping(unit, self.target, alone)
         kernels: dict[Hashable, Graph] = {}
         for group in grouping.in_order():
-            results = tuple(tensor for tensor in group.results if grouping.escapes(tensor, group))
+            # A stage that nothing reads is there for its checks.
+            results = tuple(
+                t for t in group.results if grouping.escapes(t, group) or not unit.consumers[t]
+            )
             signature = replace(unit, inputs=tuple(group.operands), outputs=results, writes=())
             walked, offset = group, None
             if (first := next(iter(group.members))).is_update:

@@ -14,11 +14,17 @@ from npucc.dialects.tensor import Access, Tensor
 
 
 def waits(graph: Graph) -> dict[Tensor, list[Tensor]]:
-    """For each tied result, what must be made before it: checks, and readers of the old value."""
-    checks = [stage.result for stage in graph.stages if graph.ties and stage.may_fail]
+    """What must be made first. Writes and checks keep their order, and old values are read."""
     found: dict[Tensor, list[Tensor]] = defaultdict(list)
-    for new, old in graph.ties.items():
-        found[new] = [*checks, *(s.result for s in graph.consumers[old] if s.result is not new)]
+    checks, writes = list[Tensor](), list[Tensor]()
+    for stage in graph.stages if graph.ties else ():
+        if (old := stage.tied) is not None:
+            readers = (each.result for each in graph.consumers[old] if each is not stage)
+            found[stage.result] = [*checks, *readers]
+            writes.append(stage.result)
+        elif stage.may_fail:
+            found[stage.result] = list(writes)
+            checks.append(stage.result)
     return found
 
 

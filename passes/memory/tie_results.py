@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 
@@ -19,6 +19,7 @@ from npucc.dialects.tensor import Tensor
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.find_updates import as_map
 from npucc.passes.graph.store_operands import stored
+from npucc.passes.memory.undo import can_be_undone, with_undoing
 
 logger = logging.getLogger("npucc.fusion")
 
@@ -34,8 +35,9 @@ class TieResults(GraphPass):
         return %y (writes %x), %z                  %z = map<8> { %old[d0] + %y[0, d0] }
 
     Tied stages come as late as they can, and after every check, so a call that fails has written
-    nothing. What is read of an old value after its write is set aside before. A value that cannot
-    be made in place, as when a check needs it, is made elsewhere and then copied by a tied map.
+    nothing. What is read of an old value after its write is set aside before. A small update
+    that a check needs is undone before that check fails. A value that cannot be made in place is
+    made elsewhere, and then copied by a tied map.
     """
 
     target: Target
@@ -43,7 +45,7 @@ class TieResults(GraphPass):
     def transform(self, graph: Graph) -> Graph:
         if not graph.writes:
             return graph
-        outputs, copies = list(graph.outputs), []
+        outputs, copies, early = list(graph.outputs), [], []
         tied: dict[Tensor, Stage] = {}
         checked = graph.sources_of(stage for stage in graph.stages if stage.may_fail)
         for number, written in graph.writes:
@@ -51,15 +53,21 @@ class TieResults(GraphPass):
             if old.volume == 0:
                 continue
             chain = list(_chain(graph, new, old, tied))
-            if refusal := self._refusal(chain, checked):
+            is_early = new in checked and can_be_undone(chain, graph)
+            if refusal := self._refusal(chain, set() if is_early else checked):
                 logger.debug("%s is copied into its input: %s", new.name, refusal)
                 copies.append(replace(copy_of(new), tied=old, origins=chain[0].origins))
                 outputs[number] = copies[-1].result
             else:
                 tied |= {stage.result: stage for stage in chain}
+                early += [chain] * is_early
         stages = (*(tied.get(stage.result) or as_map(stage) for stage in graph.stages), *copies)
-        graph = replace(graph, stages=stages, outputs=tuple(outputs), writes=())
-        return graph.with_stages(_in_safe_order(graph))
+        result = replace(graph, stages=stages, outputs=tuple(outputs), writes=())
+        if not early:
+            return result.with_stages(_in_safe_order(result, {}))
+        result, waits = with_undoing(result, early, graph)
+        kept = replace(result, outputs=(*result.outputs, result.stages[-1].result))
+        return replace(result, stages=kept.with_stages(_in_safe_order(result, waits)).stages)
 
     def _refusal(self, chain: Sequence[Stage], checked: set[Tensor]) -> str | None:
         if chain[-1].tied is None:
@@ -98,10 +106,11 @@ def copy_of(tensor: Tensor) -> Stage:
     return Stage(Kind.MAP, replace(tensor), (scalar.read(tensor, axes_of(tensor.shape)),))
 
 
-def _in_safe_order(graph: Graph) -> list[Stage]:
+def _in_safe_order(graph: Graph, waits: Mapping[Tensor, Sequence[Tensor]]) -> list[Stage]:
     """Whatever needs no write goes first, and then a write whose old value is no longer wanted."""
     stages, places = list(graph.stages), {s.result: n for n, s in enumerate(graph.stages)}
-    needs = ([places[t] for t in stage.operands if t in places] for stage in stages)
+    earlier = ((*stage.operands, *waits.get(stage.result, ())) for stage in stages)
+    needs = ([places[tensor] for tensor in each if tensor in places] for each in earlier)
     sorter = TopologicalSorter(dict(enumerate(needs)))
     waiting, ready, writes, done = set(places), list[int](), list[int](), list[Stage]()
 

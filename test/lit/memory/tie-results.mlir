@@ -51,3 +51,28 @@ func.func @checked(%x: tensor<8xi1>, %v: tensor<8xi1>) -> (tensor<8xi1>, tensor<
   }) : () -> tensor<8xi1>
   return %y, %z : tensor<8xi1>, tensor<8xi1>
 }
+
+// -----
+
+// A small update is made in place all the same. It is undone before the check can fail.
+// CHECK-LABEL: @undone(
+// CHECK: %[[NEW:.*]] = "npu.scatter"(%arg0)
+// CHECK-NOT: "npu.check"
+// CHECK: %[[UNDONE:.*]] = "npu.scatter"(%[[NEW]])
+// CHECK: "npu.check"
+// CHECK: return %[[UNDONE]]
+func.func @undone(%x: tensor<65536xi1>, %v: tensor<i1>) -> (tensor<65536xi1>, tensor<i1>) attributes {npu.writes = array<i64: 0>} {
+  %y = "npu.scatter"() ({
+    %0 = "npu.read"(%x) {at = affine_map<(d0) -> (d0)>} : (tensor<65536xi1>) -> i1
+    %1 = "npu.read"(%v) : (tensor<i1>) -> i1
+    %2 = "npu.index"() {value = affine_map<(d0, d1) -> (d1 + 3)>} : () -> i32
+    "npu.position"(%2) : (i32) -> ()
+    "npu.yield"(%0, %1) : (i1, i1) -> ()
+  }) {combiner = "set", along = [0], reduced = [2]} : () -> tensor<65536xi1>
+  %z = "npu.map"() ({
+    %0 = "npu.read"(%y) {at = [4]} : (tensor<65536xi1>) -> i1
+    %1 = "npu.check"(%0) {message = "false"} : (i1) -> i1
+    "npu.yield"(%1) : (i1) -> ()
+  }) : () -> tensor<i1>
+  return %y, %z : tensor<65536xi1>, tensor<i1>
+}

@@ -154,6 +154,31 @@ def test_a_call_that_fails_has_written_nothing(cache, at, pick):
     assert not any(buffer.any() for buffer in program.buffers.values())
 
 
+def picks_from_its_updates(x, y, at, v):
+    x.index_copy_(1, at, v)
+    x[:, 2:4] += x[:, 7:8]
+    y.index_add_(1, at[[0, 0, 1]], x[:, :3])
+    picked = v[0, y[0, 7, :1].long() - 100].sum()
+    at += 1
+    return v[1, (picked * 0).long().view(1)]
+
+
+@pytest.mark.parametrize("target", ["cpu", "ascend910b"])
+def test_an_update_that_a_check_needs_is_made_in_place_and_undone_if_that_fails(target):
+    def given(pick):
+        x, y, at, v = arguments(rows=2048)
+        x[0, 0, 0], x[0, 1, 0], v[0, 2, 0], y[0, 7, 0] = 0, 0, 0, 100 + pick
+        return [x, y, at, v]
+
+    program = npucc.compile(picks_from_its_updates, tuple(given(1)), target=target)
+    assert program.plan.layout().arena_bytes < given(1)[0].nbytes / 8
+    ours, theirs = given(1), given(1)
+    torch.testing.assert_close((program(*ours), ours), (picks_from_its_updates(*theirs), theirs))
+    with pytest.raises(KernelError, match="out of range"):
+        program(*(ours := given(5)))
+    torch.testing.assert_close(ours, given(5), rtol=0, atol=0)
+
+
 def test_a_graph_that_fails_in_eager_code_has_written_nothing():
     def function(x, y, at, v):
         x[:, 3] = 1
