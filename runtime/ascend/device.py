@@ -43,11 +43,9 @@ class Device(Executor):
             )
             for each in plan.kernels
         ]
-        *offsets, nbytes = _offsets(self.plan, (data.nbytes for data in constants.values()))
-        start = card.allocate(nbytes)
-        self._weights = {buffer: start + offset for buffer, offset in zip(constants, offsets)}
-        for buffer, data in constants.items():
-            card.upload(self._weights[buffer], data)
+        self._uploaded: dict[int, int] = {}  # the address of each array, by its id
+        self._lenders: list[Device] = []
+        self._weights = self._upload_weights()
         statuses = [status for status in map(new_status, plan.kernels) if status is not None]
         self._status_address = card.allocate(max((each.nbytes for each in statuses), default=0))
         self._workspace = range(0)
@@ -104,6 +102,23 @@ class Device(Executor):
             self._card.download(address, whole := np.empty_like(data))
             np.copyto(elements, viewed(whole, form))
 
+    def _upload_weights(self) -> dict[int, int]:
+        """The address of each constant. One that another plan has on the card is borrowed."""
+        addresses, missing = {}, {}
+        for key, data in {id(data): data for data in self.constants.values()}.items():
+            if lender := _holders.get(key):
+                self._lenders.append(lender)
+                addresses[key] = lender._uploaded[key]
+            else:
+                missing[key] = data
+        *offsets, nbytes = _offsets(self.plan, (data.nbytes for data in missing.values()))
+        start = self._card.allocate(nbytes)
+        for (key, data), offset in zip(missing.items(), offsets):
+            self._card.upload(start + offset, data)
+            addresses[key] = self._uploaded[key] = start + offset
+            _holders[key] = self
+        return {buffer: addresses[id(data)] for buffer, data in self.constants.items()}
+
     def _allocate_scratch(self) -> list[list[int]]:
         """The addresses of each kernel's own workspaces. Kernels run in turn, so they share."""
         offsets = [
@@ -148,6 +163,10 @@ class Device(Executor):
         card.synchronize()
         card.download(self._status_address, status)
         raise_on_failure(kernel, status)
+
+
+_holders: weakref.WeakValueDictionary[int, Device] = weakref.WeakValueDictionary()
+"""Who has uploaded each array, by its id. That is unique while the holder keeps the array."""
 
 
 def _open_card(plan: Plan) -> Card:

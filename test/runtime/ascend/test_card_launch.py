@@ -123,6 +123,15 @@ def test_call_sequence(fake):
     assert fake.selections == 1
 
 
+def test_plans_that_share_a_weight_upload_it_once(fake):
+    constants = {1: WEIGHT.view(np.uint8)}
+    first, second = Device(PLAN, constants), Device(PLAN, constants)
+    assert fake.calls.count("aclrtMemcpy") == 1
+    del first
+    gc.collect()
+    assert call(second, [10, 40]) == [10, 20]
+
+
 def test_a_mix_kernel_gets_workspaces_a_status_for_each_half_and_the_sync_address(fake):
     def mixed(fake, code, blocks, words):
         x, y, first, second, status, length, sync_address = words
@@ -197,17 +206,12 @@ def test_a_chip_with_other_cores_is_refused(fake, name):
         load()
 
 
-@pytest.mark.parametrize("rows", [15, 16])
-def test_a_model_is_right_when_kernels_spoil_their_padding(fake, monkeypatch, tmp_path, rows):
-    monkeypatch.setenv("BISHENG_INSTALL_PATH", str(vendor.fake_hivmc().parent))
-    torch.manual_seed(0)
-    layers = torch.nn.Linear(32, 16), torch.nn.Softmax(1), torch.nn.Linear(16, 7)
-    model, x = torch.nn.Sequential(*layers), torch.randn(rows, 32)
-    (program := npucc.compile(model, (x,), target="ascend910b")).save(tmp_path / "model.npu")
-    plan, launches = program.plan, iter(program.plan.launches)
+def simulating(*plans):
+    """A chip that runs these plans in turn, and spoils the padding after each buffer."""
+    launches = ((plan, launch) for plan in plans for launch in plan.launches)
 
     def simulate(fake, code, cores, words):
-        launch = next(launches)
+        plan, launch = next(launches)
         kernel, lengths = plan.kernels[launch.kernel], plan.layout().nbytes
         assert code == kernel.files["device.o"] and cores == kernel.properties["cores"]
         if kernel.properties["core_type"] == "mix":
@@ -220,9 +224,33 @@ def test_a_model_is_right_when_kernels_spoil_their_padding(fake, monkeypatch, tm
             fake.memory(at, -(-nbytes // 32) * 32 + 32)[nbytes:] = 0xFF
         SimulatedKernel(kernel).run([fake.memory(*span) for span in spans[: len(own)]], [])
 
-    fake.run_kernel = simulate
+    return simulate
+
+
+@pytest.mark.parametrize("rows", [15, 16])
+def test_a_model_is_right_when_kernels_spoil_their_padding(fake, monkeypatch, tmp_path, rows):
+    monkeypatch.setenv("BISHENG_INSTALL_PATH", str(vendor.fake_hivmc().parent))
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(32, 16), torch.nn.Softmax(1), torch.nn.Linear(16, 7)
+    model, x = torch.nn.Sequential(*layers), torch.randn(rows, 32)
+    (program := npucc.compile(model, (x,), target="ascend910b")).save(tmp_path / "model.npu")
+    fake.run_kernel = simulating(program.plan)
     result = npucc.load(tmp_path / "model.npu", device="npu")(x.numpy())
     np.testing.assert_allclose(result, model(x).detach(), atol=1e-6)
+
+
+def test_methods_share_their_buffers_on_a_card(fake, monkeypatch):
+    monkeypatch.setenv("BISHENG_INSTALL_PATH", str(vendor.fake_hivmc().parent))
+    torch.manual_seed(0)
+    norm, x = torch.nn.BatchNorm1d(5), torch.randn(9, 5)
+    methods = {
+        name: torch.export.export(norm.train(name == "learn"), (x,)) for name in ("learn", "use")
+    }
+    program = npucc.Program(npucc.compile(methods, target="ascend910b").artifact, "npu")
+    fake.run_kernel = simulating(program["learn"].plan, program["use"].plan)
+    for name in program:
+        expected = norm.train(name == "learn")(x).detach()
+        np.testing.assert_allclose(program[name](x.numpy()), expected, atol=1e-5)
 
 
 def test_no_binaries(fake):
