@@ -18,6 +18,7 @@ from npucc.passes.base import Pass
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.bound_masks import BoundMasks
 from npucc.passes.graph.defer_scales import DeferScales
+from npucc.passes.graph.factor_scales import FactorScales
 from npucc.passes.graph.find_updates import FindUpdates
 from npucc.passes.graph.fold_positions import FoldPositions
 from npucc.passes.graph.forward_copies import ForwardCopies
@@ -53,12 +54,12 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
 
     `weights` are the positions of the inputs that are known at compile time.
     """
-    tidy: list[Pass] = [Simplify(), UnrollWindows(target.core.window_taps), InlineMaps(weights)]
+    inlining: list[Pass] = [UnrollWindows(target.core.window_taps), InlineMaps(weights)]
     return [
-        *(FindUpdates(), TrimStages()),
-        *(*tidy, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
+        *(FindUpdates(), TrimStages(), Simplify(), FactorScales(target)),
+        *(*inlining, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
         *(BoundMasks(), SplitKeys(target), StoreOperands(), OrientContracts(target, weights)),
-        *(AssignLayouts(), SplitReductions(target), *tidy),
+        *(AssignLayouts(), SplitReductions(target), Simplify(), *inlining),
         *backend_of(target).before_fusion(target, weights),
     ]
 

@@ -4,7 +4,7 @@
 %y = npu.map(%x, %scale)                    calls: (%x, %scale) -> %y
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from npucc.dialects.graph import Graph
@@ -12,9 +12,11 @@ from npucc.dialects.index import Index, Quotient, Size
 from npucc.dialects.stage import Stage
 from npucc.dialects.tensor import Tensor
 
-# Folding may pad or widen weights, but must not store a broadcast or a large mask.
-_MOST_GROWTH = 4
-_FREE_BYTES = 64 << 10
+_FEW_BYTES = 1 << 10  # no more than this is a few numbers, and not a weight
+_TABLE_BYTES = 64 << 10  # a mask or a table of positions that is worth storing
+_MOST_PADDING = 4
+_ROUNDING_UP = 1.5  # below the doubling that any wider type brings
+_MOST_PASSING_GROWTH = 16  # for a step on the way to something smaller
 
 
 @dataclass(frozen=True)
@@ -28,54 +30,68 @@ class Split:
 
 def split_constants(graph: Graph, weights: Collection[Tensor]) -> Split:
     """`weights` are inputs of `graph`. Those that nothing reads any more are left out."""
-    known, outputs = set(weights), set(graph.outputs)
+    given = set(weights)
+    known = made_of_weights(graph, [at for at, each in enumerate(graph.inputs) if each in given])
     variables = tuple(tensor for tensor in graph.inputs if tensor not in known)
-    folded, remaining = [], []
-    for stage in graph.stages:
-        if stage.result not in outputs and known.issuperset(stage.operands) and _folds(stage):
-            known.add(stage.result)
-            folded.append(stage)
-        else:
-            remaining.append(stage)
-    constants = tuple(tensor for tensor in _operands(remaining) if tensor in known)
+    calls = graph.with_stages(stage for stage in graph.stages if stage.result not in known)
+    constants = tuple(tensor for tensor in _operands(calls.stages) if tensor in known)
     computed = tuple(tensor for tensor in constants if tensor in graph.producers)
-    sources = tuple(tensor for tensor in _operands(folded) if tensor not in graph.producers)
+    once = Graph((), (), computed, name="constants").with_stages(graph.stages)
+    sources = tuple(tensor for tensor in _operands(once.stages) if tensor not in graph.producers)
     places = {tensor: number for number, tensor in enumerate(variables)}
     writes = tuple((output, places[graph.inputs[number]]) for output, number in graph.writes)
     return Split(
-        once=Graph(sources, tuple(folded), computed, name="constants"),
-        calls=replace(graph, inputs=variables + constants, stages=tuple(remaining), writes=writes),
+        once=replace(once, inputs=sources),
+        calls=replace(calls, inputs=variables + constants, writes=writes),
         constants=constants,
     )
 
 
 def made_of_weights(graph: Graph, weights: Collection[int]) -> set[Tensor]:
-    """The inputs at these positions, and the results that depend on no others."""
+    """What costs a call nothing: the inputs at these positions, and the results to be stored.
+
+    Those depend on no other input, and are no bigger than the weights that they come from, but for
+    padding. So a weight that is widened, unpacked or broadcast is stored as it was.
+    """
     known = {graph.inputs[position] for position in weights}
+    roots = {tensor: frozenset([tensor]) for tensor in known}
+    outputs = set(graph.outputs)
     for stage in graph.stages:
-        if known.issuperset(stage.operands):
+        if stage.result in outputs or not all(tensor in roots for tensor in stage.operands):
+            continue
+        size, read = _bytes([stage.result]), _bytes(stage.operands)
+        if size > _MOST_PASSING_GROWTH * read + _TABLE_BYTES or any(
+            map(_is_dynamic, _indices(stage))
+        ):
+            continue
+        sources = frozenset[Tensor]().union(*(roots[tensor] for tensor in stage.operands))
+        roots[stage.result], before = sources, _bytes(sources)
+        may_grow = known.issuperset(stage.operands) and (before <= _FEW_BYTES or _pads(stage))
+        grown = _MOST_PADDING * read + _TABLE_BYTES if may_grow else 0
+        if size <= max(grown, _ROUNDING_UP * before + _FEW_BYTES):
             known.add(stage.result)
     return known
 
 
-def _operands(stages: list[Stage]) -> dict[Tensor, None]:
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.volume.hint * tensor.dtype.bytes for tensor in tensors)
+
+
+def _operands(stages: Iterable[Stage]) -> dict[Tensor, None]:
     return dict.fromkeys(tensor for stage in stages for tensor in stage.operands)
 
 
-def _folds(stage: Stage) -> bool:
-    if any(map(_is_dynamic, _indices(stage))):
-        return False
-    read = sum(tensor.volume.hint * tensor.dtype.bytes for tensor in stage.operands)
-    return stage.result.volume.hint * stage.result.dtype.bytes <= _MOST_GROWTH * read + _FREE_BYTES
+def _pads(stage: Stage) -> bool:
+    """Whether it only moves one tensor's elements, and fills in between them."""
+    moves = all(node.op in ("read", "const", "holds", "and", "select") for node in stage.nodes)
+    moves = moves and all(node.op != "and" or not node.dtype.is_integer for node in stage.nodes)
+    return moves and [a.tensor.dtype for a in stage.reads] == [stage.result.dtype]
 
 
 def _indices(stage: Stage) -> Iterator[Index]:
     yield from (*stage.extents, *stage.where)
     for node in stage.nodes:
-        if isinstance(node.detail, Index):
-            yield node.detail
-        yield from getattr(node.detail, "indices", ())
-        yield from getattr(node.detail, "guards", ())
+        yield from node.indices
 
 
 def _is_dynamic(index: Index) -> bool:

@@ -112,8 +112,7 @@ class Dequantizations:
         source = seen_through(levels, self._producers)
         if not _is_byte(levels) and source.op == "sub":
             first = self._unwidened(source.args[0])
-            second = self._factor(source.args[1], first)
-            if second is not None and _is_within(self.limits(second), DType.I16):
+            if (second := self._factor(source.args[1], first)) is not None:
                 levels, zero = first, second
         limits = self.limits(levels)
         if not _largest_read(levels) or not any(_is_within(limits, t) for t in _BYTES):
