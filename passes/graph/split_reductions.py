@@ -34,7 +34,8 @@ class SplitReductions(GraphPass):
 
     That gives every core work when there are few results. A variance takes the deviations from
     each chunk's own mean while the chunk is near, so it reads memory once and does not cancel.
-    A softmax likewise sums each chunk's weights under that chunk's own maximum.
+    A softmax likewise sums each chunk's weights under that chunk's own maximum, and an argmax
+    finds that maximum in its chunk.
     """
 
     target: Target
@@ -49,6 +50,7 @@ class SplitReductions(GraphPass):
             [stage]
             if stage in whole
             else self._sum_of_weights(stage, graph)
+            or self._place_of_extreme(stage, graph)
             or self._split(stage, _subject(stage) in spreads)
             for stage in graph.stages
         )
@@ -73,6 +75,28 @@ class SplitReductions(GraphPass):
         scale = scalar.apply("exp", scalar.read(tops.result, own) - weights.shift)
         total = scalar.read(sums.result, own) * scale
         return [tops, sums, replace(stage, values=(total,), reduced=tops.extents[:1])]
+
+    def _place_of_extreme(self, stage: Stage, graph: Graph) -> list[Stage]:
+        """Where a row's extreme first occurs, from where each chunk's own does."""
+        if stage.kind is not Kind.REDUCE or stage.term.op != "select" or stage.where:
+            return []
+        (test, place, otherwise), rank = stage.term.args, stage.result.rank
+        sources = (graph.producers.get(tensor) for tensor in stage.operands)
+        found = (each for each in sources if each and _is_matched(each, stage, test))
+        if (extreme := next(found, None)) is None or (cut := self._cut(extreme, False)) is None:
+            return []
+        if otherwise is not stage.combiner.identity(stage.result.dtype):
+            return []
+        tops, _ = _chunked(extreme, *cut)
+        places, _ = _chunked(replace(stage, values=(place,)), *cut)
+        value = scalar.select(_matches(tops.term, scalar.load(tops.write)), places.term, otherwise)
+        places = replace(
+            places, result=replace(tops.result, dtype=stage.result.dtype), values=(value,)
+        )
+        own = (axis(rank, tops.extents[0]), *stage.write.indices)
+        is_best = _matches(scalar.read(tops.result, own), scalar.load(extreme.write))
+        first = scalar.select(is_best, scalar.read(places.result, own), otherwise)
+        return [tops, places, replace(stage, values=(first,), reduced=tops.extents[:1])]
 
     def _split(self, stage: Stage, read_twice: bool) -> Iterator[Stage]:
         cut = self._cut(stage, read_twice) if stage.kind is Kind.REDUCE else None
@@ -133,6 +157,17 @@ class SplitReductions(GraphPass):
         size = max(1, rows * extents[reduced[-1]] // length)
         even = (n for n in range(size, size // 2, -1) if (extent.constant or 1) % n == 0)
         return reduced[-1], next((n for n in even if n % 8 == 0 or size < 64), size)
+
+
+def _matches(value: Scalar, extreme: Scalar) -> Scalar:
+    return value.eq(extreme) | value.ne(value) if value.dtype.is_float else value.eq(extreme)
+
+
+def _is_matched(extreme: Stage, stage: Stage, test: Scalar) -> bool:
+    """Whether `test` finds the points of `stage` that have the value of a maximum or minimum."""
+    is_extreme = extreme.kind is Kind.REDUCE and extreme.combiner in (Combiner.MAX, Combiner.MIN)
+    alike = (extreme.extents, extreme.reduced, extreme.where) == (stage.extents, stage.reduced, ())
+    return is_extreme and alike and test is _matches(extreme.term, scalar.load(extreme.write))
 
 
 def _subject(stage: Stage) -> Hashable:

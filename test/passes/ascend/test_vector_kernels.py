@@ -139,3 +139,19 @@ def test_a_large_rms_norm_is_one_kernel():
     x = torch.empty(4096, 4096, dtype=torch.bfloat16)
     program = compiled(lambda x, w: F.rms_norm(x, (4096,), w), x, x[0].clone(), chip="ascend910b4")
     assert len(program.plan.launches) == 1
+
+
+@pytest.mark.parametrize("function", [torch.argmax, torch.argmin])
+def test_the_extreme_of_a_long_row_is_found_in_one_read(function):
+    x = noise(5, 200_003).round()
+    x[1, 150_000:150_002], x[2] = torch.nan, -torch.inf
+    program, _ = checked(lambda x: function(x, -1), x)
+    launches = profile(program, (x,)).launches
+    assert sum(each.measurement.bytes_read for each in launches) < 1.01 * x.nbytes
+
+
+def test_rows_that_are_read_twice_come_from_l2_the_second_time():
+    x = noise(16, 50_257)
+    first, *_, last = profile(compiled(lambda x: x.log_softmax(-1), x), (x,)).launches
+    assert last.moved_bytes > 1.98 * first.moved_bytes
+    assert last.measurement.roofline < 1.01 * first.measurement.roofline
