@@ -94,7 +94,8 @@ def _pays(stage: Stage, readers: Sequence[Stage], graph: Graph) -> bool:
     evaluations: dict[bool, float] = defaultdict(float)
     taps = max((sum(a.tensor is stage.result for a in r.reads) for r in readers), default=0)
     # Such readers cannot share the product's kernel, so its wide sums would go through memory.
-    if (taps > 1 or any(points(r) != size for r in readers)) and _narrows_a_product(stage, graph):
+    apart = taps > 1 or any(points(r) != size or len(r.reduced) > 1 for r in readers)
+    if apart and _narrows_a_product(stage, graph):
         return False
     for reader in readers:
         for access in reader.reads:

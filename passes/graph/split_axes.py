@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import Axis, Index
-from npucc.dialects.stage import Stage
+from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.reshaping import Replacements, fixed_dims
@@ -27,6 +27,8 @@ class SplitAxes(GraphPass):
     def transform(self, graph: Graph) -> Graph:
         for _ in range(_SWEEPS):
             wishes = dict(wish for stage in graph.stages for wish in _wishes(stage))
+            for wish in _of_no_use_to_products(graph):
+                del wishes[wish]
             replacements, inputs = Replacements(), set(graph.inputs)
             stages = [_split(graph, stage, inputs, wishes, replacements) for stage in graph.stages]
             if tuple(stages) == graph.stages:
@@ -79,3 +81,17 @@ def _wishes(stage: Stage) -> Iterator[tuple[tuple[Tensor, int], Index]]:
             whole = atom.extent * scale == access.tensor.shape[dim]
             if whole and scale != 1 and (index - Index.of(atom) * scale).below(scale):
                 yield (access.tensor, dim), scale
+
+
+def _of_no_use_to_products(graph: Graph) -> set[tuple[Tensor, int]]:
+    """The dims of a product or its epilogue that a reduction over several axes wishes to split.
+
+    That cannot share the product's kernel, so the split would only cut its columns short.
+    """
+    sums: set[Tensor] = set()
+    for stage in graph.stages:
+        follows = any(t in sums and t.shape == stage.extents for t in stage.operands)
+        if stage.kind is Kind.CONTRACT or (stage.kind is Kind.MAP and follows):
+            sums.add(stage.result)
+    wide = (stage for stage in graph.stages if stage.kind is Kind.REDUCE and len(stage.reduced) > 1)
+    return {place for stage in wide for place, _ in _wishes(stage) if place[0] in sums}
