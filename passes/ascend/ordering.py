@@ -7,17 +7,21 @@ from npucc.dialects.index import Index
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.ascend.bounds import Extents
 
+_SHORT_ROW = 8
+
 
 def axis_order(
     extents: Extents, addresses: Iterable[Index], combined: Collection[int] = ()
 ) -> dict[int, int]:
     """Follow the address that reaches the most elements, so that it needs no rearranging.
 
+    Of two that reach as many, follow one whose rows fill a block.
     Axes that are `combined` go first unless they are last: the chip reduces rows or columns.
     """
 
-    def reach(address: Index) -> int:
-        return math.prod(extents[position] for position in address.axes & extents.keys())
+    def reach(address: Index) -> tuple[int, bool]:
+        walked = [extents[position] for position in walk_of(address).axes if position in extents]
+        return math.prod(walked), bool(combined) or min(walked[:1], default=0) >= _SHORT_ROW
 
     speeds: dict[int, tuple[float, float]] = {}
     for rank, address in enumerate(sorted(addresses, key=reach, reverse=True)):

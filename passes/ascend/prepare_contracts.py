@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import ZERO, Index, product
+from npucc.dialects.index import ZERO, Index, axes_of, product
 from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
@@ -28,6 +29,8 @@ from npucc.passes.graph.store_operands import stored, zero_padded
 
 _FEWEST_PRODUCTS = 512
 _SHORTEST_RUNS = 4, 16  # of a side and of the depth, if they have several
+_SHALLOW = 32  # a run of the depth whose DMA takes less time than its latency
+_PATCH_ROWS = range(8, 128)
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,12 @@ def _with_padded_images(stage: Stage, roles: Roles, dtype: DType) -> tuple[list[
     copies = []
     for access, side in ((roles.left, roles.rows), (roles.right, roles.columns)):
         edges = edges_of(stage, side)
-        if not edges and _depth_order(roles, access, side):
+        is_ready = _depth_order(roles, access, side) and _depth_run(roles, access) > _SHALLOW
+        if not edges and (is_ready or not _slides(roles, access) or _is_patches(roles, access)):
             continue
-        found = dense_copy(stage, access, edges, dtype) if edges or _slides(roles, access) else None
+        found = dense_copy(stage, access, edges, dtype)
+        if found is not None and _depth_run(roles, found[1]) <= _SHALLOW:
+            found = _in_planes(roles, side, *found) or found
         if found is not None and _depth_order(roles, found[1], side):
             copies.append(found[0])
             where = tuple(condition for condition in stage.where if condition not in edges)
@@ -86,8 +92,46 @@ def _with_padded_images(stage: Stage, roles: Roles, dtype: DType) -> tuple[list[
     return copies, stage
 
 
+def _depth_run(roles: Roles, access: Access) -> float:
+    """How much of the depth one DMA takes; infinity if that is all of it."""
+    depth = slowest_first(sorted(roles.depth), access)
+    run = _last_run(roles, access.address, depth)
+    return math.inf if run == depth else product(roles.extents[n] for n in run).hint
+
+
+def _is_patches(roles: Roles, access: Access) -> bool:
+    """Whether windows lie apart in rows that a copy can join, at no more than the image's size."""
+    apart = _slides(roles, access) and _points(roles, access) <= access.tensor.volume.hint
+    return apart and _depth_run(roles, access) in _PATCH_ROWS
+
+
+def _in_planes(
+    roles: Roles, side: Sequence[int], image: Stage, access: Access
+) -> tuple[Stage, Access] | None:
+    """The image with a row of pixels for each channel and each tap along the row.
+
+    One row of the result then reads one matrix, which has all the rows of its window.
+    """
+    pixel = side[-1]
+    dims = [dim for dim, at in enumerate(access.indices) if pixel in at.axes]
+    taps = [position for dim in dims for position in access.indices[dim].axes - {pixel}]
+    if len(dims) != 1 or len(taps) != 1 or roles.extents[pixel].hint < _SHALLOW:
+        return None
+    (dim,), (tap,), old, at = dims, taps, image.result.shape, access.indices
+    shape = (*old[:dim], roles.extents[tap], *old[dim + 1 :], roles.extents[pixel])
+    axes = axes_of(shape)
+    column = at[dim].substitute({tap: axes[dim], pixel: axes[-1]})
+    planes = Tensor(shape, image.result.dtype, dense_strides(shape))
+    indices = (*at[:dim], roles.axis(tap), *at[dim + 1 :], roles.axis(pixel))
+    return replace(image.substitute({dim: column}), result=planes), Access(planes, indices)
+
+
 def _slides(roles: Roles, access: Access) -> bool:
     return any(at.axes & {*roles.depth} and at.axes - {*roles.depth} for at in access.indices)
+
+
+def _points(roles: Roles, access: Access) -> int:
+    return product(roles.extents[n] for n in access.axes & roles.extents.keys()).hint
 
 
 def _axes(value: Scalar) -> frozenset[int]:
@@ -116,6 +160,7 @@ def _depth_order(roles: Roles, access: Access, side: Sequence[int]) -> list[int]
         run != axes and length < least
         for run, axes, length, least in zip(runs, (side, depth), lengths, _SHORTEST_RUNS)
     )
+    short = short or _is_patches(roles, access)
     return None if short or 1 not in [address.stride(run[-1]) for run in runs] else depth
 
 
@@ -132,9 +177,10 @@ def _on_matrices(
         for value, side, tensor in zip(values, sides, tensors)
     ]
     # The dearer operand to copy says in which order the depth goes, and how long its runs are.
+    sizes = [_points(roles, value.detail) for value in stage.values]
     dearest = max(
         (0, 1),
-        key=lambda n: (orders[n] is not None, tensors[n] not in free, tensors[n].volume.hint),
+        key=lambda n: (orders[n] is not None, tensors[n] not in free, sizes[n]),
     )
     depth = orders[dearest] or sorted(roles.depth)
     run = (
