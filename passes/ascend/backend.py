@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from torch_mlir import ir
 
@@ -28,11 +29,13 @@ from npucc.passes.ascend.reuse_values import ReuseValues
 from npucc.passes.ascend.select_instructions import SelectInstructions
 from npucc.passes.ascend.share_taps import ShareTaps
 from npucc.passes.ascend.split_cores import SplitCores
+from npucc.passes.ascend.spread_operands import SpreadOperands
 from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.graph.merge_products import MergeProducts
 from npucc.passes.runner import as_unit, dump, run_passes
 from npucc.passes.schedule.footprint import Overflow
+from npucc.passes.schedule.strips import thinner
 
 
 class AscendBackend(Backend):
@@ -40,16 +43,26 @@ class AscendBackend(Backend):
     packager = "npucc.runtime.ascend.device_build:with_binaries"
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
-        return [InvertScatters(), MergeProducts(weights), PrepareContracts(target, weights)]
+        products = MergeProducts(weights), PrepareContracts(target, weights)
+        return [InvertScatters(), SpreadOperands(), *products]
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [LoadMatrices(target)]
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
+        """Thinner strips cost less than the smaller tile that the scheduler would offer."""
+        try:
+            return self._lowered(kernel, target, room)
+        except Overflow as overflow:
+            if overflow.memory != MemorySpace.UNIFIED or thinner(kernel.strip) == kernel.strip:
+                raise
+        return self._lowered(replace(kernel, strip=thinner(kernel.strip)), target, room)
+
+    def _lowered(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
         planned = target.set(scratchpad_bytes=room.nbytes)
         staging = [
-            SplitCores(target),
             KeepResults(planned),
+            SplitCores(target),
             ShareTaps(),
             SelectInstructions(),
             InsertDma(target, room.keeps_rows),

@@ -32,6 +32,7 @@ from npucc.passes.analysis.locality import walk_of
 from npucc.passes.ascend.bounds import Extents, cuts, linear_steps, loop_extents, own_extents
 from npucc.passes.ascend.boxes import Box, box_of, load_of, phase_of, points
 from npucc.passes.ascend.tile_ops import is_on_cube
+from npucc.passes.ascend.workspaces import is_early_load
 from npucc.passes.base import TilePass
 
 RESIDENT_SHARE = 0.85
@@ -83,7 +84,8 @@ class _Loader:
     def __init__(self, kernel: TileKernel, room: int) -> None:
         self._body, self._grid_rank = kernel.body, len(kernel.grid)
         self._paths = dict(ops_with_paths(kernel.body))
-        self._settled = {op for op in self._paths if is_on_cube(op) or _loads_workspace(op, kernel)}
+        crossing = kernel.workspace_buffers
+        self._settled = {op for op in self._paths if is_on_cube(op) or is_early_load(op, crossing)}
         self._written = {op.result for op in self._paths}
         self._loads: dict[ReadBy, _Load] = {}
         self._exact: dict[Hashable, Tensor] = {}
@@ -248,15 +250,6 @@ def _update_by_update(op: TileOp) -> list[Statement]:
             Index.of(own[position]), (step,), tuple(c for c in store.where if turn in c.axes)
         )
     return [*fills, step]
-
-
-def _loads_workspace(op: TileOp, kernel: TileKernel) -> bool:
-    """Whether the op is a load that `split-cores` has placed."""
-    access = op.term.detail
-    copies = (
-        op.kind is Kind.MAP and op.term.op == "read" and access.tensor in kernel.workspace_buffers
-    )
-    return copies and op.result.strides is None and op.result.dtype is access.tensor.dtype
 
 
 def _without_repeats(access: Access) -> Access:

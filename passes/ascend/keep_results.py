@@ -43,16 +43,16 @@ class KeepResults(TilePass):
 
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
         body = tuple(replace_ops(kernel.body, _without_resume))
-        if any(map(is_on_cube, kernel.ops)):
-            return body  # each vector core has only a part of the tile
+        cubes = {t for op in kernel.ops if is_on_cube(op) for t in (op.result, *op.operands)}
         read = {
             tensor for op in ops_in(body) for tensor in op.operands if _is_back(op, tensor, body)
         }
         writers = {op.result: (op, path) for op, path in ops_with_paths(body)}
-        room = self.target.scratchpad.capacity // 4
+        # Beside a cube, the scheduler has left room for little more than a strip.
+        room = self.target.scratchpad.capacity // (64 if cubes else 4)
         for tensor, (op, path) in writers.items():
             loops = loop_extents(path, len(kernel.grid))
-            if tensor.space is not Space.GLOBAL or tensor not in read or loops is None:
+            if tensor.space is not Space.GLOBAL or tensor not in read - cubes or loops is None:
                 continue
             swept = [sweep(index, loops | own_extents(op)) for index in op.at]
             origin = [each[0] for each in swept if each]

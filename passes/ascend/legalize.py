@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,15 +13,17 @@ from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE
 from npucc.dialects.ascend.footprint import nested_ops
 from npucc.dialects.ascend.ops import ascend_context
 from npucc.dialects.attributes import integer
-from npucc.dialects.index import Index, axis, bounds, product, unflatten
+from npucc.dialects.index import Index, axis, bounds, product
 from npucc.dialects.reader import read_module
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.dialects.tile import Loop, Statement, TileKernel, Turns
+from npucc.dialects.tile import Loop, Statement, TileKernel, Turns, ops_in
 from npucc.passes.ascend.bounds import static
 from npucc.passes.ascend.builder import Builder, ChipBuffer, Number
 from npucc.passes.ascend.cube_ops import CubeOps
-from npucc.passes.ascend.tile_ops import is_on_cube, runs
+from npucc.passes.ascend.dealing import Deal
+from npucc.passes.ascend.staggering import Phases, Turning, stagger, stagger_across
+from npucc.passes.ascend.tile_ops import is_on_cube, is_staggered
 from npucc.passes.ascend.vector_ops import VectorOps
 from npucc.passes.base import Pass
 from npucc.passes.levels import TILES
@@ -72,7 +74,8 @@ class _Function:
         self.builder, self.kernel = builder, kernel
         sides = set(map(is_on_cube, kernel.ops))
         self.core_type = "mix" if len(sides) > 1 else "cube" if True in sides else "vector"
-        self.blocks = target.kind("cube" if True in sides else "vector").count
+        self.deal = Deal.of(kernel, target.kind("cube" if True in sides else "vector").count)
+        self.blocks = self.deal.blocks
         given = (tensor for tensor in kernel.arguments if tensor not in kernel.workspace_buffers)
         arguments = {tensor: builder.argument(tensor) for tensor in given}
         self.workspaces = {tensor: self._workspace(tensor) for tensor in kernel.workspace_buffers}
@@ -93,21 +96,32 @@ class _Function:
     def _grid(self) -> int:
         """Deal the tiles to the blocks in turn, and say how many blocks get one."""
         builder, kernel, tiles = self.builder, self.kernel, product(self.kernel.grid)
+        depth = len(kernel.grid)
 
         def bind(tile: Number) -> None:
-            builder.axes[0] = tile
-            point = unflatten(axis(0, tiles), kernel.grid)
+            builder.axes[0] = self.deal.number(builder, tile)
+            point = self.deal.point(axis(0, tiles))
             builder.axes.update(enumerate([builder.index(coordinate) for coordinate in point]))
 
-        if tiles.constant is None or not 0 < tiles.constant <= self.blocks:
-            # Staggered tiles overlap, so what one keeps must outlast a turn.
-            builder.tile_nesting = int(kernel.turns is Turns.IN_ORDER)
-            ends = builder.core(), builder.index(tiles), self.blocks
-            self._turns(kernel.body, len(kernel.grid), kernel.turns, bind, *ends)
-            return self.blocks
-        bind(builder.core())
-        self._statements(kernel.body, len(kernel.grid))
-        return tiles.constant
+        if tiles.constant is not None and 0 < tiles.constant <= self.blocks:
+            bind(builder.core())
+            self._statements(kernel.body, depth)
+            return tiles.constant
+        # Staggered tiles overlap, so what one keeps must outlast a turn.
+        builder.tile_nesting = int(kernel.turns is Turns.IN_ORDER)
+        turning = Turning(builder.core(), builder.index(tiles), self.blocks, bind)
+        match [each for each in kernel.body if is_staggered(each)]:
+            case [Loop() as loop] if kernel.turns is Turns.STAGGERED:
+                at = kernel.body.index(loop)
+                start = partial(self._statements, kernel.body[:at], depth)
+                finish = partial(self._statements, kernel.body[at + 1 :], depth)
+                turns_of = partial(self._turning, loop, depth)
+                lower = partial(self._statements, depth=depth + 1)
+                phases = self._phases(loop.body)
+                stagger_across(builder, turning, turns_of, phases, lower, start, finish)
+            case _:
+                self._turns(kernel.body, depth, kernel.turns, turning)
+        return self.blocks
 
     def _workspace(self, tensor: Tensor) -> ChipBuffer:
         """Each block has a part of its own, which it uses again for every tile."""
@@ -132,40 +146,30 @@ class _Function:
             ):
                 self._statements(loop.body, depth + 1)
             return
-        starts, stops = bounds(loop.where, depth)
+        self._turns(loop.body, depth + 1, loop.turns, self._turning(loop, depth))
+
+    def _turning(self, loop: Loop, depth: int) -> Turning:
+        builder, (starts, stops) = self.builder, bounds(loop.where, depth)
         first = builder.fold("maxsi", [*map(builder.index, starts), 0])
         end = builder.fold("minsi", [*map(builder.index, (*stops, loop.count))])
-        self._turns(
-            loop.body, depth + 1, loop.turns, partial(builder.axes.__setitem__, depth), first, end
-        )
+        return Turning(first, end, 1, partial(builder.axes.__setitem__, depth))
 
-    def _turns(
-        self,
-        body: Sequence[Statement],
-        depth: int,
-        turns: Turns,
-        bind: Callable[[Number], None],
-        first: Number,
-        end: Number,
-        step: int = 1,
-    ) -> None:
-        builder = self.builder
-        if turns is Turns.IN_ORDER:
-            with builder.loop(first, end, step) as turn:
-                bind(turn)
-                self._statements(body, depth)
+    def _turns(self, body: Sequence[Statement], depth: int, turns: Turns, turning: Turning) -> None:
+        if turns is Turns.STAGGERED:
+            stagger(
+                self.builder, turning, self._phases(body), partial(self._statements, depth=depth)
+            )
             return
-        early_cube, early, late_cube, late = (run for _, run in runs(body))
-        with builder.loop(first, builder.arith("addi", end, step), step) as turn:
-            before, last = builder.arith("subi", turn, step), builder.arith("subi", end, 1)
-            due = {
-                turn: builder.arith("subi", last, turn),
-                before: builder.arith("subi", before, first),
-            }
-            for run, at in ((early_cube, turn), (late_cube, before), (early, turn), (late, before)):
-                with builder.when([due[at]]):
-                    bind(at)
-                    self._statements(run, depth)
+        with self.builder.loop(turning.first, turning.end, turning.step) as turn:
+            turning.bind(turn)
+            self._statements(body, depth)
+
+    def _phases(self, body: Sequence[Statement]) -> Phases:
+        """What one pass copies for the next comes after its readers in the text."""
+        phases = Phases.of(body)
+        for copy in ops_in([*phases.loads.statements, *phases.keep.statements]):
+            self.vector.reserve(copy)
+        return phases
 
 
 def _wrap_hoisted(block: ir.Block) -> None:

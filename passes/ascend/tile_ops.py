@@ -10,7 +10,7 @@ from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar, const, select, walk
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space
-from npucc.dialects.tile import Statement, TileOp, ops_in, own_element, scratch
+from npucc.dialects.tile import Loop, Statement, TileOp, Turns, ops_in, own_element, scratch
 from npucc.passes.ascend.bounds import end_set_by
 
 
@@ -63,7 +63,16 @@ def is_on_cube(op: TileOp) -> bool:
     return any(t.space in (Space.OPERANDS, Space.SUMS) for t in (op.result, *op.operands))
 
 
+def is_staggered(statement: Statement) -> bool:
+    return isinstance(statement, Loop) and statement.turns is Turns.STAGGERED
+
+
 def runs(body: Iterable[Statement]) -> list[tuple[bool, tuple[Statement, ...]]]:
     """Neighbouring statements, and whether the cube has a part in them."""
     groups = itertools.groupby(body, key=lambda each: any(map(is_on_cube, ops_in([each]))))
     return [(on_cube, tuple(run)) for on_cube, run in groups]
+
+
+def quarters_of(body: Iterable[Statement]) -> list[tuple[Statement, ...]]:
+    """The runs of a staggered loop: a product, vector work, a product, and perhaps more work."""
+    return [*(run for _, run in runs(body)), ()][:4]

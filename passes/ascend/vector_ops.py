@@ -18,7 +18,7 @@ from npucc.dialects.tile import TileKernel, TileOp, ops_with_paths
 from npucc.passes.ascend import combining, transfers
 from npucc.passes.ascend.bounds import Extents, own_extents
 from npucc.passes.ascend.builder import STORED_AS, Builder, ChipBuffer, Number
-from npucc.passes.ascend.elements import narrowed
+from npucc.passes.ascend.elements import held_as, narrowed
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.ordering import axis_order
 from npucc.passes.ascend.placement import Placement, allocate
@@ -68,6 +68,15 @@ class VectorOps:
             self._store_update(op)
         else:
             self._write(op, *self._compute(op))
+
+    def reserve(self, copy: TileOp) -> None:
+        """Give a copy's result its place, for ops that are lowered before it."""
+        (read,), extents, dtype = copy.reads, own_extents(copy), copy.result.dtype
+        frame = self._frame(transfers.memory_order(read.address, extents))
+        if is_load(copy):
+            self._place(copy, frame.extents if extents else None, STORED_AS[dtype])
+        else:
+            self._place(copy, {p: extents[p] for p in frame.ordered(extents)}, held_as(dtype))
 
     def _frame(self, extents: Extents) -> Frame:
         return Frame(self._builder, extents, self._granule)

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import conditions
+from npucc.dialects.index import Index, axes_of, conditions
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
-from npucc.dialects.tensor import Access, Space, Tensor
+from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
 from npucc.dialects.tile import (
     EnclosingLoops,
     Statement,
@@ -23,6 +23,10 @@ from npucc.dialects.tile import (
 from npucc.passes.ascend.bounds import loop_extents, own_extents
 from npucc.passes.ascend.boxes import Box, box_of, load_of, points
 from npucc.passes.ascend.tile_ops import is_on_cube, ragged_edges
+from npucc.passes.schedule.blocks import round_up
+
+_WORTH_TWO_PARTS = 32 << 10  # bytes, which take fixpipe about as long as two flags
+_COLUMNS = 32  # whole fractals, and whole sectors of float32
 
 
 def with_workspaces(kernel: TileKernel) -> TileKernel:
@@ -75,6 +79,57 @@ def with_early_loads(
 
     loads = (load for _, load in boxes.values())
     return (*loads, *replace_ops(body, lambda op: [op.map_accesses(near)]))
+
+
+def in_two_parts(kernel: TileKernel, workspace: Tensor) -> TileKernel:
+    """Hand a large tile of sums over in two workspaces, by columns.
+
+    Fixpipe then fills one while the flags and the load of the other are under way.
+    """
+    users = [op for op in kernel.ops if workspace in (op.result, *op.operands)]
+    dim = max(range(workspace.rank), key=lambda n: (workspace.layout[n] == 1, n))
+    length = workspace.shape[dim]
+    places = [(op.write if op.result is workspace else op.reads[0]).indices[dim] for op in users]
+    is_whole = all(at.as_axis is not None and at.upper == length - 1 for at in places)
+    is_large = workspace.volume.hint * workspace.dtype.bytes >= _WORTH_TWO_PARTS
+    if len(users) != 2 or not is_whole or not is_large or length.hint < 2 * _COLUMNS:
+        return kernel
+    middle = round_up(length.hint / 2, _COLUMNS)
+    parts = {}
+    for start, size in ((0, Index.of(middle)), (middle, length - middle)):
+        shape = (*workspace.shape[:dim], size, *workspace.shape[dim + 1 :])
+        parts[start] = replace(
+            workspace, shape=shape, strides=dense_strides(shape, workspace.order)
+        )
+
+    def on_part(op: TileOp, start: int) -> TileOp:
+        part, column = parts[start], places[users.index(op)].as_axis
+        sizes = [part.shape[dim] if n == column else x for n, x in enumerate(op.parallel, op.depth)]
+        axes = dict(enumerate(axes_of(sizes, op.depth), op.depth))
+        moved = {n: at + start * (n == column) for n, at in axes.items()}
+
+        def placed(access: Access) -> Access:
+            if access.tensor is not workspace:
+                return access
+            indices = (at - start * (n == dim) for n, at in enumerate(access.indices))
+            return replace(access, tensor=part, indices=tuple(indices))
+
+        write = placed(op.write.map_indices(lambda index: index.substitute(moved)))
+        op = op.substitute(moved).map_accesses(placed)
+        return replace(op, result=write.tensor, at=write.indices, parallel=tuple(sizes))
+
+    body = replace_ops(
+        kernel.body, lambda op: [on_part(op, n) for n in parts] if op in users else [op]
+    )
+    arguments = (*(each for each in kernel.arguments if each is not workspace), *parts.values())
+    return replace(kernel, arguments=arguments, workspaces=kernel.workspaces + 1).with_body(body)
+
+
+def is_early_load(op: TileOp, workspaces: Collection[Tensor]) -> bool:
+    """Whether the op is one that `with_early_loads` has added."""
+    access = op.term.detail
+    copies = op.kind is Kind.MAP and op.term.op == "read" and access.tensor in workspaces
+    return copies and op.result.strides is None and op.result.dtype is access.tensor.dtype
 
 
 def _early_load(

@@ -43,7 +43,7 @@ def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
         cut(free, columns // granule * granule, granule)
     if not operands.spills:
         widest = max(rows, product.columns.length(block))
-        deepest = min(deepest, room // widest // granule * granule)
+        deepest = min(deepest, room // product.peers // widest // granule * granule)
     cut(product.depth, deepest, granule)
     if sums.spills:
         cut(free, room // volume(block, product.depth), product.width)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from npucc.dialects.targets import Target
 from npucc.passes.schedule.blocks import block_of, round_up, volume
-from npucc.passes.schedule.sketch import Sketch
+from npucc.passes.schedule.sketch import Sketch, Use
 
 WORD = 4
 """Bytes in the usual compute type."""
@@ -45,12 +45,15 @@ def footprint(
         else:
             busiest = max(busiest, sketch.points(tile))
         for use in sketch.uses:
-            elements, run = use.walk.measure(tile)
-            row = round_up(run * use.element_bytes, scratchpad.alignment)
-            size = elements / run * row * (1 if use.local else scratchpad.copies)
+            size = padded_bytes(use, tile, target) * (1 if use.local else scratchpad.copies)
             held[use.tensor] = max(held.get(use.tensor, 0), size)
     needs[scratchpad.name] += int(sum(held.values())) + target.core.temporaries * WORD * busiest
     return needs
+
+
+def padded_bytes(use: Use, tile: Sequence[int], target: Target) -> float:
+    elements, run = use.walk.measure(tile)
+    return elements / run * round_up(run * use.element_bytes, target.scratchpad.alignment)
 
 
 def local_bytes(sketches: Sequence[Sketch], sizes: Sequence[int], target: Target) -> float:

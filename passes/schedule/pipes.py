@@ -15,6 +15,7 @@ from npucc.passes.schedule.work import ProductWork, product_work, vector_cycles
 _INSTRUCTION_START = 20  # cycles before a vector core's next instruction can use its result
 _DEPENDENT = 1.6  # an instruction that waits for the one before, against one of a pair
 _ACROSS_LANES = 7  # cycles to combine the lanes of one result
+_IN_FLIGHT = 3  # turns that are between the first product and the last sum at one time
 _OTHERS = 0.05  # the share of the other pipes' time that the slowest fails to hide
 
 
@@ -29,10 +30,10 @@ def pace(
     sketches: Sequence[Sketch], sharing: Sharing, sizes: Sequence[int], turns: float, target: Target
 ) -> Pace:
     products = {each: each.product for each in sketches if each.product is not None}
-    works = (
+    works = [
         product_work(each, each.tile(sizes), target).times(turns if each.loop else 1)
         for each in products
-    )
+    ]
     work = ProductWork(*map(sum, zip(*works)))
     unit = next(iter(products.values())).unit
     multiplying = max(work.multiplying, work.feeding) + work.blocks * target.step_cycles
@@ -44,13 +45,17 @@ def pace(
     if sharing.runs:
         # Data goes to the vector cores and back through a copy and a flag each way.
         handing = 4 * target.memory(target.cache_of(unit)).latency * turns
-        chain = (sum(pipes) + handing) / 2 if len(products) > 1 else 1.5 * work.storing + handing
+        at_once = 0.5 if len(works) > 1 and works[0].blocks <= turns else 1  # in two parts
+        chain = max(
+            1.5 * at_once * works[0].storing + handing, (sum(pipes) + 2 * handing) / _IN_FLIGHT
+        )
     slowest, ends = max(chain, *pipes), (work.storing + min(vector, multiplying)) / turns
-    return Pace(slowest + ends * (turns > 1) + _OTHERS * (sum(pipes) - slowest), ends)
+    return Pace(slowest + _OTHERS * (sum(pipes) - slowest), ends)
 
 
 def _vector_side(sharing: Sharing, turns: float, target: Target) -> float:
-    strips, total = math.ceil(sharing.bytes_for(sharing.part, target) / sharing.room), 0.0
+    strips = math.prod(math.ceil(a / b) for a, b in zip(sharing.part, sharing.strip(target)))
+    total = 0.0
     for sketch in itertools.chain(*sharing.runs):
         tile = sketch.tile(sharing.part)
         cycles = strips * (1 + sketch.instructions) * _INSTRUCTION_START

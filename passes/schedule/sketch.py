@@ -56,6 +56,8 @@ class ProductSketch:
     """Of both whole operands."""
     biased: bool
     """Whether its sums start from a bias."""
+    peers: int
+    """How many products of the kernel have its extents, itself included."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ def sketch(
             turned=slowest_first(roles.depth, roles.left) != roles.depth,
             operand_bytes=sum(t.volume.hint * t.dtype.bytes for t in stage.operands),
             biased=stage in finishes and finishes[stage][1].bias is not None,
+            peers=sum(each.extents == stage.extents for each in products),
         )
 
     def one(stage: Stage, shared: Sequence[int]) -> Sketch:

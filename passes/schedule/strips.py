@@ -17,10 +17,11 @@ from npucc.dialects.hardware import Core
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.passes.schedule.blocks import round_up
-from npucc.passes.schedule.footprint import WORD, footprint
+from npucc.passes.schedule.footprint import WORD, padded_bytes
 from npucc.passes.schedule.sketch import Sketch, sketch_kernel
 
 _ROWS, _COLUMNS = 8, 32  # what a strip's last two sides are multiples of, to keep rows aligned
+_INSTRUCTIONS_A_VALUE = 8  # a body keeps about one more value alive for so many
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Sharing:
     runs: list[list[Sketch]]
     room: float
     """The scratchpad that is left for a strip; not positive if the tile cannot be shared."""
+    products: tuple[int, ...]
+    """The tensors that the matrix core makes."""
 
     @staticmethod
     def of(sketches: Sequence[Sketch], sizes: Sequence[int], target: Target) -> Sharing:
@@ -48,11 +51,27 @@ class Sharing:
                 room = 0
             elif users[result.tensor] > (each.product is None):
                 room -= result.walk.measure(each.tile(part))[0] * WORD
-        return Sharing(part, runs, room)
+        products = tuple(each.uses[-1].tensor for each in stages if each.product)
+        return Sharing(part, runs, room, products)
 
-    def bytes_for(self, strip: Sequence[int], target: Target) -> int:
-        needs = (footprint(run, [each.tile(strip) for each in run], target) for run in self.runs)
-        return max((each[target.scratchpad.name] for each in needs), default=0)
+    def bytes_for(self, strip: Sequence[int], target: Target) -> float:
+        """Beside one copy of its part of the sums. What it computes from them shares a few
+        buffers, and only what comes from memory or goes there has its own.
+        """
+        scratchpad, moved, busiest = target.scratchpad, dict[int, float](), 0.0
+        stages = list(itertools.chain(*self.runs))
+        read = {use.tensor for each in stages for use in each.uses[:-1]}
+        for each in stages:
+            for use in each.uses:
+                is_sums = use.tensor in self.products
+                if is_sums or not use.local or use.tensor not in read:
+                    nbytes = padded_bytes(use, each.tile(self.part if is_sums else strip), target)
+                    is_alone = len(self.runs) > 1 or nbytes > scratchpad.capacity / 4
+                    copies = 1 if is_alone else scratchpad.copies
+                    moved[use.tensor] = max(moved.get(use.tensor, 0), nbytes * (copies - is_sums))
+            values = min(target.core.temporaries, 1 + each.instructions / _INSTRUCTIONS_A_VALUE)
+            busiest = max(busiest, values * WORD * each.points(each.tile(strip)))
+        return sum(moved.values()) + busiest
 
     def strip(self, target: Target) -> tuple[int, ...]:
         """The largest that fits, with its outermost axes cut first."""
@@ -79,6 +98,15 @@ def strips_of(kernel: Graph, target: Target) -> tuple[tuple[int, ...], tuple[int
         return (), ()
     sharing = Sharing.of(sketches, kernel.stages[0].tiles[: kernel.shared], target)
     return sharing.part, sharing.strip(target)
+
+
+def thinner(strip: tuple[int, ...]) -> tuple[int, ...]:
+    """With about two thirds of its rows, if it has enough."""
+    rows = next((n for n, size in enumerate(strip) if size > 1), None)
+    return tuple(
+        max(min(size, _ROWS), size * 2 // 3 // _ROWS * _ROWS) if n == rows else size
+        for n, size in enumerate(strip)
+    )
 
 
 def matrix_core(sketches: Sequence[Sketch], target: Target) -> Core | None:

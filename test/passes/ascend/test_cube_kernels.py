@@ -1,5 +1,8 @@
 """Products on the cube: what fuses with them, and what they keep out of global memory."""
 
+import statistics
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,6 +65,33 @@ def test_attention_is_one_kernel_with_a_small_workspace(causal, heads, tokens):
     assert sum(kernel.properties["workspaces"]) <= 24 * 256 * 1024
 
 
+MASKS = {
+    "causal": lambda rows, keys: rows >= keys,
+    "later keys": lambda rows, keys: rows <= keys,
+    "a band that leaves the last tiles no keys": lambda rows, keys: (
+        (rows >= keys) & (keys > rows - 40)
+    ),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_the_turns_of_attention_run_on_from_tile_to_tile(mask):
+    def attend(q, k, v):
+        rows, keys = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+        return F.scaled_dot_product_attention(q, k, v, MASKS[mask](rows, keys))
+
+    program, _ = checked(attend, half(1, 5, 800, 16), *half(2, 1, 5, 530, 16))
+    assert core_types(program) == ["mix"]
+
+
+def test_the_blocks_of_causal_attention_end_together():
+    args = tuple(half(3, 1, 8, 2048, 16))
+    program = compiled(lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), *args)
+    events = profile(program, args).launches[0].measurement.events
+    products = Counter(each.core for each in events if each.name == "matmul")
+    assert max(products.values()) < 1.1 * statistics.mean(products.values())
+
+
 def test_causal_attention_does_about_half_the_work():
     def multiply_adds(causal):
         args = tuple(half(3, 1, 4, 2048, 64))
@@ -88,6 +118,33 @@ def test_a_convolution_writes_no_windows_to_memory(taps, stride, dilation, layou
     program, _ = checked(convolve, x, w)
     copies = [n for n, kind in zip(written(program, x, w), core_types(program)) if kind == "vector"]
     assert sum(copies) < 1.6 * x.nbytes + w.nbytes
+
+
+@pytest.mark.parametrize(
+    ("channels", "taps", "stride", "padding", "dilation"),
+    [(3, 7, 2, 3, 1), (1, 3, 1, 0, 2), (4, 4, 4, 0, 1), (3, 14, 14, 0, 1)],
+)
+def test_a_few_channels_are_multiplied_a_whole_window_deep(
+    channels, taps, stride, padding, dilation
+):
+    def convolve(x, w, b):
+        return F.conv2d(x, w, b, stride, padding, dilation)
+
+    args = half(2, channels, 30, 141), half(32, channels, taps, taps) / 4, half(32)
+    program, _ = checked(convolve, *args)
+    depth = program.plan.kernels[-1].properties["tile_sizes"][-1]
+    assert depth >= min(channels * taps * taps, 256)
+
+
+def test_a_group_norm_takes_whole_rows_of_narrow_sums_from_a_convolution():
+    def stem(x, w):
+        return F.max_pool2d(F.group_norm(F.conv2d(x, w, None, 2, 1), 8).relu(), 3, 2, 1)
+
+    args = half(2, 3, 66, 70), half(32, 3, 3, 3)
+    program, _ = checked(stem, *args)
+    sums = written(program, *args)[core_types(program).index("cube")]
+    assert sums == 2 * 32 * 33 * 35 * torch.float16.itemsize
+    assert 32 in program.plan.kernels[-1].properties["tile_sizes"]
 
 
 @pytest.mark.parametrize("rows", [1, 2, 16])
