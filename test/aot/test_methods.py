@@ -118,6 +118,45 @@ def test_a_method_whose_own_tensors_overlap_is_refused_by_name():
         compiled({"fine": torch.nn.ReLU(), "both": both})
 
 
+def test_buffers_of_every_kind_and_methods_without_arguments_or_results(tmp_path):
+    class Shared(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.Linear(64, 64)
+            self.register_buffer("flags", torch.tensor([True, False, True]))
+            self.register_buffer("short", torch.full((3,), -0.0, dtype=torch.bfloat16))
+            self.register_buffer("empty", torch.zeros(0, 2))
+            self.register_buffer(
+                "image", torch.rand(1, 3, 2, 2).to(memory_format=torch.channels_last)
+            )
+
+    def write(m, x):
+        m.s.linear.weight.mul_(0.5)
+        m.s.flags.logical_not_()
+        m.s.short.neg_()
+        m.s.empty.add_(1)
+        m.s.image.add_(x.add_(1)[0, :2])
+
+    def read(m, x):
+        return m.s.linear(x), m.s.flags.clone(), 1 / m.s.short, m.s.image * 2, m.s.empty + 1
+
+    class Clear(Holder):
+        def forward(self):
+            self.s.image.zero_()
+
+    shared = Shared()
+    modules = {"write": Holder(write, s=shared), "a/b\n": Holder(read, s=shared)}
+    methods = {name: export(each, (X.clone(),)) for name, each in modules.items()}
+    npucc.compile(methods | {"clear": export(Clear(None, s=shared), ())}).save(tmp_path / "a.npu")
+    program = npucc.load(tmp_path / "a.npu")
+    for ours in (X.clone(), X.T.contiguous().T, X.numpy().copy()):
+        assert_calls_as_eager(program, modules, ["a/b\n"])
+        assert program["write"](ours) is modules["write"](theirs := X.clone()) is None
+        torch.testing.assert_close(torch.as_tensor(ours), theirs)
+    assert_calls_as_eager(program, modules, ["a/b\n"])
+    assert program["clear"]() is None and not program.buffers["s.image"].any()
+
+
 def test_reset_and_copies(program, tmp_path):
     first = program["add"](X)
     program.save(tmp_path / "a.npu")

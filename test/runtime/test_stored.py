@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from stored.make import Products, ramp
+from stored.make import Products, ramp, slots
 
 import npucc
 from npucc.cli.main import main
@@ -113,6 +113,13 @@ def test_products_are_checked(path):
     assert npucc.check(npucc.load(path), model, arguments(5)).passed
     model.bias.data[3] += 0.5
     assert not npucc.check(npucc.load(path), model, arguments(5)).passed
+
+
+@needs_x86
+def test_methods_share_a_buffer_that_the_file_leaves_out():
+    program, modules = npucc.load(STORED / "format-2-methods.npu"), slots()
+    for name in ("read", "write", "read"):
+        torch.testing.assert_close(program[name](ramp(8)), modules[name](ramp(8)))
 
 
 def test_a_field_from_a_later_release_asks_for_an_upgrade(tmp_path):

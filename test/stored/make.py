@@ -48,7 +48,26 @@ class Products(torch.nn.Module):
         return result
 
 
+class Slots(torch.nn.Module):
+    """Two of these share a weight and a buffer of zeros, of which each has another view."""
+
+    def __init__(self, weight, slots, writes):
+        super().__init__()
+        self.weight, self.writes = weight, writes
+        self.register_buffer("slots", slots)
+
+    def forward(self, x):
+        return (self.slots.add_(x) if self.writes else self.slots + x) * self.weight
+
+
+def slots():
+    weight, whole = torch.nn.Parameter(ramp(8)), torch.zeros(4, 8)
+    return {"write": Slots(weight, whole, True), "read": Slots(weight, whole[2], False)}
+
+
 def programs():
+    methods = {name: torch.export.export(each, (ramp(8),)) for name, each in slots().items()}
+    yield "-methods", npucc.compile(methods, cpu="x86-64-v2")
     rows = {0: torch.export.Dim("rows", min=1, max=64)}
     arguments = (torch.ones(4, 8),), {"bias": torch.ones(8)}
     shapes = {"x": rows, "bias": None}
