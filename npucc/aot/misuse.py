@@ -128,7 +128,8 @@ def explained() -> Iterator[None]:
     except GuardOnDataDependentSymNode as error:
         raise UnsupportedError(
             f"the model branches on its data, or takes a size from it{_place(error)}. Ahead of "
-            "time that cannot be followed: use torch.where, or torch.compile(backend='npucc')"
+            "time that cannot be followed: use torch.where, torch.cond or torch.while_loop, "
+            "or else torch.compile(backend='npucc')"
         ) from error
     except Exception as error:
         message = str(error).partition("\n\nThe error above occurred")[0].strip()
