@@ -12,6 +12,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.passes.analysis.cost import instructions
 from npucc.passes.analysis.locality import walk_of
+from npucc.passes.cpu.lane_scans import scans_in_lanes
 from npucc.passes.cpu.memory import LONGEST_SHUFFLE
 from npucc.passes.cpu.nests import Nest
 
@@ -66,6 +67,8 @@ class _Planner:
             return Blocking(tuple(order[:-1]), pair[0], {}, folded=pair[1])
         order.remove(vector)
         order.insert(len(order) if vector in nest.serial else len(nest.parallel) - 1, vector)
+        if self.kind is Kind.SCAN:
+            return Blocking(tuple(order), vector, {})
         if nest.serial:
             plan = self._row_copies if vector in nest.serial else self._column_copies
             copies = plan(vector, order)
@@ -101,7 +104,8 @@ class _Planner:
         if self.kind is Kind.SCATTER:
             moving = scalar.axes_used(scalar.walk(*nest.ops[0].values[1:]))
             return [position for position in nest.parallel if position not in moving]
-        return nest.parallel if self.kind is Kind.SCAN else list(nest.extents)
+        in_order = self.kind is Kind.SCAN and not scans_in_lanes(nest.ops[-1])
+        return nest.parallel if in_order else list(nest.extents)
 
     def _cost(self, vector: int | None) -> float:
         """Instructions for each point of the nest."""
@@ -177,8 +181,6 @@ class _Planner:
 
     def _column_copies(self, vector: int, order: list[int]) -> dict[int, int]:
         """Lanes are separate results: take several vectors of them, or several rows of them."""
-        if self.kind is Kind.SCAN:
-            return {}
         if (rows := self._reusing_axis(vector, order)) is not None:
             columns = min(self._vectors(vector), self.target.core.registers // 8)
             return {vector: columns, rows: min(self.extents[rows], 6)}

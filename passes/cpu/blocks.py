@@ -17,6 +17,7 @@ from npucc.passes.cpu.blocking import Blocking
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter, given
 from npucc.passes.cpu.indices import LANE, at_lane
+from npucc.passes.cpu.lane_scans import scanned
 from npucc.passes.cpu.memory import flat_access
 from npucc.passes.cpu.nests import Nest
 from npucc.passes.cpu.points import Point, assuming, interior_tests, tightest, with_loose_guards
@@ -82,7 +83,9 @@ class BlockEmitter:
         updates = list(map(given, state))
         stores: list[tuple[Access, Scalar]] = []
         for (point, op), term in zip(((p, op) for p in points for op in ops), terms, strict=True):
-            if op.kind is not Kind.MAP:
+            if op.kind is Kind.SCAN and self.blocking.vector in self.nest.serial:
+                term, updates[0] = scanned(self.evaluator, op.combiner, updates[0], term)
+            elif op.kind is not Kind.MAP:
                 slot = (point.result * turns + point.turn % turns) * len(self.sums)
                 slot += self.sums.index(op)
                 updates[slot] = _combined(op, updates[slot], term)

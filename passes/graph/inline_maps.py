@@ -87,9 +87,19 @@ def _narrows_a_product(stage: Stage, graph: Graph) -> bool:
     return any(t.shape == stage.extents and t.dtype.bytes > stage.result.dtype.bytes for t in sums)
 
 
+def _is_position(tensor: Tensor, reader: Stage) -> bool:
+    """Whether the reader looks anything up at a place that `tensor` gives."""
+    positions = (arg for node in reader.nodes if node.op == "read" for arg in node.args)
+    return any(n.op == "read" and n.detail.tensor is tensor for n in scalar.walk(*positions))
+
+
 def _pays(stage: Stage, readers: Sequence[Stage], graph: Graph) -> bool:
     if len(stage.nodes) > _LARGEST_BODY or any(r.kind is Kind.CONTRACT for r in readers):
         return False
+    if any(access.lookups for access in stage.reads) and any(
+        _is_position(stage.result, reader) for reader in readers
+    ):
+        return False  # in one body, each lookup of a chain would wait for the one before
     size = points(stage)
     evaluations: dict[bool, float] = defaultdict(float)
     taps = max((sum(a.tensor is stage.result for a in r.reads) for r in readers), default=0)

@@ -19,6 +19,8 @@ Found = tuple[Array, Array]
 """Values, and the places that they came from."""
 
 _GROUP_SIZES = (32, 16, 8)
+_CHUNK_SIZES = range(2048, 255, -16)
+_LONG_ROW = 2**15
 _SHORT_ROW = 256  # sorting one costs less than choosing from it in two rounds
 
 
@@ -177,7 +179,8 @@ def _unless_nan(ordered: Array, place: Index) -> Array:
 def _of_all(x: Array, choose: Callable[[Array, Array], Array]) -> Array:
     """`choose` gets the elements as one row, and that row in order."""
     if x.count() == 0:
-        return as_array(math.nan)
+        # For integers, this is what eager's conversion of NaN gives on x86-64.
+        return as_array(math.nan if x.dtype.is_float else x.dtype.lowest * (x.dtype.bits > 16))
     row = x.reshape([x.count()])
     return choose(row, sorted_values(row))
 
@@ -204,12 +207,33 @@ def _running(x: Array, dim: int, descending: bool) -> Found:
     """The last in this order of the elements so far. A NaN is last, as is the later of equals."""
     if x.count(dim) == 1:
         return x, as_array(0)
-    order = Order(x.dtype, descending, nan_is_least=descending)
-    key = order.key(x).stored()
-    best = scan(Combiner.MAX, key, dim)
-    tag = where(key.eq(best), order.tag(x, places_along(x, dim)), 0).stored()
-    tag = scan(Combiner.MAX, tag, dim)
+    order, dim = Order(x.dtype, descending, nan_is_least=descending), dim % x.rank
+    best, tag = _running_best(order.key(x), order.tag(x, places_along(x, dim)), dim)
     return order.value(best, tag), tag >> 1
+
+
+def _running_best(key: Array, tag: Array, dim: int) -> Found:
+    """The greatest key so far, and the greatest tag that it has had.
+
+    A long row goes in chunks, which any core can take once it knows the best before them.
+    """
+    shape, length = key.shape, key.shape[dim].constant or 0
+    size = next((n for n in _CHUNK_SIZES if length % n == 0), 0) if length >= _LONG_ROW else 0
+    if not size:
+        best = scan(Combiner.MAX, key, dim)
+        return best, scan(Combiner.MAX, where(key.eq(best), tag, 0), dim)
+    chunks = (*shape[:dim], length // size, size, *shape[dim + 1 :])
+    key, tag, inner = key.reshape(chunks), tag.reshape(chunks), dim + 1
+    leader = key.max(inner)
+    before = _running_best(leader, where(key.eq(leader), tag, 0).max(inner), dim)
+    at = replaced(leader.axes, dim, leader.axes[dim] - 1)
+    old_best, old_tag = (
+        Array.of(leader.shape, scalar.guarded([at[dim]], each[at], each.dtype.lowest)).stored()
+        for each in before
+    )
+    best = scan(Combiner.MAX, key.maximum(old_best), inner)
+    tag = scan(Combiner.MAX, where(key.eq(best), tag, old_tag), inner)
+    return best.reshape(shape), tag.reshape(shape)
 
 
 lowering("cummax")(lambda out, x, dim: _running(x, dim, descending=False))

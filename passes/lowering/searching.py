@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ONE, Index
 from npucc.dialects.scalar import Scalar, select
-from npucc.dialects.stage import Combiner
-from npucc.passes.lowering.array import Array, Operand, as_array, checked, reduce, where
+from npucc.passes.lowering.array import Array, Operand, as_array, checked, where
 from npucc.passes.lowering.indexing import lookup
 from npucc.passes.lowering.keys import LONGEST_ROW
 from npucc.passes.lowering.ordering import sorted_values
@@ -19,76 +19,80 @@ from npucc.passes.lowering.registry import Out, lowering
 
 _LEVELS = (LONGEST_ROW - 1).bit_length()
 _UNROLLED_LEVELS = 4  # comparing with all of their elements costs less than looking any up
-_SPARE_LEVELS = 1  # that are always searched, beyond those of the length seen while compiling
-_RARE_LEVELS = 10  # in a stage that runs only for longer rows
-
-Probe = Callable[[Index | Scalar], Scalar]
-"""Whether the place that is sought lies after the given one."""
+_SPARE_LEVELS = 2  # that are always searched, beyond those of the length seen while compiling
 
 
 def places_in(table: Array, x: Array, right: bool) -> Array:
-    """Where each of `x` goes in the last dim of `table`, whose other dims are its first.
-
-    The state of a search is `2 * start + extra`. After some levels, all the ranges that are left
-    hold `(length + 1) >> levels` places, or one extra.
-    """
-    length, rows = table.shape[-1], x.axes[: table.rank - 1]
+    """Where each of `x` goes in the last dim of `table`, whose other dims are its first."""
+    length = table.shape[-1]
     if length == 0:
         return as_array(0).broadcast(x.shape)
-    table, x = table.stored(), x if x.is_free else x.stored()
+    x = x if x.rank else x.reshape([1])
+    search = _Search(table.stored(), x if x.is_free else x.stored(), right)
+    if length.constant is not None:
+        state = Array.of(x.shape, search.decided(0, length.constant + 1, _UNROLLED_LEVELS))
+        return search.halved(state, range(_UNROLLED_LEVELS, length.constant.bit_length())) >> 1
 
-    def probe(place: Index | Scalar) -> Scalar:
-        element = lookup(table, (*rows, place))
-        return ~(element > x.value if right else element >= x.value)
-
-    if length.constant is None:
-        most = min(_LEVELS, (length.limit or LONGEST_ROW).bit_length())
-        done, usual = 0, min(most, length.hint.bit_length() + _SPARE_LEVELS)
-        state = Array.of(x.shape, scalar.const(0, DType.I32))
-    else:
-        most = usual = length.constant.bit_length()
-        done = min(most, _UNROLLED_LEVELS)
-        places = length.constant + 1
-        state = Array.of(x.shape, _decided(probe, 0, places, done, places >> done))
-    for level in range(done, usual):
-        state = state if state.is_free else state.stored()
-        state = Array.of(x.shape, _halved(probe, state.value, length, [level]))
-    for level in range(usual, most, _RARE_LEVELS):
+    most = min(_LEVELS, (length.limit or LONGEST_ROW).bit_length())
+    usual = min(most, length.hint.bit_length() + _SPARE_LEVELS)
+    state = search.halved(as_array(0).broadcast(x.shape), range(usual))
+    if usual < most:
+        # The other levels have no elements, unless the table is long enough to need them.
+        count = x.shape[-1] * ((length + LONGEST_ROW - 2**usual) // LONGEST_ROW)
         state = state.stored()
-        deeper = _halved(probe, state.value, length, range(level, min(most, level + _RARE_LEVELS)))
-        # A reduction over one point, or none.
-        is_needed = (length + LONGEST_ROW - 2**level) // LONGEST_ROW
-        found = reduce(Combiner.MAX, x.shape, [is_needed], deeper)
-        state = where(found < 0, state, found)
+        some, start = (each.along(-1, count, lambda n: n) for each in (search.x, state))
+        deep = replace(search, x=some).halved(start, range(usual, most)).stored()
+        found = lookup(deep, x.axes)
+        state = Array.of(x.shape, scalar.guarded([length - 2**usual], found, state.value))
     return state >> 1
 
 
-def _decided(probe: Probe, start: int, places: int, levels: int, least: int) -> Scalar:
-    """The state after some levels, as a tree of choices."""
-    if not levels or places == 1:
-        return scalar.const(2 * start + places - least, DType.I32)
-    lower = -(-places // 2)
-    return select(
-        probe(Index.of(start + lower - 1)),
-        _decided(probe, start + lower, places - lower, levels - 1, least),
-        _decided(probe, start, lower, levels - 1, least),
-    )
+@dataclass(frozen=True)
+class _Search:
+    """Its state is `2 * start + extra`. After some levels, each range that is left holds
+    `(length + 1) >> levels` places, or one extra."""
 
+    table: Array
+    x: Array
+    right: bool
 
-def _halved(probe: Probe, state: Scalar, length: Index, levels: Iterable[int]) -> Scalar:
-    for level in levels:
-        least, after = (
-            scalar.index_value((length + 1) // 2**n, DType.I32) for n in (level, level + 1)
+    def lies_after(self, place: Index | Scalar) -> Scalar:
+        element = lookup(self.table, (*self.x.axes[: self.table.rank - 1], place))
+        return ~(element > self.x.value if self.right else element >= self.x.value)
+
+    def decided(self, start: int, places: int, levels: int) -> Scalar:
+        """The state after the first levels, as a tree of choices."""
+        if not levels or places == 1:
+            least = (self.table.shape[-1].hint + 1) >> _UNROLLED_LEVELS
+            return scalar.const(2 * start + places - least, DType.I32)
+        lower = -(-places // 2)
+        return select(
+            self.lies_after(Index.of(start + lower - 1)),
+            self.decided(start + lower, places - lower, levels - 1),
+            self.decided(start, lower, levels - 1),
         )
-        start, places = state >> 1, least + (state & 1)
+
+    def halved(self, state: Array, levels: Iterable[int]) -> Array:
+        for level in levels:
+            state = state if state.is_free else state.stored()
+            state = Array.of(state.shape, self._step(state.value, level))
+        return state
+
+    def _step(self, state: Scalar, level: int) -> Scalar:
+        length = self.table.shape[-1]
+        least, after = ((length + 1) // 2**n for n in (level, level + 1))
+        start, places = state >> 1, _number(least) + (state & 1)
         lower = (places + 1) >> 1
-        if ((length + 1) // 2**level - 2).nonnegative:
-            goes_on = probe(start + lower - 1)
-        else:
-            middle = scalar.apply("min", start + lower, scalar.index_value(length, DType.I32)) - 1
-            goes_on = probe(middle) & (places > 1)
-        state = select(goes_on, 2 * start + lower + places, 2 * start + lower) - after
-    return state
+        if (least - 2).nonnegative:
+            goes_on = self.lies_after(start + lower - 1)
+        else:  # a range of one place has nothing to probe
+            middle = scalar.apply("min", start + lower, _number(length)) - 1
+            goes_on = self.lies_after(middle) & (places > 1)
+        return 2 * start + lower + select(goes_on, places, 0) - _number(after)
+
+
+def _number(index: Index) -> Scalar:
+    return scalar.index_value(index, DType.I32)
 
 
 def _comparable(x: Operand, y: Operand) -> tuple[Array, Array]:

@@ -19,6 +19,7 @@ from npucc.passes.base import TilePass
 from npucc.passes.cpu.sorting.sorter import padded_length
 
 _SHORT_ROW = 6  # in vectors: a shorter row would spend most of its steps moving lanes
+_SHORT_COLUMN = 32  # a longer one is worth turning into a row
 _LOW_BIAS = 2**31  # with it, a signed word is in the order of the unsigned low half of an i64
 
 
@@ -31,8 +32,7 @@ class PackSorts(TilePass):
         map %y[d0, d1] { %s[1, d0, d1] }               loop (4) { sort %b[0, d0, d2] <1x1x64> }
                                                        map %y[d0, d1] { low(%b[0, d0, d1]) }
 
-    A vector holds neighbours in a row. If rows are short, or lie across memory, it holds one
-    record from each of several rows.
+    A vector holds neighbours in a row. If rows are short, it holds one record from each of several rows.
     """
 
     target: Target
@@ -61,7 +61,8 @@ class _Packing:
         shape[self.place] = self.length + per_vector  # the sorter's stand-in for all that follow
         inner = [self.place]
         if self.across is not None:
-            shape[self.across] = shape[self.across].ceil_div(self.lanes) * self.lanes
+            # An odd number of vectors, so that a column does not keep to a few sets of the cache.
+            shape[self.across] = (shape[self.across].ceil_div(self.lanes) // 2 * 2 + 1) * self.lanes
             inner.append(self.across)
         self.rows = [dim for dim in shape if dim not in sort.along]
         order = [*(dim for dim in self.rows if dim not in inner), self.word, *inner]
@@ -96,12 +97,10 @@ class _Packing:
             if dim not in sort.along and 2 * extent.hint > self.lanes
         ]
         walks = ([p - sort.depth for p in walk_of(access.address).axes] for access in sort.reads)
-        walk = max(walks, key=len, default=[])
-        walk = [dim for dim in walk if dim == self.place or dim in many] or [self.place]
-        if walk[0] != self.place:
-            return walk[0]
-        is_short = length is not None and length < _SHORT_ROW * self.lanes
-        return next(iter(walk[1:] + many), None) if is_short else None
+        walk = [dim for dim in max(walks, key=len, default=[]) if dim in (self.place, *many)]
+        longest = _SHORT_ROW if walk[:1] == [self.place] else _SHORT_COLUMN
+        is_short = length is not None and length < longest * self.lanes
+        return next((dim for dim in walk + many if dim != self.place and is_short), None)
 
     def _map(self, value: Scalar, **fields: object) -> TileOp:
         """A map over the sort's records."""
@@ -154,7 +153,8 @@ class _Packing:
     def _from_buffer(self, node: Scalar) -> Scalar:
         if node.op != "read" or node.detail.tensor is not self.sort.result:
             return node
-        number, is_low = divmod(node.detail.indices[self.word].constant, 2)
+        half = node.detail.indices[self.word].constant + len(self.sort.values) % 2
+        number, is_low = divmod(half, 2)
         indices = _with(node.detail.indices, self.word, Index.of(number))
         limb = scalar.load(replace(node.detail, tensor=self.buffer, indices=indices), *node.args)
         if limb.dtype is DType.I32:
@@ -166,8 +166,8 @@ def _packed(words: Sequence[Scalar]) -> list[Scalar]:
     """A lone word stays as it is, so that a vector holds twice as many."""
     if len(words) == 1:
         return list(words)
-    wide = [word.cast(DType.I64) for word in words] + [scalar.const(0, DType.I64)]
-    return [(high << 32) + (low + _LOW_BIAS) for high, low in zip(wide[:-1:2], wide[1::2])]
+    wide = [scalar.const(0, DType.I64)] * (len(words) % 2) + [x.cast(DType.I64) for x in words]
+    return [(high << 32) + (low + _LOW_BIAS) for high, low in zip(wide[::2], wide[1::2])]
 
 
 def _with(indices: Sequence[Index], dim: int, index: Index) -> tuple[Index, ...]:

@@ -10,8 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from torch_mlir import ir
+from torch_mlir.dialects.arith import CmpIPredicate
+
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Index
+from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tile import TileOp
 from npucc.passes.cpu.builder import Value
@@ -21,9 +25,11 @@ from npucc.passes.cpu.sorting import network
 _LEVELS = 3
 """The steps that one pass over memory takes."""
 _BLOCK = 2**_LEVELS
+_CACHED_LEVELS = 12  # a long row takes these in chunks that the second cache holds
 _ONE_BLOCK = 16  # the most vectors that are sorted with no loop, if they need no shuffles
 
 T = TypeVar("T")
+Part = tuple[Value, Value]
 
 
 def padded_length(length: Index, width: int) -> Index:
@@ -43,7 +49,12 @@ class Sorter:
     op: TileOp
 
     def emit(self, evaluator: BodyEmitter) -> None:
-        _Passes(self.op, evaluator).emit()
+        whole = _Passes(self.op, self.op.values, evaluator)
+        if len(self.op.values) == 1 or not whole.is_long:
+            return whole.emit()
+        # Most 64-bit integers are small, and one limb is several times as fast as two.
+        rest = _Passes(self.op, self.op.values[1:], evaluator)
+        evaluator.builder.branch(whole.first_limb_varies(), [], whole.arm, rest.arm)
 
 
 def as_sorter(step: T) -> T | Sorter:
@@ -51,24 +62,23 @@ def as_sorter(step: T) -> T | Sorter:
 
 
 class _Passes:
-    """Places in the row count vectors."""
+    """Places in the row count vectors, and a part of it is its first place and its end."""
 
-    def __init__(self, op: TileOp, evaluator: BodyEmitter) -> None:
-        self.builder, self.indices, self.dtype = (
-            evaluator.builder,
-            evaluator.indices,
-            op.result.dtype,
-        )
+    def __init__(self, op: TileOp, limbs: Sequence[Scalar], evaluator: BodyEmitter) -> None:
+        self.builder, indices, self.dtype = evaluator.builder, evaluator.indices, op.result.dtype
         self.lanes = evaluator.target.core.vector_bytes // self.dtype.bytes
         place = op.along[1]
         self.width = self.lanes if op.result.layout[place] == 1 else 1
         self.length = op.parallel[place] // self.width
-        self.stride = self.indices.value(op.result.layout[place] * self.width)
+        self.is_long = self.length.hint > 2 ** (_CACHED_LEVELS + 1)
+        self.end = indices.value(self.length)
+        self.stride = indices.value(op.result.layout[place] * self.width)
         origin = dict.fromkeys(range(op.depth, op.depth + len(op.parallel)), ZERO)
         self.rows = [
             evaluator.memory.pointer(op.result, limb.detail.address.substitute(origin))
-            for limb in op.values
+            for limb in limbs
         ]
+        self.highest = self.builder.constant((int(self.dtype.highest),) * self.lanes, self.dtype)
 
     def emit(self) -> None:
         builder, op, count = self.builder, self.builder.elementwise, self.length.constant
@@ -76,42 +86,98 @@ class _Passes:
             places = [builder.constant(place) for place in range(count)]
             self._apply(places, network.sorting(count * self.width))
             return
-        end = self.indices.value(self.length)
-        highest = builder.constant((int(self.dtype.highest),) * self.lanes, self.dtype)
-        for pointer in self._pointers(end):
-            builder.store("llvm.store", highest, pointer)
-        self._each_block(network.sorting(_BLOCK * self.width))
-        last = op("arith.maxsi", op("arith.subi", end, 1), 0)
+        for pointer in self._pointers(self.end):
+            builder.store("llvm.store", self.highest, pointer)
+        last = op("arith.maxsi", op("arith.subi", self.end, 1), 0)
         levels = op("arith.subi", 64, op("math.ctlz", last))
-        self._loop(builder.constant(_LEVELS), levels, 1, self._merge)
+        row, cached = (builder.constant(0), self.end), builder.constant(_CACHED_LEVELS)
+        if not self.is_long:
+            self._sort(row, levels)
+            return
 
-    def _merge(self, level: Value) -> None:
-        """Merge each two sorted runs of `2 ** level` vectors. A step that is repeated is idle."""
-        op, size = self.builder.elementwise, _BLOCK * self.width
-        widest = op("arith.subi", level, _LEVELS - 1)
-        self._each_comb(widest, network.merging(size, self.width), folds=True)
+        def merge(level: Value) -> None:
+            self._begin_merge(row, level, _CACHED_LEVELS)
+            self._each_chunk(finish)
+
+        def finish(chunk: Part) -> None:
+            self._halve(chunk, cached, _LEVELS)
+            self._each_block(chunk, network.halving(_BLOCK * self.width))
+
+        self._each_chunk(lambda chunk: self._sort(chunk, cached))
+        self._loop(cached, levels, 1, merge)
+
+    def arm(self) -> list[Value]:
+        self.emit()
+        return []
+
+    def first_limb_varies(self) -> Value:
+        """Padding does not count: it is last by any limb."""
+        builder, op = self.builder, self.builder.elementwise
+
+        def at(place: Value) -> Value:
+            with builder.loads_stay_inside():
+                return builder.load("llvm.load", self.dtype, self.lanes, self._pointers(place)[0])
+
+        def compared(place: Value, state: list[Value]) -> list[Value]:
+            is_padding = builder.compare(CmpIPredicate.eq, limb := at(place), self.highest)
+            changes = op("arith.xori", op("arith.select", is_padding, first, limb), first)
+            return [op("arith.ori", *state, changes)]
+
+        first = builder.extract(at(builder.constant(0)), 0)
+        nothing = builder.constant((0,) * self.lanes, self.dtype)
+        changes = builder.loop(builder.constant(0), self.end, 1, [nothing], compared)
+        either = {"kind": ir.Attribute.parse("#vector.kind<or>")}
+        changed = builder.pure("vector.reduction", self.dtype, 0, changes, either)
+        return builder.compare(CmpIPredicate.ne, changed, 0)
+
+    def _sort(self, part: Part, levels: Value) -> None:
+        def merge(level: Value) -> None:
+            self._begin_merge(part, level, _LEVELS)
+            self._each_block(part, network.halving(_BLOCK * self.width))
+
+        self._each_block(part, network.sorting(_BLOCK * self.width))
+        self._loop(self.builder.constant(_LEVELS), levels, 1, merge)
+
+    def _begin_merge(self, part: Part, level: Value, left: int) -> None:
+        """Merge each two sorted runs of `2 ** level` vectors, but for the last `left` levels."""
+        widest = self.builder.elementwise("arith.subi", level, _LEVELS - 1)
+        self._each_comb(part, widest, network.merging(_BLOCK * self.width, self.width), folds=True)
+        self._halve(part, widest, left)
+
+    def _halve(self, part: Part, level: Value, left: int) -> None:
+        """The steps below `level`, down to `left` or a little further. A repeated one is idle."""
+        op, steps = self.builder.elementwise, network.halving(_BLOCK * self.width, self.width)
 
         def halve(done: Value) -> None:
-            self._each_comb(op("arith.subi", widest, done), network.halving(size, self.width))
+            self._each_comb(part, op("arith.subi", op("arith.subi", level, done), _LEVELS), steps)
 
-        self._loop(self.builder.constant(_LEVELS), widest, _LEVELS, halve)
-        self._each_block(network.halving(size))
+        self._loop(self.builder.constant(0), op("arith.subi", level, left), _LEVELS, halve)
 
-    def _each_block(self, steps: Sequence[int]) -> None:
+    def _each_chunk(self, body: Callable[[Part], None]) -> None:
+        op, size = self.builder.elementwise, 2**_CACHED_LEVELS
+
+        def chunk(first: Value) -> None:
+            body((first, op("arith.minsi", op("arith.addi", first, size), self.end)))
+
+        self._loop(self.builder.constant(0), self.end, size, chunk)
+
+    def _each_block(self, part: Part, steps: Sequence[int]) -> None:
         def block(first: Value) -> None:
             places = [self.builder.elementwise("arith.addi", first, n) for n in range(_BLOCK)]
             self._apply(places, steps)
 
-        self._loop(self.builder.constant(0), self.indices.value(self.length), _BLOCK, block)
+        self._loop(*part, _BLOCK, block)
 
-    def _each_comb(self, level: Value, steps: Sequence[int], folds: bool = False) -> None:
+    def _each_comb(
+        self, part: Part, level: Value, steps: Sequence[int], folds: bool = False
+    ) -> None:
         """Run the steps on each block of vectors that lie `2 ** level` apart."""
-        op, end = self.builder.elementwise, self.indices.value(self.length)
+        op, end = self.builder.elementwise, self.end
         gap, span = op("arith.shli", 1, level), op("arith.shli", _BLOCK, level)
         teeth = [op("arith.muli", gap, n) for n in range(_BLOCK)]
 
         def in_span(number: Value) -> None:
-            start = op("arith.muli", number, span)
+            start = op("arith.addi", part[0], op("arith.muli", number, span))
             mirror = op("arith.addi", op("arith.addi", start, start), op("arith.subi", gap, 1))
 
             def comb(first: Value) -> None:
@@ -122,7 +188,7 @@ class _Passes:
 
             self._loop(start, op("arith.minsi", op("arith.addi", start, gap), end), 1, comb)
 
-        whole = op("arith.addi", end, op("arith.subi", span, 1))
+        whole = op("arith.addi", op("arith.subi", part[1], part[0]), op("arith.subi", span, 1))
         spans = op("arith.shrui", whole, op("arith.addi", level, _LEVELS))
         self._loop(self.builder.constant(0), spans, 1, in_span)
 
