@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 from npucc.capture import nodes
 from npucc.passes.lowering import LOWERINGS
+from npucc.passes.lowering.keys import LONGEST_ROW
 from npucc.torch_internals.dispatcher import as_at_top_level
 from npucc.torch_internals.operators import OpOverload, writes_an_operand
 from npucc.torch_internals.schemas import named_arguments
@@ -220,7 +221,40 @@ def _biased_product(self: torch.Tensor, **others: Any) -> str | None:
     return _broadcasts("bias", self, [*left.shape[:-1], right.shape[-1]])
 
 
+def _ranks(self: torch.Tensor, dim: int | None = None, **_: Any) -> str | None:
+    """This limit alone is npucc's: a place in a row is 30 bits."""
+    length = self.numel() if dim is None or not self.dim() else self.shape[dim]
+    return None if guard_or_false(length < LONGEST_ROW) else "a row may have 2**30 elements or more"
+
+
+def _selection(self: torch.Tensor, **others: Any) -> str | None:
+    return "it does not take bools" if self.dtype is torch.bool else _ranks(self, **others)
+
+
+def _median(self: torch.Tensor, dim: int | None = None, **_: Any) -> str | None:
+    return (dim is not None and _extreme(self, dim)) or _ranks(self, dim)
+
+
+def _search(sorted_sequence: torch.Tensor, side: str | None = None, **_: Any) -> str | None:
+    is_side = side in (None, "left", "right")
+    return _ranks(sorted_sequence, -1) if is_side else "its side must be 'left' or 'right'"
+
+
+def _bucketize(boundaries: torch.Tensor, **_: Any) -> str | None:
+    return _ranks(boundaries) if boundaries.dim() == 1 else "its boundaries must be a vector"
+
+
+def _isin(test_elements: torch.Tensor | None = None, **_: Any) -> str | None:
+    return None if test_elements is None else _ranks(test_elements)
+
+
 _SIZE_RULES: dict[Any, Callable[..., str | None]] = {
+    **dict.fromkeys((aten.sort, aten.cummax, aten.cummin), _ranks),
+    **dict.fromkeys((aten.topk, aten.kthvalue), _selection),
+    **dict.fromkeys((aten.median, aten.nanmedian, aten.mode), _median),
+    aten.searchsorted: _search,
+    aten.bucketize: _bucketize,
+    aten.isin: _isin,
     **dict.fromkeys(
         (aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.max, aten.min), _extreme
     ),
