@@ -19,6 +19,8 @@ fuzz: $(VENV)/installed-test
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 5000
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 500 --simulator
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 1000 --simulator --products
+	PYTHONPATH=test $(BIN)/python -m fuzz --programs 500 --orders
+	PYTHONPATH=test $(BIN)/python -m fuzz --programs 200 --simulator --orders
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks

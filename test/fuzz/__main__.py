@@ -10,7 +10,14 @@ if __name__ == "__main__":
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first one's")
     parser.add_argument("--simulator", action="store_true", help="for the Ascend, not the CPU")
-    parser.add_argument("--products", action="store_true", help="each program multiplies matrices")
+    for focus, deed in {"products": "multiplies matrices", "orders": "sorts or searches"}.items():
+        parser.add_argument(
+            f"--{focus}",
+            dest="focus",
+            action="store_const",
+            const=focus,
+            help=f"each program {deed}",
+        )
     parser.add_argument("--no-shrinking", action="store_true")
     options = parser.parse_args()
     seeds, failed = range(options.seed, options.seed + options.programs), 0
@@ -18,7 +25,7 @@ if __name__ == "__main__":
     with Campaign() as campaign:
         for seed in seeds:
             shrinks = not options.no_shrinking
-            if report := campaign.report(seed, options.simulator, shrinks, options.products):
+            if report := campaign.report(seed, options.simulator, shrinks, options.focus):
                 failed += 1
                 print(f"\n{report}", flush=True)
     print(f"{len(seeds) - failed} passed, {failed} failed")

@@ -29,9 +29,9 @@ class Campaign:
     def failure(self, case):
         return self._isolated(failure, case)
 
-    def report(self, seed, simulator=False, shrinks=True, products=False):
+    def report(self, seed, simulator=False, shrinks=True, focus=None):
         """The shortest program that fails as this seed's does; None if that passes."""
-        case = self._isolated(draw_case, seed, simulator, products)
+        case = self._isolated(draw_case, seed, simulator, focus)
         if case == _CRASH or not (first := self.failure(case)):
             return None  # drawing runs only eager, so a crash there is not ours
         if shrinks:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fuzz import reference
 from fuzz.cases import DTYPES, Case, Input, names_in
-from fuzz.expressions import KINDS, attention, convolution, near_attention, product
+from fuzz.expressions import KINDS, attention, convolution, near_attention, order, product
 from npucc.dialects.dot_products import DOT_PRODUCTS
 
 # Lanes and register blocks of each CPU, as settings that any host can run.
@@ -18,7 +18,14 @@ CPUS = ["cpu"] + [
 # Plain code can stand in for a dot product that the host lacks.
 UNITS = [f",{name}=1,plain_units=1" for name in DOT_PRODUCTS]
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 63, 64, 65, 130, 257, 1100]
-_PRODUCT_KINDS = KINDS + [product, convolution] * 14 + [attention, near_attention] * 6
+_FOCUSES = {
+    None: (KINDS, ""),
+    "products": (
+        KINDS + [product, convolution] * 14 + [attention, near_attention] * 6,
+        "@|linear|conv|attention",
+    ),
+    "orders": (KINDS + [order] * 20, r"sort|topk|kth|median|\.mode|cumm|logcum|isin"),
+}
 _MOST_TRIES = 60
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -38,12 +45,12 @@ class Value:
         return self.name
 
 
-def draw_case(seed, simulator=False, products=False):
-    """With `products`, the program has a product, a convolution or attention."""
-    source = random.Random(seed)
+def draw_case(seed, simulator=False, focus=None):
+    """With a `focus`, the program has a statement of that family."""
+    source, (kinds, pattern) = random.Random(seed), _FOCUSES[focus]
     while True:
-        case = _Draw(source, simulator, _PRODUCT_KINDS if products else KINDS).case()
-        if not products or re.search("@|linear|conv|attention", case.source):
+        case = _Draw(source, simulator, kinds).case()
+        if re.search(pattern, case.source):
             return case
 
 

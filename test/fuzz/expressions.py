@@ -87,6 +87,31 @@ def reduction(draw, x):
     )
 
 
+def order(draw, x):
+    """Eager keeps ties in order only in some of these, so the others give just their values."""
+    dim, flag = draw.dim(x), draw.chance(0.5)
+    k = draw.pick(1, 1, 2, 3, 8, f"{x}.shape[{dim}] // 2", f"{x}.shape[{dim}]")
+    field = draw.pick("values", "indices")
+
+    def table(*rows):
+        return f"{draw.input([*rows, draw.size()], x.dtype)}.sort().values.contiguous()"
+
+    return draw.pick(
+        *[lambda: f"{x}.sort(dim={dim}, descending={flag}, stable=True).{field}"] * 3,
+        *[lambda: f"{x}.topk({k}, {dim}, {flag}).values"] * 2,
+        lambda: f"{x}.flatten().topk({draw.pick(1, 4, 20)}).values",
+        lambda: f"{x}.kthvalue({k}, {dim}, {flag}).values",
+        lambda: f"{x}.{draw.pick('median', 'nanmedian')}({dim}, {flag}).{field}",
+        lambda: f"{x}.{draw.pick('median', 'nanmedian')}()",
+        lambda: f"{x}.to(i32).mode({dim}, {flag}).values",
+        *[lambda: f"{x}.{draw.pick('cummax', 'cummin')}({dim}).{field}"] * 2,
+        lambda: f"{x}.logcumsumexp({dim})",
+        lambda: f"torch.bucketize({x}.contiguous(), {table()}, right={flag})",
+        lambda: f"torch.searchsorted({table(*x.sizes[:-1])}, {x}.contiguous(), right={flag})",
+        lambda: f"torch.isin({x}.to(i32), {draw.input([draw.size()], 'i32')}, invert={flag})",
+    )()
+
+
 @kind(3)
 def norm(draw, x):
     dim = draw.dim(x)

@@ -57,6 +57,10 @@ def test_random_programs_on_the_simulator(campaign, first):
     assert not list(filter(None, reports))
 
 
+def test_random_programs_that_sort_or_search(campaign):
+    assert not list(filter(None, (campaign.report(seed, focus="orders") for seed in range(12))))
+
+
 @pytest.mark.parametrize("name", FOUND)
 def test_a_case_that_once_failed(campaign, name):
     assert campaign.failure(FOUND[name]) is None
