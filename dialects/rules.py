@@ -9,7 +9,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
-from npucc.dialects.tensor import Tensor
+from npucc.dialects.tensor import Space, Tensor
 from npucc.dialects.tile import TileOp
 
 
@@ -78,8 +78,8 @@ def _sort_faults(sort: Stage | TileOp) -> Iterator[str]:
         yield f"must yield {sort.extents[along[0]]} words, not {len(sort.values)}"
     elif sort.axes[along[0]].axes & scalar.axes_used(sort.nodes):
         yield "cannot use the axis of its words"
-    elif isinstance(sort, Stage) and sort.tiles and any(sort.tiles[dim] for dim in along):
-        yield "must take the dims in 'along' whole"
+    elif isinstance(sort, TileOp) and sort.resume and sort.result.space is not Space.GLOBAL:
+        yield "can merge pieces only in global memory"
 
 
 def _tie_faults(stage: Stage, tied: Tensor) -> Iterator[str]:

@@ -31,6 +31,7 @@ class TileOp(Computation):
 
     With `resume`, a reduce or contract starts from what `result` holds and not from the identity.
     So does a scatter, whose tile is then one element thick on `along`, with positions beyond it.
+    A sort then merges whole rows of `result`, whose pieces of its own length are each in order.
     """
 
     parallel: Shape = ()

@@ -66,6 +66,8 @@ def vendor_scratch(op: ir.OpView) -> int:
             return buffer_bytes(allocation_of(op.indices))
         case ops.Scan():
             return buffer_bytes(allocation_of(op.source))
+        case ops.Sort():  # its places, and two copies of each element beside its place
+            return 5 * buffer_bytes(op.source)
         case ops.Binary() | ops.Broadcast():
             *sources, destination = op.operands
             last = len(memrefs.shape_of(destination)) - 1

@@ -39,6 +39,11 @@ GATHER = frozenset({"f32", "i32"})
 
 TRANSPOSE = frozenset({"f32", "i32", "f16", "bf16"})
 
+SORT = FLOAT
+
+SORT_RUN = 32
+"""The elements that are sorted at once, before such runs are merged four at a time."""
+
 MOST_REPEATS = 255
 """Of one instruction."""
 

@@ -386,6 +386,25 @@ class Scan(VectorInstruction, name="scan"):
         yield from memrefs.along(self.dim, self.source)
 
 
+class Sort(VectorInstruction, name="sort"):
+    """Writes the elements from the greatest to the least. Each must be a normal float."""
+
+    source: Operand[ir.MemRefType]
+    destination: Operand[ir.MemRefType]
+
+    def vector_problems(self) -> Problems:
+        yield from memrefs.of_element(instructions.SORT, self.source)
+        yield from memrefs.same_element(self.source, self.destination)
+        yield from memrefs.same_shape(self.source, self.destination)
+        yield from memrefs.flat(self.source)
+        # Huawei's library pads the source itself, past its end.
+        if (
+            not self.source.type.has_static_shape
+            or shape_of(self.source)[0] % instructions.SORT_RUN
+        ):
+            yield f"needs whole runs of {instructions.SORT_RUN} elements"
+
+
 class Product(NamedTuple):
     lhs: ir.Value
     rhs: ir.Value

@@ -42,9 +42,6 @@ def obstacle(node: Node, target: Target) -> str | None:
         if isinstance(op, OpOverload) and op in decompositions():
             return hidden_refusal(op, *nodes.values((node.args, node.kwargs))) or "no lowering"
         return "no lowering"
-    orders = LOWERINGS[nodes.lowering_name(op)].family in ("ordering", "searching")
-    if (orders or "logcumsumexp" in str(op)) and not target.scratchpad.spills:
-        return "no lowering"
     if any(isinstance(nodes.value(source), torch.SymBool) for source in node.all_input_nodes):
         return "an argument is a symbolic bool"
     args, kwargs = nodes.values((node.args, node.kwargs))

@@ -34,6 +34,7 @@ from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.graph.merge_products import MergeProducts
 from npucc.passes.runner import as_unit, dump, run_passes
+from npucc.passes.schedule.double_scans import DoubleScans
 from npucc.passes.schedule.footprint import Overflow
 from npucc.passes.schedule.strips import thinner
 
@@ -47,7 +48,7 @@ class AscendBackend(Backend):
         return [InvertScatters(), SpreadOperands(), *products]
 
     def after_tiling(self, target: Target) -> list[Pass]:
-        return [LoadMatrices(target)]
+        return [LoadMatrices(target), DoubleScans(extremes=True)]
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
         """Thinner strips cost less than the smaller tile that the scheduler would offer."""

@@ -9,6 +9,7 @@ from torch_mlir.dialects import arith, memref
 from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import FRACTAL, MemorySpace
 from npucc.dialects.ascend.footprint import nested_ops
+from npucc.dialects.attributes import integer
 from npucc.passes.ascend.builder import Number
 from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
@@ -228,6 +229,9 @@ def _spelling(op: ir.OpView) -> Spelling:
                 "arith": function,
                 "reduce_dims": dims,
             }
+        case ops.Sort():
+            order = {"descending": ir.BoolAttr.get(True), "sort_axis": integer(0)}
+            return "hivm.hir.vsort", _segments(1, 1, 0) | order
         case ops.Scan():
             forward = {"cum_dims": _dims([op.dim.value]), "reverse": ir.BoolAttr.get(False)}
             return f"hivm.hir.vcum{op.function.value}", forward

@@ -25,7 +25,7 @@ from npucc.dialects.ascend.instructions import (
 from npucc.dialects.ascend.memrefs import longest_transposed
 from npucc.dialects.index import ZERO, Index
 from npucc.passes.ascend.bounds import Extents
-from npucc.passes.ascend.builder import Builder, ChipBuffer, Number
+from npucc.passes.ascend.builder import Builder, ChipBuffer, Number, memref_type
 
 FILLER = -1
 """The position of an axis of extent one, which stands last when no other axis can."""
@@ -118,6 +118,12 @@ class Frame:
 
     def cast(self, value: Value, element: str, rounding: str = "rint") -> Lanes:
         return self.apply("ascend.cast", element, value, rounding=rounding)
+
+    def bitcast(self, lanes: Lanes, element: str) -> Lanes:
+        source = lanes.buffer
+        type_ = memref_type([source.length], element, source.space)
+        view = self.builder.emit("ascend.bitcast", source.memref, result=type_)
+        return Lanes(ChipBuffer(view, element, source.length), lanes.strides, lanes.offset)
 
     def compare(self, function: str, lhs: Value, rhs: Value | float) -> Lanes:
         return self.apply("ascend.compare", "i1", lhs, _typed(rhs, lhs), function=function)

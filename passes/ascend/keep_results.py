@@ -71,7 +71,7 @@ def _is_back(reader: TileOp, tensor: Tensor, body: tuple[Statement, ...]) -> boo
 
 
 def _without_resume(op: TileOp) -> Iterable[TileOp]:
-    if not op.resume or op.kind is Kind.SCATTER or is_on_cube(op):
+    if not op.resume or op.kind in (Kind.SCATTER, Kind.SORT) or is_on_cube(op):
         return [op]
     return in_two_steps(op, op.term, partial(op.combiner.combine, scalar.load(op.write)))
 

@@ -15,7 +15,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Space, Tensor
 from npucc.dialects.tile import TileKernel, TileOp, ops_with_paths
-from npucc.passes.ascend import combining, transfers
+from npucc.passes.ascend import combining, sorting, transfers
 from npucc.passes.ascend.bounds import Extents, own_extents
 from npucc.passes.ascend.builder import STORED_AS, Builder, ChipBuffer, Number
 from npucc.passes.ascend.elements import held_as, narrowed
@@ -66,6 +66,10 @@ class VectorOps:
             self._load(op)
         elif op.kind is Kind.SCATTER and op.resume:
             self._store_update(op)
+        elif op.kind is Kind.SORT and op.resume:
+            sorting.merge_pieces(self._builder, op, self._arguments[op.result])
+        elif op.kind is Kind.SORT:
+            self._sort(op)
         else:
             self._write(op, *self._compute(op))
 
@@ -184,6 +188,18 @@ class VectorOps:
             combining.scatter(self._builder, op, result, points, update, positions)
         return start.frame, result
 
+    def _sort(self, op: TileOp) -> None:
+        word, place = (op.depth + dim for dim in op.along)
+        rows = {p: n for p, n in own_extents(op).items() if p not in (word, place)}
+        extents = rows | {place: own_extents(op).get(place, 1)}
+        frame = sorting.in_whole_runs(self._frame(extents))
+        vectorizer = Vectorizer(frame, self._placements, op.where, self._report)
+        words = list(map(vectorizer.value, op.values))
+        real = vectorizer.real_lanes() if op.where or frame.padded != extents else None
+        ordered = sorting.sorted_rows(frame, words, sorting.significant_bits(op), real)
+        for number, lanes in enumerate(ordered):
+            self._write(sorting.word_of(op, number), self._frame(extents), lanes)
+
     def _switch(self, op: TileOp, points: Extents) -> list[Number]:
         """A margin that is negative if all of a scatter's updates on this tile are switched off."""
         if (on := switch_of(op.values[-1])) is None or op.may_fail:
@@ -262,6 +278,7 @@ def _written_in_parts(kernel: TileKernel) -> set[Tensor]:
     homes = {op.result: path for op, path in paths.items()}
     found = {tensor for tensor, count in writers.items() if count > 1}
     found |= {op.result for op in paths if op.at != op.axes[: len(op.parallel)]}
+    found |= {op.result for op in paths if op.kind is Kind.SORT}
     for op, path in paths.items():
         found |= {t for t in op.operands if t in homes and path[: len(homes[t])] != homes[t]}
     return {tensor for tensor in found if tensor.space is Space.SCRATCH}

@@ -16,7 +16,7 @@ from npucc.dialects.index import ZERO, Axis, Index, Quotient
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.ascend.bounds import at_origin, static_steps, sweep
-from npucc.passes.ascend.builder import STORED_AS, ChipBuffer, memref_type
+from npucc.passes.ascend.builder import STORED_AS, ChipBuffer
 from npucc.passes.ascend.elements import COMPUTED_AS, held_as, widened
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.placement import Placement
@@ -152,7 +152,7 @@ class Vectorizer:
                 rounding = "trunc" if source.is_float else "wrap" if element == "i32" else "rint"
                 return frame.cast(args[0], element, rounding)
             case "bitcast":
-                return self._bitcast(frame.dense(args[0]), element)
+                return frame.bitcast(frame.dense(args[0]), element)
             case op if op in _MIRRORED:
                 if isinstance(args[0], Constant):
                     return frame.compare(_MIRRORED[op], args[1], args[0])
@@ -164,12 +164,6 @@ class Vectorizer:
             case op if op in _BINARY:
                 return self._binary(node, args)
         raise UnsupportedError(f"the Ascend has no instruction for '{node.op}'")
-
-    def _bitcast(self, lanes: Lanes, element: str) -> Lanes:
-        source = lanes.buffer
-        type_ = memref_type([source.length], element, source.space)
-        view = self._builder.emit("ascend.bitcast", source.memref, result=type_)
-        return Lanes(ChipBuffer(view, element, source.length), lanes.strides, lanes.offset)
 
     def _index(self, index: Index, element: str) -> Lanes:
         """A sum of one ramp for each axis, of the quotients that vary, and of what does not.
@@ -290,7 +284,7 @@ class Vectorizer:
             lookup = lookup if lookup.element == "i32" else frame.cast(lookup, "i32", "wrap")
             places = frame.binary("add", places, frame.binary("mul", lookup, place.strides[dim]))
         if lookups:
-            places = frame.select(self._real_lanes(access), places, Constant(0, "i32"))
+            places = frame.select(self.real_lanes(access.guards), places, Constant(0, "i32"))
         return frame.take(source, self._places(places, source.length - 1))
 
     def _places(self, places: Lanes, highest: int) -> Lanes:
@@ -306,12 +300,12 @@ class Vectorizer:
                 (purpose, index, *frame.extents.items()), lambda: compute(index)
             )
 
-    def _real_lanes(self, access: Access) -> Value:
+    def real_lanes(self, guards: Sequence[Index] = ()) -> Value:
         """Neither padding nor excluded, so that an index computed from data is defined."""
         frame = self.frame
         lane = frame.arange("f32", [frame.last], 0, 1)
         inside = frame.compare("lt", lane, float(frame.extents[frame.last]))
-        return frame.binary("and", inside, self.value(scalar.holds(*self.where, *access.guards)))
+        return frame.binary("and", inside, self.value(scalar.holds(*self.where, *guards)))
 
     def _widened_buffer(self, tensor: Tensor) -> ChipBuffer:
         buffer = self._placements[tensor].buffer

@@ -27,7 +27,7 @@ class AssignLayouts(GraphPass):
         for original in graph.stages:
             stage = replacements.update(original)
             if stage.result.strides is None:
-                keep = stage.kind is Kind.CONTRACT or _is_reshaped(graph, original)
+                keep = stage.kind in (Kind.CONTRACT, Kind.SORT) or _is_reshaped(graph, original)
                 order = None if keep else memory_order(stage)
                 stage = replacements.restride(stage, dense_strides(stage.result.shape, order))
             stages.append(stage)

@@ -17,7 +17,7 @@ from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.locality import points, touched
 from npucc.passes.analysis.roles import product_of
 from npucc.passes.graph import product_fusion, tied_fusion
-from npucc.passes.schedule import footprint, search
+from npucc.passes.schedule import footprint, search, sorts
 from npucc.passes.schedule.cycles import Tiling
 from npucc.passes.schedule.sketch import sketch
 
@@ -172,7 +172,7 @@ class Grouping:
             return "a product's kernel had no room for what it was fused with"
         if self._waits_through_another(first, second) or self._waits_through_another(second, first):
             return "another kernel must run between them"
-        if refusal := tied_fusion.refusal(members):
+        if refusal := tied_fusion.refusal(members) or sorts.fusion_refusal(members, target):
             return refusal
         if refusal := _spoils_bounds(merged):
             return refusal

@@ -1,4 +1,4 @@
-"""Scans and scatters that are cut into pieces along the axes that they walk in order."""
+"""Scans, scatters and sorts that are cut into pieces along the axes that they walk in order."""
 
 from __future__ import annotations
 
@@ -28,6 +28,12 @@ def carrying(scan: TileOp, count: Index) -> list[Statement]:
             filling(carry, scan.combiner.combine(before, scalar.read(partial, end)), depth),
         ),
     ]
+
+
+def merging(first: TileOp, sort: TileOp, count: Index) -> list[Statement]:
+    """`count` pieces that are sorted apart, and then merged. `first` is the first of them."""
+    unused = tuple(scalar.const(0, word.dtype) for word in first.values)
+    return [*in_loops([count], sort), replace(first, values=unused, resume=True)]
 
 
 def accumulating(start: TileOp, scatter: TileOp, counts: Sequence[Index]) -> list[Statement]:

@@ -16,6 +16,7 @@ from npucc.passes.schedule.blocks import Sizes, block_sizes, round_up
 from npucc.passes.schedule.footprint import footprint, local_bytes
 from npucc.passes.schedule.search import choose
 from npucc.passes.schedule.sketch import Sketch, Sketches, sketch_kernel
+from npucc.passes.schedule.sorts import most_rows, sort_tiles
 
 _REGISTER_COLUMNS = 128  # results that two passes over the registers hold
 _LONG_RUN = 1024  # elements in a page
@@ -48,7 +49,8 @@ class Schedule(GraphPass):
         sizes = list(best.sizes)
         if not any(each.product for each in sketches):
             sizes = self._with_headroom(graph.stages[0], sketches, sizes)
-        while self.most_points and math.prod(filter(None, sizes)) > self.most_points:
+        most_points = min([self.most_points or math.inf, *most_rows(graph, target)])
+        while math.prod(filter(None, sizes)) > most_points:
             sizes[sizes.index(max(sizes))] //= 2
         room = target.scratchpad.capacity - local_bytes(sketches, sizes, target)
         stages = []
@@ -63,7 +65,7 @@ class Schedule(GraphPass):
             else:
                 cut = {}
             if stage.kind is Kind.SORT:
-                cut = {axis: size for axis, size in cut.items() if axis not in stage.along}
+                cut = sort_tiles(stage, graph, target)
             elif stage.combiner is Combiner.LOG_SUM:
                 cut[stage.along[0]] = _LOG_SUM_PIECE
             stages.append(replace(stage, tiles=(*sizes, *(cut.get(n, 0) for n in own))))

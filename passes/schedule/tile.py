@@ -91,7 +91,7 @@ class _Tiler:
             turn = self._each(updates, outer + serial)
             return [*self._each(starts, outer), *in_loops(_counts(updates[0], serial), *turn)]
         # Each piece of the result is finished before the next is begun.
-        ordered = stage.along if stage.kind is Kind.SCAN else ()
+        ordered = stage.along if stage.kind in (Kind.SCAN, Kind.SORT) else ()
         own = [n for n in self._loops(stage) if n < rank and n not in (*outer, *ordered)]
         return in_loops(_counts(stage, own), *self._each([*starts, *updates], outer + own))
 
@@ -176,6 +176,8 @@ class _Tiler:
         op, counts = self._op(stage, [*outer, *inner]), _counts(stage, inner)
         if stage.kind is Kind.SCAN and inner:
             return pieces.carrying(op, *counts)
+        if stage.kind is Kind.SORT and inner:
+            return pieces.merging(self._op(stage, outer), op, *counts)
         if stage.is_update:
             op = replace(op, resume=True)
         elif stage.kind is Kind.SCATTER and inner:

@@ -18,7 +18,12 @@ from npucc.dialects.ascend.chip import (
     MemorySpace,
     cube_cycles,
 )
-from npucc.dialects.ascend.instructions import ELEMENT_BITS, MOST_REPEATS, runs_as_scalar_loop
+from npucc.dialects.ascend.instructions import (
+    ELEMENT_BITS,
+    MOST_REPEATS,
+    SORT_RUN,
+    runs_as_scalar_loop,
+)
 
 SCALAR_CYCLES = 8
 """For the scalar unit to work on one element, or to issue one op."""
@@ -40,6 +45,9 @@ _ONE_SOURCE = _Instruction(21, 1)
 _TWO_SOURCES = _Instruction(23, 1.33)
 _SPREAD = _Instruction(13, 1)
 _TRANSPOSE = _Instruction(64, 8)
+_SORT_RUNS = _Instruction(28, 4)
+_MERGE_RUNS = _Instruction(28, 6)
+_SEPARATE = _Instruction(34, 14)
 _REDUCE = {"sum": _Instruction(32, 7), "max": _Instruction(20, 7), "min": _Instruction(20, 7)}
 _VECTOR = {
     "exp": _Instruction(28, 2),
@@ -132,6 +140,8 @@ def cost_of(
             strips = min(first.sizes) * first.bits // (8 * BLOCK)
             repeats = first.elements * first.bits // (8 * REPEAT)
             return Cost("vector", strips * _TRANSPOSE.cycles(repeats // strips))
+        case "ascend.sort":
+            return _sort(first)
         case "ascend.arange":
             return _arange(last)
         case "ascend.gather":  # two instructions first turn the indices into addresses
@@ -228,6 +238,16 @@ def _reduction(function: str, source: Place, result: Place, dim: int) -> Cost:
     instructions = _ceil(rows, MOST_REPEATS) if result.run == rows else rows
     cycles += (across or _ONE_SOURCE).cycles(rows, instructions)
     return Cost("vector", cycles, blocks=alone and function != "sum")
+
+
+def _sort(source: Place) -> Cost:
+    """Each element gets its place beside it, so that a run fills a repeat. Runs merge four at a
+    time, and then the elements are taken out again. The scalar unit waits, to pad the source."""
+    runs = source.elements // SORT_RUN
+    merges = max(1, _ceil((runs - 1).bit_length(), 2))
+    steps = _SORT_RUNS, *[_MERGE_RUNS] * merges, _SEPARATE
+    cycles = sum(step.cycles(runs) for step in steps)
+    return Cost("vector", _arange(source).cycles + cycles, blocks=True)
 
 
 def _arange(result: Place) -> Cost:

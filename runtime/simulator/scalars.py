@@ -19,6 +19,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "arith.minimumf": np.minimum,
     "arith.maximumf": np.maximum,
     "arith.andi": operator.and_,
+    "arith.xori": operator.xor,
+    "arith.shli": operator.lshift,
     "arith.index_cast": int,
     "arith.sitofp": np.float32,
 }

@@ -191,6 +191,15 @@ def scan(_: ActiveCore, source: MemRef, destination: MemRef, function: str, dim:
     defined[...] = np.logical_and.accumulate(known, dim)
 
 
+def sort(_: ActiveCore, source: MemRef, destination: MemRef) -> None:
+    (values, known), (out, defined) = source.rows(), destination.rows()
+    _require_defined(known, source)
+    sizes, limits = np.abs(values), np.finfo(values.dtype)
+    if not (is_normal := (sizes >= limits.smallest_normal) & (sizes <= limits.max)).all():
+        raise Fault(f"unspecified order: {source} holds {values[~is_normal][0]}")
+    out[...], defined[...] = np.sort(values)[::-1], True
+
+
 def matmul(
     _: ActiveCore, lhs: MemRef, rhs: MemRef, first: bool, m: int, k: int, n: int, *rest: Any
 ) -> None:
@@ -259,6 +268,7 @@ INSTRUCTIONS: dict[str, Callable[..., Any]] = {
     "ascend.transpose": transpose,
     "ascend.reduce": reduce,
     "ascend.scan": scan,
+    "ascend.sort": sort,
     "ascend.matmul": matmul,
     "memref.load": read_element,
     "memref.store": write_element,

@@ -32,7 +32,7 @@ class PackSorts(TilePass):
         map %y[d0, d1] { %s[1, d0, d1] }               loop (4) { sort %b[0, d0, d2] <1x1x64> }
                                                        map %y[d0, d1] { low(%b[0, d0, d1]) }
 
-    A vector holds neighbours in a row. If rows are short, it holds one record from each of several rows.
+    A vector holds neighbours in a row, or a record from each of several short rows.
     """
 
     target: Target

@@ -157,3 +157,11 @@ func.func @too_many_repeats(%a: memref<16x2048xf32, "ub">, %b: memref<2048x16xf3
   "ascend.transpose"(%a, %b) : (memref<16x2048xf32, "ub">, memref<2048x16xf32, "ub">) -> ()
   return
 }
+
+// -----
+
+// CHECK: 'ascend.sort' op needs whole runs of 32 elements
+func.func @ragged_sort(%a: memref<40xf32, "ub">, %b: memref<40xf32, "ub">) {
+  "ascend.sort"(%a, %b) : (memref<40xf32, "ub">, memref<40xf32, "ub">) -> ()
+  return
+}

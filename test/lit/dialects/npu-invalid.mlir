@@ -325,3 +325,14 @@ func.func @f() -> tensor<4xf32> {
   %y = "npu.empty"() : () -> tensor<4xf32>
   return %y : tensor<4xf32>
 }
+
+// -----
+
+// CHECK: only a scan of floats can combine with 'log_sum'
+func.func @f(%x: tensor<4x8xf32>) -> tensor<4xf32> {
+  %y = "npu.reduce"() ({
+    %0 = "npu.read"(%x) : (tensor<4x8xf32>) -> f32
+    "npu.yield"(%0) : (f32) -> ()
+  }) {combiner = "log_sum", reduced = [8]} : () -> tensor<4xf32>
+  return %y : tensor<4xf32>
+}

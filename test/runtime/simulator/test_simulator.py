@@ -99,6 +99,17 @@ def test_a_dma_past_either_buffer_is_out_of_bounds(far, near):
     assert "kernel probe, 'ascend.load' on line 7, core 0: out of bounds" in message
 
 
+@pytest.mark.parametrize("value", [0.0, 1e-40, np.inf, np.nan])
+def test_a_sort_takes_only_normal_floats(value):
+    sort = kernel(*BUFFERS, LOAD, f'"ascend.sort"(%a, %b) : ({TILE}, {TILE}) -> ()', STORE)
+    x, y = arrays()
+    sort.run([x, y], [])
+    np.testing.assert_array_equal(y, x[::-1])
+    x[5] = value
+    with pytest.raises(SimulatorError, match="unspecified order"):
+        sort.run([x, y], [])
+
+
 def test_a_gather_past_its_source_is_out_of_bounds():
     places = 'memref<64xi32, "ub">'
     message = fault_of(
