@@ -42,6 +42,10 @@ class CompiledMethod:
     """For each plan, the key in the artifact's `constants` of each of its own."""
     state: tuple[StatePlace, ...] = ()
     """For each of `signature.state`."""
+    precision: str = manifest.extension("")
+    """What it was reduced to, if it was: bf16, f16, int8 or int4."""
+    kept_modules: tuple[str, ...] = manifest.extension(())
+    """The names of those that were not."""
 
     def with_files(self, change: Callable[[str, Any], Any]) -> "CompiledMethod":
         """With `change(name, contents)` as the contents of each file of each kernel."""

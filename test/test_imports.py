@@ -28,8 +28,8 @@ ORDERS = {
         torch_internals
     """,
     "passes": """
-        named_pipelines pipeline ascend cpu backend runner verification upstream lowering control
-        memory math graph schedule analysis base levels
+        named_pipelines pipeline ascend cpu backend runner verification upstream precision lowering
+        control memory math graph schedule analysis base levels
     """,
     "runtime": """
         simulator cpu state state_layout artifact migration ascend calls arrays executors native

@@ -51,14 +51,14 @@ class Boundary:
         self._user = [spec for spec in self.tensors if spec.kind == InputKind.USER_INPUT]
         self.state = [spec for spec in self.tensors if spec.target and spec.target in state]
         self.weights = [spec for spec in self.tensors if spec.target and spec.target not in state]
-        self._parameters, self._positional = self._parameter_tree()
-        paths = dict(self._parameters.leaves())
-        self._arguments = dict(zip(paths, map(nodes.value, self._user_nodes)))
-        self._free = size_conditions.free_sizes(exported, captured, self._arguments)
+        self.parameters, self._positional = self._parameter_tree()
+        paths = dict(self.parameters.leaves())
+        self.arguments = dict(zip(paths, map(nodes.value, self._user_nodes)))
+        self._free = size_conditions.free_sizes(exported, captured, self.arguments)
 
     def conditions(self, branches: Branches | None) -> list[Condition]:
         """What a call's sizes must satisfy."""
-        programs, arguments = (self._original, self._exported), self._arguments
+        programs, arguments = (self._original, self._exported), self.arguments
         guards = exporting.size_guards(self._original)
         assumed = size_conditions.assumed(
             guards, self._exported, self._captured, arguments, self._free
@@ -77,7 +77,7 @@ class Boundary:
         taken = [spec.arg.name for spec in self.tensors if spec.arg.name not in weights]
         buffer_of = dict(zip(taken, plan.inputs, strict=True))
         inputs = tuple(buffer_of[spec.arg.name] for spec in self._user + self.state)
-        parameters, positional = self._parameters, self._positional
+        parameters, positional = self.parameters, self._positional
         result, mutations = self._results()
         state = tuple(str(spec.target) for spec in self.state)
         paths = [path for path, leaf in parameters.leaves() if leaf.kind == "array"]

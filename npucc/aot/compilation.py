@@ -1,7 +1,8 @@
 """`npucc.compile`."""
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ from torch.export import ExportedProgram
 from npucc.aot import exporting, misuse, provenance
 from npucc.aot.boundary import Boundary, plan_results
 from npucc.aot.branches import Branches
+from npucc.aot.calibration import Calibration, Samples, by_method
 from npucc.aot.one_token import OneToken
 from npucc.aot.sharing import SharedState
 from npucc.aot.written_strides import keep_written_strides
 from npucc.capture import Captured, capture, nodes
 from npucc.compiler.driver import Constants, compile_to_plan
-from npucc.compiler.options import chosen_target
+from npucc.compiler.options import Precision, chosen_precision, chosen_target, require_modules
 from npucc.compiler.progress import Progress, silently
 from npucc.compiler.weights import Weights
 from npucc.dialects.targets import Target
@@ -37,6 +39,9 @@ def compile(
     dynamic_shapes: Any = None,
     *,
     cpu: str | None = None,
+    precision: str | None = None,
+    calibration: Samples | Mapping[str, Samples] | None = None,
+    keep_float32: Iterable[str] = (),
     progress: Progress = silently,
 ) -> Program:
     """Compile a module or function for arguments like these, or compile an exported program.
@@ -47,11 +52,17 @@ def compile(
     The program has its own copy of the weights. `dynamic_shapes` is as for `torch.export.export`.
     `cpu` builds for other machines than this, such as "x86-64-v3". An op that has no lowering
     raises `UnsupportedError`, which lists every such op with its source line.
+
+    `precision` is "bf16", "f16", "int8" or "int4", for all but the modules that `keep_float32`
+    names. `calibration` has the arguments of some typical calls, for each method if there are
+    several, from which convolutions take fixed scales.
     """
     args = exporting.as_tuple(args)
     misuse.check_call(model, args, kwargs, dynamic_shapes, progress)
     chosen = chosen_target(target, cpu)
     models: Mapping[str, Any] = model if misuse.is_methods(model) else {DEFAULT_METHOD: model}
+    reduced = chosen_precision(precision, keep_float32, calibration is not None, chosen)
+    samples = {} if calibration is None else by_method(calibration, list(models))
     traced, imported = {}, {}
     with tracing_lock:
         for name, each in models.items():
@@ -61,18 +72,31 @@ def compile(
         for name in models:
             with misuse.naming(name, models):
                 imported[name] = _imported(traced[name], chosen, state.places[name])
+    kept = reduced.kept if reduced else ()
+    if kept:
+        require_modules(
+            kept, {x for each in traced.values() for x in provenance.modules(each.exported)}
+        )
+    measured = Calibration()
+    for name, some in samples.items():
+        with misuse.naming(name, models):
+            measured.observe(imported[name].exported, imported[name].boundary, some)
     store, methods = Weights(), []
     keys: dict[int, tuple[int, np.ndarray]] = {}  # by the identity of each distinct constant
     for name in models:
         with misuse.naming(name, models):
-            signature, compiled = _compiled(imported[name], chosen, store, progress)
+            signature, compiled = _compiled(
+                imported[name], chosen, reduced, measured, store, progress
+            )
         constants = tuple(
             tuple(keys.setdefault(id(data[n]), (len(keys), data[n]))[0] for n in plan.constants)
             for plan, data in compiled
         )
         plans = tuple(plan for plan, _ in compiled)
         places = tuple(state.places[name][buffer] for buffer in signature.state)
-        methods.append(CompiledMethod(name, signature, plans, constants, places))
+        methods.append(
+            CompiledMethod(name, signature, plans, constants, places, precision or "", kept)
+        )
     weights = {key: compacted(data) for key, data in keys.values()}
     specs = {name: each.exported.call_spec.out_spec for name, each in traced.items()}
     return Program(Artifact(tuple(methods), weights, state.storages()), result_specs=specs)
@@ -119,15 +143,23 @@ def _imported(traced: _Traced, target: Target, state: Container[str]) -> _Import
 
 
 def _compiled(
-    imported: _Imported, target: Target, store: Weights, progress: Progress
+    imported: _Imported,
+    target: Target,
+    precision: Precision | None,
+    measured: Calibration,
+    store: Weights,
+    progress: Progress,
 ) -> tuple[Signature, list[tuple[Plan, Constants]]]:
     """A method's signature and its plans, of which the last is the general one."""
     exported, captured, boundary, conditions, one_token = imported
     position = {spec.arg.name: at for at, spec in enumerate(boundary.tensors)}
     weights = {position[x.arg.name]: exporting.weight(exported, x) for x in boundary.weights}
+    if precision:
+        found = {at: measured.ranges_for(weight) for at, weight in weights.items()}
+        precision = replace(precision, ranges={at: x for at, x in found.items() if x is not None})
 
     def planned(captured: Captured) -> tuple[Plan, Signature, Constants]:
-        plan, constants = compile_to_plan(captured, target, weights, progress, store)
+        plan, constants = compile_to_plan(captured, target, weights, progress, store, precision)
         plan = provenance.with_value_keys(plan, exported.graph)
         return *boundary.attach(plan, conditions), constants
 

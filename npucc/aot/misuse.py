@@ -12,7 +12,7 @@ import torch
 from torch.export import AdditionalInputs, ExportedProgram, ShapesCollection
 
 import npucc
-from npucc.runtime.errors import CompileError, NpuccError, OptionError, UnsupportedError
+from npucc.runtime.errors import CompileError, InputError, NpuccError, OptionError, UnsupportedError
 from npucc.torch_internals.symbols import GuardOnDataDependentSymNode
 
 _FOLDERS = map(os.path.dirname, (torch.__file__, npucc.__file__))
@@ -91,7 +91,7 @@ def naming(method: str, methods: Sized) -> Iterator[None]:
     """Have an error say which method it is about, if there are several."""
     try:
         yield
-    except CompileError as error:
+    except (CompileError, InputError) as error:
         if len(methods) > 1:
             error.args = (f"in the method {method!r}, {error}",)
         raise

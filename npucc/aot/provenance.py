@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from torch.fx import Graph, Node
+from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule, Node
 
 from npucc.capture import nodes
 from npucc.runtime.plan import Plan, SourceOp
@@ -13,6 +14,12 @@ def origin(node: Node) -> SourceOp:
     node = nodes.parent(node) if nodes.is_getitem(node) else node
     op = str(node.target).removesuffix(".default")
     return SourceOp.at(op, nodes.module_path(node), *(nodes.source_line(node) or ("", 0)))
+
+
+def modules(exported: ExportedProgram) -> set[str]:
+    """The names of the modules that made its ops, in branches and loops too."""
+    graphs = (x.graph for x in exported.graph_module.modules() if isinstance(x, GraphModule))
+    return {nodes.module_path(node) for graph in graphs for node in graph.nodes} - {""}
 
 
 def value_keys(graph: Graph) -> dict[Node, str]:

@@ -36,6 +36,7 @@ _PARSERS: dict[Any, Callable[[str], Any]] = {
     Target: Target.parse,
     bool: _boolean,
     str: str,
+    tuple[str, ...]: lambda text: tuple(filter(None, text.split(","))),
     tuple[int, ...]: lambda text: tuple(map(int, filter(None, text.split(",")))),
 }
 

@@ -1,6 +1,7 @@
 """Drives the passes: from a captured graph to an execution plan."""
 
 import functools
+import itertools
 import pkgutil
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -10,13 +11,16 @@ import torch
 
 from npucc.capture import Captured
 from npucc.compiler.linking import FusedPiece, link
+from npucc.compiler.options import Precision
 from npucc.compiler.planning import buffer_of, plan_of
 from npucc.compiler.progress import Progress, silently
 from npucc.compiler.weights import Data, Weights
 from npucc.dialects.caches import end_compile
 from npucc.dialects.context import context
 from npucc.dialects.control import ControlGraph, Scope
+from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import FusedGraph, Graph
+from npucc.dialects.index import ONE, Index
 from npucc.dialects.targets import Target, host
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.constants import split_constants
@@ -24,6 +28,7 @@ from npucc.passes.backend import backend_of
 from npucc.passes.control.cut_pieces import Piece, cut, pieces_of
 from npucc.passes.lowering.torch_to_npu import TorchToNpu
 from npucc.passes.pipeline import fusion_passes, graph_passes
+from npucc.passes.precision.reduce_precision import ReducePrecision
 from npucc.passes.runner import as_unit, run_passes
 from npucc.runtime.executors import executor_for
 from npucc.runtime.memory import aligned_bytes
@@ -40,6 +45,7 @@ def compile_to_plan(
     weights: Mapping[int, torch.Tensor] | None = None,
     progress: Progress = silently,
     store: Weights | None = None,
+    precision: Precision | None = None,
 ) -> tuple[Plan, Constants]:
     """The plan takes the graph's inputs, less those whose positions are in `weights`.
 
@@ -54,15 +60,18 @@ def compile_to_plan(
         assert isinstance(lowered, Graph | ControlGraph)
         known = {lowered.inputs[position]: weight for position, weight in (weights or {}).items()}
         whole = cut(lowered, weights)
-        graphs = {piece: _optimized(piece, known, target) for piece in pieces_of(whole)}
+        ranges = {}  # for each weight that has them, as one more weight
+        for position, values in precision.ranges.items() if precision else ():
+            tensor = Tensor((Index.of(len(values)),), DType.F32, (ONE,))
+            ranges[lowered.inputs[position]], known[tensor] = tensor, values
+        graphs = {x: _optimized(x, known, target, precision, ranges) for x in pieces_of(whole)}
         if weights is None:
-            plain = {piece: (graph, piece.operands) for piece, graph in graphs.items()}
-            return _fuse_and_plan(lowered.inputs, whole, plain, target, sizes, progress), {}
+            return _fuse_and_plan(lowered.inputs, whole, graphs, target, sizes, progress), {}
     data = {tensor: bytes_of(weight, buffer_of(tensor)) for tensor, weight in known.items()}
     store, calls, constants = store or Weights(), {}, dict[Tensor, np.ndarray]()
-    for piece, graph in graphs.items():
-        graph, own = _without_weights(graph, piece.operands, data, store, progress)
-        calls[piece] = graph, (*(each for each in piece.operands if each not in data), *own)
+    for piece, (graph, operands) in graphs.items():
+        graph, own = _without_weights(graph, operands, data, store, progress)
+        calls[piece] = graph, (*(each for each in operands if each not in data), *own)
         constants |= own
     variables = [tensor for tensor in lowered.inputs if tensor not in data]
     plan = _fuse_and_plan([*variables, *constants], whole, calls, target, sizes, progress)
@@ -73,11 +82,25 @@ def compile_to_plan(
     return plan, dict(zip(plan.constants, constants.values(), strict=True))
 
 
-def _optimized(piece: Piece, weights: Collection[Tensor], target: Target) -> Graph:
-    positions = tuple(at for at, tensor in enumerate(piece.operands) if tensor in weights)
-    graph = as_unit(run_passes(piece.graph, graph_passes(target, positions)))
-    assert isinstance(graph, Graph)
-    return graph
+def _optimized(
+    piece: Piece,
+    weights: Collection[Tensor],
+    target: Target,
+    precision: Precision | None,
+    ranges: Mapping[Tensor, Tensor],
+) -> tuple[Graph, Sequence[Tensor]]:
+    """Its graph and what that takes: the piece's operands, and the `ranges` of its weights."""
+    own = {at: ranges[tensor] for at, tensor in enumerate(piece.operands) if tensor in ranges}
+    operands = (*piece.operands, *own.values())
+    positions = tuple(at for at, tensor in enumerate(operands) if tensor in weights)
+    passes = graph_passes(target, positions)
+    if precision:
+        pairs = tuple(itertools.chain(*zip(own, itertools.count(len(piece.operands)))))
+        passes.insert(0, ReducePrecision(target, precision.name, positions, precision.kept, pairs))
+    graph = replace(piece.graph, inputs=(*piece.graph.inputs, *own.values()))
+    optimized = as_unit(run_passes(graph, passes))
+    assert isinstance(optimized, Graph)
+    return optimized, operands
 
 
 def _without_weights(

@@ -43,8 +43,10 @@ def recorded() -> list[Any]:
     return _stages.get()
 
 
-def emit(kind: Kind, shape: Shape, dtype: DType, *values: Scalar, **fields: Any) -> Array:
-    stage = Stage(kind, Tensor(shape, dtype), values, **fields)
+def emit(
+    kind: Kind, shape: Shape, dtype: DType, *values: Scalar, name: str | None = None, **fields: Any
+) -> Array:
+    stage = Stage(kind, Tensor(shape, dtype, name=name), values, **fields)
     recorded().append(stage)
     return Array.reading(stage.result)
 

@@ -1,0 +1,1 @@
+"""Reduced precision, spelled as float products of operands that have been rounded."""

@@ -1,0 +1,200 @@
+"""Quantizes convolutions, with scales that calibration fixed or that each call finds."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import Index
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Combiner, Kind, Stage
+from npucc.dialects.tensor import Tensor
+from npucc.passes.lowering.array import Array, emit
+from npucc.passes.precision import rounding
+from npucc.passes.precision.products import Candidates, Layer
+from npucc.passes.precision.rounding import SIGNED, UNSIGNED, Bytes
+
+_WIDEST_BALANCE = 256.0  # between the largest channel's range and any other's
+_MAY_GIVE_NAN = "sqrt", "log", "log1p", "pow", "rem"
+
+
+@dataclass(frozen=True)
+class _Fixed:
+    """An image as `levels * steps + poison`, of which all three can be broadcast to its shape.
+
+    Bytes cannot hold a NaN or an infinity, so `poison` is NaN for a sample that had one, else zero.
+    """
+
+    levels: Array
+    steps: Array
+    poison: Array
+
+
+class Convolutions:
+    """`ranges` has, by weight, the greatest magnitude that each input channel had in calibration.
+
+    Give it each stage in order. `form` is for images that may be negative.
+    """
+
+    def __init__(
+        self, graph: Graph, found: Candidates, form: Bytes, ranges: Mapping[Tensor, Tensor]
+    ) -> None:
+        self._graph, self._found, self._form = graph, found, form
+        self._ranges: dict[Tensor, dict[Layer, Tensor]] = defaultdict(dict)
+        for layer in (each for each in found.layers.values() if each.is_convolution):
+            image, dim = layer.activation.tensor, _channel_dim(layer)
+            known = (ranges[each] for each in found.sources[layer.weight.tensor] if each in ranges)
+            for each in known if dim is not None else ():
+                agrees = all(_channel_dim(other) == dim for other in self._ranges[image])
+                if agrees and each.shape == image.shape[dim:][:1]:
+                    self._ranges[image].setdefault(layer, each)
+        self._fixed: dict[Tensor, _Fixed] = {}
+        self._poisons: dict[Tensor, Array] = {}
+        """For each tensor that is made from bytes alone: which samples were not finite before."""
+
+    def product(self, layer: Layer) -> Stage:
+        activation, weight = layer.activation, layer.weight
+        image, filters = (Array.reading(each.tensor) for each in (activation, weight))
+        if layer in self._ranges[activation.tensor]:
+            fixed = self._fixed_form(activation.tensor)
+            image = (fixed.levels * (_by_sample(fixed.poison, image) + 1).stored()).stored()
+            steps = scalar.substitute(activation.from_tensor(fixed.steps), _axes_in(layer))
+            filters = Array.of(filters.shape, filters.value * steps).stored()
+            self._poisons[layer.stage.result] = fixed.poison
+        else:
+            form = self._form_of(activation.tensor)
+            image = rounding.through_bytes(image, activation.summed_dims, form)
+        filters = rounding.through_bytes(filters, weight.summed_dims, SIGNED)
+        return layer.multiplying(activation.from_tensor(image), weight.from_tensor(filters))
+
+    def other(self, stage: Stage) -> Stage:
+        """Between convolutions, a stage such as a residual sum reads their bytes too."""
+        if not self._poisons or self._poisons.keys().isdisjoint(stage.operands):
+            return stage
+        if (poison := self._inherited_poison(stage)) is not None:
+            self._poisons[stage.result] = poison
+        if stage.kind is not Kind.MAP or stage in self._found.kept:
+            return stage
+        for tensor in stage.operands:
+            if self._ranges[tensor] and tensor in self._poisons and tensor.dtype is DType.F32:
+                fixed = self._fixed_form(tensor)
+                poison = _by_sample(fixed.poison, fixed.levels)
+                copy = (fixed.levels * fixed.steps + poison).stored().tensor
+                stage = _reading(stage, tensor, copy or tensor)
+        return stage
+
+    def _fixed_form(self, tensor: Tensor) -> _Fixed:
+        if tensor not in self._fixed:
+            image, form = Array.reading(tensor), self._form_of(tensor)
+            steps = self._steps(tensor, form)
+            poison = self._poisons.get(tensor)
+            if poison is None:
+                poison = (image - image).sum(range(1, image.rank)).reshape(image.shape[:1])
+            stored = self._stored(tensor, (1 / steps).stored(), form)
+            self._fixed[tensor] = _Fixed(form.levels(stored), steps.broadcast(image.shape), poison)
+        return self._fixed[tensor]
+
+    def _steps(self, image: Tensor, form: Bytes) -> Array:
+        """Each channel's range is halfway, by ratio, between its own and the largest.
+
+        That leaves small channels room to grow, and shares their imbalance with the weights.
+        """
+        layers = self._ranges[image]
+        ranges = reduce(Array.maximum, map(Array.reading, layers.values())).stored()
+        top = ranges.max().maximum(rounding.TINY)
+        steps = (ranges / top).maximum(1 / _WIDEST_BALANCE).sqrt() * top / form.highest
+        after = image.rank - 1 - (_channel_dim(next(iter(layers))) or 0)
+        return steps.stored().reshape((*steps.shape, *[1] * after))
+
+    def _stored(self, tensor: Tensor, factors: Array, form: Bytes) -> Array:
+        """Rounding keeps order, so a max pool can take bytes."""
+        pool = self._graph.producers.get(tensor)
+        if pool is not None and _is_max_pool(pool) and factors.rank == tensor.rank - 1:
+            (read,) = pool.reads
+            if self._graph.consumers[read.tensor] == [pool] and not self._ranges[read.tensor]:
+                before = self._stored(read.tensor, factors, form)[read.indices]
+                fields = {"reduced": pool.reduced, "combiner": pool.combiner, "where": pool.where}
+                pooled = emit(pool.kind, tensor.shape, DType.I32, before, **fields)
+                return pooled.cast(form.dtype).stored()
+        levels = Array.reading(tensor) * factors
+        return form.stored(levels.maximum(form.lowest).minimum(form.highest), tensor.name)
+
+    def _inherited_poison(self, stage: Stage) -> Array | None:
+        """That of its operands, if it keeps samples apart and finite values finite."""
+        reads = [each for each in stage.reads if each.tensor not in self._found.sources]
+        poison = self._poisons.get(reads[0].tensor)
+        in_step = stage.result.rank > 0 and all(
+            self._poisons.get(each.tensor) is poison is not None
+            and (each.indices[0], each.tensor.shape[0]) == (stage.axes[0], stage.extents[0])
+            for each in reads
+        )
+        is_finite = stage.result.dtype is DType.F32 and all(map(_stays_finite, stage.nodes))
+        return poison if in_step and is_finite and stage.kind is not Kind.SCATTER else None
+
+    def _form_of(self, tensor: Tensor) -> Bytes:
+        is_unsigned = self._is_nonnegative(Array.reading(tensor).value)
+        return UNSIGNED if is_unsigned else self._form
+
+    def _is_nonnegative(self, value: Scalar, depth: int = 12) -> bool:
+        parts = value.args[value.op == "select" :]
+        if value.op == "read":
+            source = self._graph.producers.get(value.detail.tensor)
+            if source is None or source.kind not in (Kind.MAP, Kind.REDUCE):
+                return False
+            parts = source.values
+        elif value.op not in ("max", "min", "select", "add", "mul", "div", "narrow"):
+            return value.op == "const" and value.detail >= 0
+        found = (depth > 0 and self._is_nonnegative(each, depth - 1) for each in parts)
+        return any(found) if value.op == "max" else all(found)
+
+
+def _channel_dim(layer: Layer) -> int | None:
+    """The image's dim of channels, if its first is the samples and each weight has one channel."""
+    stage, image = layer.stage, layer.activation.access
+    channel = stage.result.rank
+    dims = [dim for dim, index in enumerate(image.indices) if channel in index.axes]
+    by_sample = (image.indices[0], image.tensor.shape[0]) == (stage.axes[0], stage.extents[0])
+    if len(dims) != 1 or not by_sample or image.indices[dims[0]].stride(channel) != 1:
+        return None
+    return dims[0] if image.indices[dims[0]].axes <= _axes_in(layer).keys() else None
+
+
+def _axes_in(layer: Layer) -> dict[int, Index]:
+    """Each of the product's axes that is a whole dim of the weight, as the weight's own axis."""
+    access = layer.weight.access
+    pairs = zip(access.indices, Array.reading(access.tensor).axes, access.tensor.shape)
+    return {
+        index.as_axis: own
+        for index, own, extent in pairs
+        if index.as_axis is not None and layer.stage.extents[index.as_axis] == extent
+    }
+
+
+def _by_sample(values: Array, image: Array) -> Array:
+    return values.reshape((*values.shape, *[1] * (image.rank - 1)))
+
+
+def _reading(stage: Stage, old: Tensor, new: Tensor) -> Stage:
+    return stage.map_accesses(lambda a: replace(a, tensor=new) if a.tensor is old else a)
+
+
+def _is_max_pool(stage: Stage) -> bool:
+    """Whether it takes the greatest within each sample and channel."""
+    read = scalar.plain_read(stage.values[0])
+    if read is None or (stage.kind, stage.combiner) != (Kind.REDUCE, Combiner.MAX):
+        return False
+    alike = read.tensor.rank == stage.result.rank and read.tensor.shape[:2] == stage.extents[:2]
+    return alike and read.indices[:2] == stage.axes[:2]
+
+
+def _stays_finite(node: Scalar) -> bool:
+    if node.op != "div":
+        return node.op not in _MAY_GIVE_NAN
+    divisor = node.args[1]
+    is_sigmoid = divisor.op == "add" and {each.op for each in divisor.args} == {"const", "exp"}
+    return is_sigmoid or (divisor.op == "const" and divisor.detail != 0)

@@ -1,0 +1,150 @@
+"""Finds the products and the tables whose precision can be reduced."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cached_property
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.graph import Graph
+from npucc.dialects.index import axes_of, product
+from npucc.dialects.scalar import Scalar
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.tensor import Access, Tensor
+from npucc.passes.analysis.roles import plain_operands
+from npucc.passes.lowering.array import Array
+
+SHALLOWEST = 16
+"""A shorter sum gains nothing from narrow operands."""
+
+
+def is_within(module: str, names: Iterable[str]) -> bool:
+    """Whether it is one of these modules or inside one. A `*` in a name stands for any text."""
+    patterns = (name.replace("[", "[[]") for name in names)
+    return any(fnmatchcase(module, x) or fnmatchcase(module, f"{x}.*") for x in patterns)
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    stage: Stage
+    side: int
+
+    @property
+    def access(self) -> Access:
+        return self.stage.reads[self.side % len(self.stage.reads)]
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.access.tensor
+
+    @cached_property
+    def rows(self) -> Array:
+        """On those of the product's axes that it uses, of which the last is the depth."""
+        positions = sorted(self.access.axes)
+        shape = tuple(self.stage.extents[position] for position in positions)
+        value = scalar.substitute(scalar.load(self.access), dict(zip(positions, axes_of(shape))))
+        return Array(shape, self.tensor.dtype, value)
+
+    def from_rows(self, rows: Array) -> Scalar:
+        return rows[[self.stage.axes[position] for position in sorted(self.access.axes)]]
+
+    def from_tensor(self, whole: Array) -> Scalar:
+        return whole[self.access.indices]
+
+    @property
+    def summed_dims(self) -> list[int]:
+        """The tensor's dims along which one sum reads several elements, or may read outside."""
+        stage = self.stage
+        moving = set(range(stage.result.rank, len(stage.extents)))
+        moving.update(*(condition.axes for condition in stage.where))
+        return [dim for dim, index in enumerate(self.access.indices) if index.axes & moving]
+
+    @property
+    def uses(self) -> int:
+        """How many sums each element takes part in, at the example's sizes."""
+        dims = enumerate(self.stage.result.shape)
+        return product(extent for dim, extent in dims if dim not in self.access.axes).hint
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """A product of what a call computes and a weight."""
+
+    stage: Stage
+    activation: Operand
+    weight: Operand
+
+    @property
+    def is_convolution(self) -> bool:
+        return len(self.stage.reduced) > 1 or bool(self.stage.where)
+
+    def multiplying(self, activation: Scalar, weight: Scalar) -> Stage:
+        values = (weight, activation) if self.activation.side else (activation, weight)
+        return replace(self.stage, values=values)
+
+
+class Candidates:
+    """What may be reduced in a freshly lowered graph, outside the modules that are `kept`.
+
+    A weight that one of those reads stays as it is for all, and so does one that is quantized.
+    """
+
+    def __init__(self, graph: Graph, weights: Collection[int], kept: Sequence[str]) -> None:
+        self.sources = {graph.inputs[at]: (graph.inputs[at],) for at in weights}
+        """For each tensor that no call changes, the weights that it is made from."""
+        for stage in graph.stages:
+            is_static = all(extent.constant is not None for extent in stage.extents)
+            if is_static and all(tensor in self.sources for tensor in stage.operands):
+                found = (each for tensor in stage.operands for each in self.sources[tensor])
+                self.sources[stage.result] = tuple(dict.fromkeys(found))
+        self.kept = {s for s in graph.stages if any(is_within(x.module, kept) for x in s.origins)}
+        read = (tensor for stage in self.kept for tensor in stage.operands)
+        self._exact = {each for tensor in read for each in self.sources.get(tensor, ())}
+        calls = [s for s in graph.stages if s.result not in self.sources and s not in self.kept]
+        products = [(Operand(s, 0), Operand(s, 1)) for s in calls if _is_deep_product(s)]
+        self.layers = {
+            first.stage: Layer(first.stage, first, second)
+            for pair in products
+            for first, second in (pair, pair[::-1])
+            if self._is_weight(second.tensor) and _has_static_depth(second)
+        }
+        self.others = {
+            pair[0].stage: pair
+            for pair in products
+            if not any(each.tensor in self.sources for each in pair)
+        }
+        """The products of two activations, such as attention's."""
+        self.lookups = {
+            stage: access
+            for stage in calls
+            if any(origin.op.endswith("aten.embedding") for origin in stage.origins)
+            for access in stage.reads
+            if access.lookups and self._is_weight(access.tensor)
+            if access.tensor.shape[-1].hint >= SHALLOWEST and stage.term.op == "read"
+        }
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        sources = self.sources.get(tensor, ())
+        is_quantized = any(each.dtype.is_integer and each.dtype.bits == 8 for each in sources)
+        is_float = tensor.dtype.compute is DType.F32 and any(x.dtype.is_float for x in sources)
+        is_free = not is_quantized and self._exact.isdisjoint(sources)
+        return is_float and is_free and tensor.volume != 0
+
+
+def _is_deep_product(stage: Stage) -> bool:
+    """A convolution of single channels, such as a depthwise one, has no use for a matrix unit."""
+    if stage.kind is not Kind.CONTRACT or stage.result.dtype is not DType.F32:
+        return False
+    rank, operands = stage.result.rank, plain_operands(stage)
+    is_deep = product(stage.reduced).hint >= SHALLOWEST and 0 not in stage.extents
+    return is_deep and operands is not None and all(rank in each.axes for each in operands)
+
+
+def _has_static_depth(weight: Operand) -> bool:
+    stage = weight.stage
+    return all(stage.extents[position].constant for position in weight.access.axes) or (
+        len(stage.reduced) > 1
+    )

@@ -1,0 +1,87 @@
+"""The `reduce-precision` pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from npucc.dialects.dtypes import DType
+from npucc.dialects.graph import Graph
+from npucc.dialects.stage import Stage
+from npucc.dialects.targets import Target
+from npucc.passes.base import GraphPass
+from npucc.passes.lowering.array import recording
+from npucc.passes.precision.convolutions import Convolutions
+from npucc.passes.precision.halves import Halves
+from npucc.passes.precision.matrices import Matrices
+from npucc.passes.precision.products import Candidates
+from npucc.passes.precision.rounding import SHIFTED, SIGNED
+
+HALVES = {"bf16": DType.BF16, "f16": DType.F16}
+PRECISIONS = (*HALVES, "int8", "int4")
+
+
+@dataclass(frozen=True)
+class ReducePrecision(GraphPass):
+    """Rounds the weights and the operands of products to bf16, f16, int8 or int4.
+
+        %y = contract<8x4> over 64 {          %a = map<8x64xi8> { round(%x[d0, d1] / %s[d0]) }
+          %x[d0, d2], %w[d1, d2] }       ->   %b = map<4x64xi8> { round(%w[d0, d1] / %t[d0]) }
+                                              %y = contract<8x4> over 64 {
+                                                %a[d0, d2] * %s[d0], %b[d1, d2] * %t[d1] }
+
+    The products stay in float32, as in a model that came quantized: `factor-scales` makes them
+    integer ones. It takes a graph straight from `torch-to-npu`.
+
+    `weights` are the positions of the constant inputs. `kept` names modules to leave as they are.
+    `ranges` holds pairs of positions: a convolution's weight, and the input that has the greatest
+    magnitude of each channel that it read in calibration.
+    """
+
+    target: Target
+    precision: str = "int8"
+    weights: tuple[int, ...] = ()
+    kept: tuple[str, ...] = ()
+    ranges: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise ValueError(f"precision is one of {', '.join(PRECISIONS)}, not {self.precision}")
+
+    def transform(self, graph: Graph) -> Graph:
+        found = Candidates(graph, self.weights, self.kept)
+        reduced = (self._in_halves if self.precision in HALVES else self._in_integers)(graph, found)
+        stages = [stage for stage in graph.stages if stage.result in found.sources]
+        for stage in (stage for stage in graph.stages if stage.result not in found.sources):
+            with recording(added := list[Stage]()):
+                new = reduced(stage)
+            stages += [*(replace(each, origins=stage.origins) for each in added), new]
+        return graph.with_stages(stages)
+
+    def _in_halves(self, graph: Graph, found: Candidates) -> Callable[[Stage], Stage]:
+        halves = Halves(graph, HALVES[self.precision], self.target)
+
+        def reduced(stage: Stage) -> Stage:
+            if stage in found.layers:
+                return halves.product(found.layers[stage])
+            if stage in found.lookups:
+                return halves.lookup(stage, found.lookups[stage])
+            return halves.of_activations(found.others[stage]) if stage in found.others else stage
+
+        return reduced
+
+    def _in_integers(self, graph: Graph, found: Candidates) -> Callable[[Stage], Stage]:
+        unit = self.target.unit([DType.U8, DType.I8], DType.I32)
+        form = SHIFTED if unit and unit.mixed_signs else SIGNED
+        inputs = [graph.inputs[position] for position in self.ranges]
+        convolutions = Convolutions(graph, found, form, dict(zip(inputs[::2], inputs[1::2])))
+        matrices = Matrices(found, form, nibbles=self.precision == "int4")
+
+        def reduced(stage: Stage) -> Stage:
+            if layer := found.layers.get(stage):
+                return (convolutions if layer.is_convolution else matrices).product(layer)
+            if stage in found.lookups:
+                return matrices.lookup(stage, found.lookups[stage])
+            return convolutions.other(stage)
+
+        return reduced
