@@ -7,7 +7,15 @@ from dataclasses import dataclass, replace
 
 from fuzz import reference
 from fuzz.cases import DTYPES, Case, Input, names_in
-from fuzz.expressions import KINDS, attention, convolution, near_attention, order, product
+from fuzz.expressions import (
+    KINDS,
+    attention,
+    cached_attention,
+    convolution,
+    near_attention,
+    order,
+    product,
+)
 from npucc.dialects.dot_products import DOT_PRODUCTS
 
 # Lanes and register blocks of each CPU, as settings that any host can run.
@@ -21,7 +29,7 @@ SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33, 63, 64,
 _FOCUSES = {
     None: (KINDS, ""),
     "products": (
-        KINDS + [product, convolution] * 14 + [attention, near_attention] * 6,
+        KINDS + [product, convolution] * 14 + [attention, cached_attention, near_attention] * 5,
         "@|linear|conv|attention",
     ),
     "orders": (KINDS + [order] * 20, r"sort|topk|kth|median|\.mode|cumm|logcum|isin"),

@@ -192,6 +192,33 @@ def attention(draw, x):
 
 
 @kind(1)
+def cached_attention(draw, x):
+    """A few queries, perhaps of grouped heads, under a mask that follows from a position."""
+    *batch, _, depth = [1, 1, *x.sizes][-max(2, x.rank) :]
+    keys = draw.pick(draw.size(), 257, 512, 768, 1024)
+    shared = [draw.pick(size, 1) for size in batch]
+    k, v = (draw.input([*shared, keys, depth], x.dtype) for _ in range(2))
+    start = draw.input([*(draw.pick(size, 1) for size in batch), 1, 1], "i64", below=keys)
+    q = f"{x}[..., {draw.pick(':', ':1', '-1:', ':3')}, :]"
+    behind = f"{start} + torch.arange(q.shape[-2])[:, None] - torch.arange({k}.shape[-2])"
+    seen = draw.pick("b >= 0", "(b >= 0) & (b < 40)", "b <= 1000", "b > 300")
+    hidden = draw.pick("-inf", "torch.finfo(q.dtype).min")
+    use = draw.pick(
+        f"F.scaled_dot_product_attention(q, {k}, {v}, {seen})",
+        f"(q @ {k}.mT * 0.25).masked_fill(~({seen}), {hidden}).softmax(-1) @ {v}",
+        f"(q @ {k}.mT / 4 + torch.where({seen}, 0, {hidden}).to(q.dtype)).softmax(-1) @ {v}",
+    )
+    return f"(lambda q: (lambda b: {use})({behind}))({q})"
+
+
+@kind(1)
+def tied_table(draw, x):
+    rows = draw.size()
+    table = draw.input([rows, [1, *x.sizes][-1]], x.dtype)
+    return f"({x} + {table}[{draw.input(x.sizes[:-1] or [1], 'i64', below=rows)}]) @ {table}.mT"
+
+
+@kind(1)
 def near_attention(draw, x):
     """Other uses of a softmax's weights, which its rewrites must get right or leave alone."""
     *batch, _, depth = [1, 1, *x.sizes][-max(2, x.rank) :]
@@ -268,4 +295,8 @@ def write(draw, x):
         lambda: f"{x}.select({dim}, {draw.pick(0, -1)}).sub_({x}.sum({dim}).to({x}.dtype))",
         lambda: f"{x}.index_copy_({dim}, {place()}, {draw.input(one, x.dtype)})",
         lambda: f"{x}.index_add_({dim}, {place()}, {draw.input(one, x.dtype)})",
+        lambda: (  # a check that needs the update
+            f"{x}.index_copy_({dim}, {place()}, {draw.input(one, x.dtype)})"
+            f".gather({dim}, ({x}.narrow({dim}, 0, 1) * 0).long())"
+        ),
     )()
