@@ -23,6 +23,7 @@ EXTRAS = {
         "pytest",
         "pytest-xdist",
         "ruff",
+        "torchao",
         "transformers",
     ],
 }

@@ -26,6 +26,7 @@ from npucc.passes.graph.fuse import Fuse
 from npucc.passes.graph.inline_maps import InlineMaps
 from npucc.passes.graph.orient_contracts import OrientContracts
 from npucc.passes.graph.simplify import Simplify
+from npucc.passes.graph.sink_lookups import SinkLookups
 from npucc.passes.graph.split_axes import SplitAxes
 from npucc.passes.graph.split_keys import SplitKeys
 from npucc.passes.graph.split_reductions import SplitReductions
@@ -57,6 +58,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     inlining: list[Pass] = [UnrollWindows(target.core.window_taps), InlineMaps(weights)]
     return [
         *(FindUpdates(), TrimStages(), Simplify(), FactorScales(target)),
+        SinkLookups(weights),
         *(*inlining, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
         *(BoundMasks(), SplitKeys(target), StoreOperands(), OrientContracts(target, weights)),
         *(AssignLayouts(), SplitReductions(target), Simplify(), *inlining),

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from npucc.capture.chosen_scales import narrow_chosen_scales
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.literals import without_literals
 from npucc.capture.nodes import lowering_name
+from npucc.capture.packed_int4 import PACKED_INT4
 from npucc.capture.recurrent import AS_LOOPS
 from npucc.capture.refusals import hidden_refusal
 from npucc.passes.lowering import LOWERINGS
@@ -80,6 +82,7 @@ def decompositions() -> Decompositions:
     table[aten.native_group_norm_backward.default] = _without_channels
     table[aten.index_select.default] = _check_idle_index
     table[aten.embedding.default] = lambda x, index, *_: _check_idle_index(x, 0, index)
+    table |= PACKED_INT4
     table |= {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
     return table | {op: functools.partial(_in_default_dtype, op) for op in _COMPARISONS}
 
@@ -144,6 +147,8 @@ def functionalize(
     if remove_idle_dropout(graph) or module is not program.graph_module:
         program = with_graph(program, graph, module)
     with used_before_autograd(decompositions()):
-        return program.run_decompositions(
+        program = program.run_decompositions(
             composite_decompositions() | decompositions() | AS_LOOPS | (others or {})
         )
+    narrow_chosen_scales(program.graph)
+    return program

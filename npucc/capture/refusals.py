@@ -56,6 +56,8 @@ def dtype_refusal(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 
     Only eager's kernels know these rules, so the op is tried on zeros, and on few where it can be.
     """
+    if op.namespace == "quantized_decomposed":  # tracing has checked these, with the same code
+        return None
     name = nodes.lowering_name(op)
     given = named_arguments(op, args, kwargs)
     found = (getattr(each, "dtype", each) for each in nodes.leaves([*given.values()]))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import pkgutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from npucc.compiler.options import Precision
 from npucc.compiler.planning import buffer_of, plan_of
 from npucc.compiler.progress import Progress, silently
 from npucc.compiler.weights import Data, Weights
+from npucc.compiler.zero_points import with_uniform_zero_points
 from npucc.dialects.caches import end_compile
 from npucc.dialects.context import context
 from npucc.dialects.control import ControlGraph, Scope
@@ -84,7 +85,7 @@ def compile_to_plan(
 
 def _optimized(
     piece: Piece,
-    weights: Collection[Tensor],
+    weights: Mapping[Tensor, torch.Tensor],
     target: Target,
     precision: Precision | None,
     ranges: Mapping[Tensor, Tensor],
@@ -98,7 +99,8 @@ def _optimized(
         pairs = tuple(itertools.chain(*zip(own, itertools.count(len(piece.operands)))))
         passes.insert(0, ReducePrecision(target, precision.name, positions, precision.kept, pairs))
     graph = replace(piece.graph, inputs=(*piece.graph.inputs, *own.values()))
-    optimized = as_unit(run_passes(graph, passes))
+    values = {graph.inputs[at]: weights[operands[at]] for at in positions}
+    optimized = as_unit(run_passes(with_uniform_zero_points(graph, values), passes))
     assert isinstance(optimized, Graph)
     return optimized, operands
 

@@ -70,6 +70,10 @@ def made_of_weights(graph: Graph, weights: Collection[int]) -> set[Tensor]:
         grown = _MOST_PADDING * read + _TABLE_BYTES if may_grow else 0
         if size <= max(grown, _ROUNDING_UP * before + _FEW_BYTES):
             known.add(stage.result)
+        elif len(parts := known & {*stage.operands}) > 1:
+            whole = _bytes(frozenset[Tensor]().union(*map(roots.__getitem__, parts)))
+            if whole > _FEW_BYTES and _bytes(parts) > _ROUNDING_UP * whole + _FEW_BYTES:
+                known -= parts & graph.producers.keys()  # such as the two nibbles of each byte
     return known
 
 

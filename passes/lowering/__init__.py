@@ -13,6 +13,7 @@ from npucc.passes.lowering import (  # noqa: F401
     ordering,
     pointwise,
     pooling,
+    quantization,
     recurrent,
     reductions,
     searching,

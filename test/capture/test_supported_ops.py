@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+import torch.ao.quantization.fx._decomposed  # and so does this
 
 import npucc.capture.keyed_ops  # noqa: F401 (defines ops that have lowerings)
 from npucc.passes.lowering import LOWERINGS
