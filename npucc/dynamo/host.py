@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
+from npucc.capture.literals import without_literals
 from npucc.capture.support import describe, report_fallback
 from npucc.dialects.targets import Target
 from npucc.dynamo.draws import draw_ahead
@@ -38,6 +39,7 @@ def compile_with_host(
     With `in_place`, the caller vouches that the inputs that are written overlap no other.
     """
     try:
+        module = without_literals(module)
         record_values(module.graph)
         draw_ahead(module.graph)
         devices = {x.device.type for node in module.graph.nodes for x in nodes.tensors(node)}
@@ -123,6 +125,10 @@ class _Host:
         results = self._call(compile_region(captured, self._target), *arguments)
         for position, node in enumerate(region.results):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, position))
+            if nodes.is_number(node):
+                self._copies[node] = self._graph.call_method("item", (self._copies[node],))
+                self._bind_symbols(nodes.value(node), self._copies[node])
+                continue
             offset = nodes.value(node).storage_offset()
             if any(map(nodes.is_view, node.users)) and not statically_known_true(offset == 0):
                 moved = (self._copies[node], self._number(offset))

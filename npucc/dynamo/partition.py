@@ -82,8 +82,12 @@ class Partition:
         if results in self.bases:
             self.bases[node] = self.bases[results]
         elif results in self._homes:
-            self._homes[results].members.append(node)
-            self._homes[node] = self._homes[results]
+            home = self._homes[node] = self._homes[results]
+            home.members.append(node)
+            if nodes.is_number(node):  # such as a loop's counter, which is a size to what follows
+                home.results[node] = None
+                if home is self._open:
+                    self._close()
         else:
             self.steps.append(node)
 
@@ -96,9 +100,12 @@ class Partition:
         """Host nodes keep their order, and go ahead of the open region unless they read it."""
         self._export_operands(node, reader=None)
         if self._open.results or (after_all_reads and self._open.members):
-            self.steps.append(self._open)
-            self._open = Region()
+            self._close()
         self.steps.append(node)
+
+    def _close(self) -> None:
+        self.steps.append(self._open)
+        self._open = Region()
 
     def _export_operands(self, node: Node, reader: Region | None) -> None:
         for base in map(self._base, node.all_input_nodes):
