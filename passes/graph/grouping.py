@@ -178,16 +178,10 @@ class Grouping:
             return refusal
         if any(product_of(stage, target) for stage in members):
             return product_fusion.refusal(members, target)
-        local = [stage for stage in members if not self.escapes(stage.result, merged)]
-        private = (
-            extent
-            for stage in local
-            for dim, extent in enumerate(stage.result.shape)
-            if dim not in members[stage]
-        )
-        if not target.scratchpad.spills and any(extent.constant is None for extent in private):
+        local = {stage.result for stage in members if not self.escapes(stage.result, merged)}
+        sketches = sketch(members, local, target)
+        if not target.scratchpad.spills and any(each.keeps_a_dynamic_size for each in sketches):
             return "an intermediate has no static size"
-        sketches = sketch(members, {stage.result for stage in local}, target)
         best = self._tilings[merged] = search.choose(sketches, target)
         if not footprint.locals_fit(sketches, best.sizes, target):
             return "the intermediates do not fit the scratchpad"

@@ -12,7 +12,8 @@ from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import points
 from npucc.passes.analysis.roles import product_of
 from npucc.passes.schedule.loops import loop_passes
-from npucc.passes.schedule.search import best_tiling
+from npucc.passes.schedule.search import choose
+from npucc.passes.schedule.sketch import sketch_kernel
 
 _NARROW = 256  # the widest head, or the shallowest product, whose other operand a tile can repack
 
@@ -60,6 +61,6 @@ def fits(kernel: Graph, target: Target) -> bool:
     half = target.set(scratchpad_bytes=target.scratchpad.capacity // 2)
     for each in loop_passes(half):
         kernel = each.transform(kernel)
-    held = (s.result for s in kernel.stages if not s.loop and s.result not in kernel.outputs)
-    is_static = all(x.constant is not None for each in held for x in each.shape[kernel.shared :])
-    return is_static and best_tiling(kernel, half).resident
+    sketches = sketch_kernel(kernel, half)
+    is_static = not any(each.keeps_a_dynamic_size for each in sketches)
+    return is_static and choose(sketches, half).resident

@@ -80,6 +80,12 @@ class Sketch:
     bounded: bool = False
     """Whether data says which turns of its loop it takes."""
 
+    @property
+    def keeps_a_dynamic_size(self) -> bool:
+        """Whether its result stays on the core, with a side that no tile or loop makes static."""
+        result, cut = self.uses[-1], {*self.shared, *self.loop[:1]}
+        return result.local and not self.dynamic.intersection(result.walk.axes) <= cut
+
     def tile(self, sizes: Sequence[int]) -> list[int]:
         """Its extents on a tile of the shared axes, in one turn of its loop. Zero is whole."""
         extents = list(self.extents)

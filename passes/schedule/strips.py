@@ -47,7 +47,7 @@ class Sharing:
         room: float = target.scratchpad.capacity
         for each in (each for each in stages if each.uses[-1].local):
             result = each.uses[-1]
-            if each.dynamic.intersection(result.walk.axes) - {*each.shared, *each.loop[:1]}:
+            if each.keeps_a_dynamic_size:
                 room = 0
             elif users[result.tensor] > (each.product is None):
                 room -= result.walk.measure(each.tile(part))[0] * WORD
