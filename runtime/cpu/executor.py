@@ -26,6 +26,8 @@ from npucc.runtime.plan import Layout, Plan, aligned
 OBJECT_FILE = "kernel.o"
 
 _CYCLES_PER_THREAD = 22_000  # less work than this does not repay waking a thread
+_CYCLES_PER_AWAKE_THREAD = 8_000
+_LONG_CALL = 1_000_000  # cycles, in which the team stays awake
 _LEAST_CYCLES_PER_BITE = 6_000
 _MOST_CYCLES_PER_BITE = 100_000_000  # Ctrl-C is noticed between bites
 _STACK_BYTES = 64 << 10
@@ -145,7 +147,8 @@ class _Table:
         self._cycles = sum(map(operator.mul, work, rows.kernels.values()))
         self._arena_bytes = arena_bytes
         self._scratch_bytes = aligned(max(each("scratch_bytes"), default=0))
-        shares = list(map(_shared_out, each("tiles"), work))
+        least = _CYCLES_PER_AWAKE_THREAD if self._cycles > _LONG_CALL else _CYCLES_PER_THREAD
+        shares = [_shared_out(*pair, least) for pair in zip(each("tiles"), work)]
         self.words = rows.table(
             [(executor.entries[kernel], *share) for kernel, share in zip(rows.kernels, shares)],
             places,
@@ -178,9 +181,9 @@ class _Table:
         raise KernelError(kernel.properties["messages"][check - 1])
 
 
-def _shared_out(tiles: int, cycles: int) -> tuple[int, int, int, int]:
+def _shared_out(tiles: int, cycles: int, for_a_thread: int) -> tuple[int, int, int, int]:
     """A row's tiles, threads, least bite and most bite."""
-    threads = max(1, min(tiles, cycles // _CYCLES_PER_THREAD))
+    threads = max(1, min(tiles, cycles // for_a_thread))
     least, most = (
         max(1, min(tiles, tiles * bound // max(1, cycles)))
         for bound in (_LEAST_CYCLES_PER_BITE, _MOST_CYCLES_PER_BITE)
