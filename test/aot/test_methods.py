@@ -2,6 +2,7 @@
 
 import copy
 import json
+import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -328,3 +329,20 @@ def test_one_buffer_with_several_names_in_one_method(tmp_path):
         expected = model(X)
         for method in (programs[0], programs[1][name]):
             torch.testing.assert_close(method(X), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_program_that_was_never_seeded_draws_afresh_wherever_it_goes(tmp_path):
+    program, x = npucc.compile(lambda x: torch.rand_like(x), (X,)), X.numpy()
+    program.save(tmp_path / "before.npu")
+    program(x)
+    program.save(tmp_path / "after.npu")
+    assert (tmp_path / "before.npu").read_bytes() == (tmp_path / "after.npu").read_bytes()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.save(tmp_path / "child.npy", program(x))
+    )
+    child.start()
+    child.join()
+    others = [program.copy(), *(npucc.load(tmp_path / "after.npu") for _ in range(2))]
+    draws = [np.load(tmp_path / "child.npy"), *(each(x) for each in (program, *others))]
+    assert len({each.tobytes() for each in draws}) == 5 and not program.buffers
