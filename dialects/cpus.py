@@ -54,6 +54,7 @@ class Baseline:
             deepest=384,
             block=(6, self.registers // 8 // words),
             panels=True,
+            unpacks=True,
         )
 
 

@@ -22,20 +22,40 @@ class DotProduct:
     """If so, the unsigned operand comes first."""
     accumulates: bool = True
     """Whether it takes the earlier sums, or needs an addition after it."""
+    nibbles: bool = False
+    """If so, it adds only pairs of products, in 16 bits that saturate. So it takes only an
+    unsigned operand of four bits, and `pmaddwd` finishes the sums of a group."""
+    longest_group: int = 2**15
+    """The most products of bytes that its sums are sure to hold."""
 
+
+_EVERY_X86 = {"x86-64-v2": "ssse3", "x86-64-v3": "avx2", "x86-64-v4": "avx512bw"}
 
 DOT_PRODUCTS = {
-    # pmaddubsw would take bytes as they are, but its sums saturate.
     "pmaddwd": DotProduct(
         DType.I16,
         cycles=0.6,
-        features={"x86-64-v2": "ssse3", "x86-64-v3": "avx2", "x86-64-v4": "avx512bw"},
+        features=_EVERY_X86,
         intrinsics={
             16: "x86.sse2.pmadd.wd",
             32: "x86.avx2.pmadd.wd",
             64: "x86.avx512.pmaddw.d.512",
         },
         accumulates=False,
+    ),
+    "pmaddubsw": DotProduct(
+        DType.I8,
+        cycles=0.6,
+        features=_EVERY_X86,
+        intrinsics={
+            16: "x86.ssse3.pmadd.ub.sw.128",
+            32: "x86.avx2.pmadd.ub.sw",
+            64: "x86.avx512.pmaddubs.w.512",
+        },
+        mixed_signs=True,
+        accumulates=False,
+        nibbles=True,
+        longest_group=32,  # each half of a lane sums 16 products, of at most 15 x 128
     ),
     "vpdpbusd": DotProduct(
         DType.I8,
@@ -49,6 +69,7 @@ DOT_PRODUCTS = {
         cycles=0.5,
         features={"x86-64-v4": "avx512bf16"},
         intrinsics={size: f"x86.avx512bf16.dpbf16ps.{8 * size}" for size in (16, 32, 64)},
+        longest_group=0,
     ),
     "sdot": DotProduct(
         DType.I8, cycles=0.5, features={"generic": "dotprod"}, intrinsics={16: "aarch64.neon.sdot"}

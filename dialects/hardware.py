@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npucc.dialects.dtypes import DType
 
@@ -11,6 +11,8 @@ GLOBAL = "global"
 """The memory that holds whole tensors, which every target has and no row describes."""
 
 KIB = 1024
+
+_SCALING_CYCLES = 1  # for a vector of sums: a multiplication of two scales, and a multiply-add
 
 
 @dataclass(frozen=True)
@@ -98,10 +100,18 @@ class MatrixUnit:
     """Its sums can start from a row of one of those types, which is at most this long."""
     mixed_signs: bool = False
     """Whether one operand, and it may be either, must be unsigned and the other signed."""
+    nibbles: bool = False
+    """Whether it is exact only if the unsigned operand has four bits."""
+    unpacks: bool = False
+    """Whether operands pass through registers, where they can be unpacked and dequantized."""
+    longest_group: int = 0
+    """The most products that it can sum and then scale, as it goes along the depth."""
 
-    def takes(self, dtypes: Collection[DType]) -> bool:
+    def takes(self, dtypes: Collection[DType], nibbles: bool = False) -> bool:
         """Whether it multiplies operands of these dtypes, as they are or once they are widened."""
         own = self.operands
+        if self.nibbles and not nibbles:
+            return False
         if self.mixed_signs:
             signs = {(dtype.bits, dtype.is_unsigned) for dtype in dtypes}
             return signs == {(own.bits, False), (own.bits, True)}
@@ -110,6 +120,12 @@ class MatrixUnit:
         return own is self.sums or all(
             own.lowest <= dtype.lowest and dtype.highest <= own.highest for dtype in dtypes
         )
+
+    def scaling(self, group: int) -> MatrixUnit:
+        """The unit as it is when it scales groups of this length. Each sum then has a total too."""
+        rows, across = self.block
+        cycles = self.cycles + _SCALING_CYCLES * self.k / group
+        return replace(self, cycles=cycles, block=(rows, max(1, across // 2)))
 
     @property
     def cycles_per_product(self) -> float:

@@ -155,6 +155,12 @@ class Position(Npu.Operation, name="position"):
     number: Operand[Any]
 
 
+class Scale(Npu.Operation, name="scale"):
+    """A contraction's scale, which is not yielded either."""
+
+    factor: Operand[Any]
+
+
 class Yield(Npu.Operation, name="yield", traits=[ir.IsTerminatorTrait]):
     values: Sequence[Operand[Any]]
 

@@ -204,7 +204,7 @@ class Reader:
 
     def _body(self, parent: ir.Operation, extents: Shape) -> tuple[Scalar, ...]:
         done: dict[ir.Value, Scalar] = {}
-        positions: list[Any] = []
+        unyielded: list[Any] = []
         for view in parent.regions[0].blocks[0]:
             op = view.operation
             name, operands = op.name, list(op.operands)
@@ -214,9 +214,9 @@ class Reader:
             if name == "npu.check" and next(op.result.uses, None) is None:
                 raise ValueError("the result of a check must be used, or the check would be lost")
             if name == "npu.yield":
-                return (*args, *positions)
-            if name == "npu.position":
-                positions += args
+                return (*args, *unyielded)
+            if name in ("npu.position", "npu.scale"):
+                unyielded += args
             elif len(op.results) != 1:
                 raise ValueError(f"a body cannot hold '{name}'")
             else:

@@ -21,6 +21,9 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
         yield from _sort_faults(stage)
         data = len(stage.values)
     expected = data + len(stage.along) * (kind is Kind.SCATTER)
+    if stage.is_scaled:
+        yield from _scale_faults(stage)
+        data, expected = 0, len(stage.values)
     if len(stage.values) != expected:
         yield f"must yield {expected} values, not {len(stage.values)}"
     if any(value.dtype is not dtype.compute for value in stage.values[:data]):
@@ -65,6 +68,16 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
                 last = None if index.quotients else index.upper
                 if last is not None and (last - extent).nonnegative and _runs(stage):
                     yield f"index {index} passes the end of a dim of {extent} without a guard"
+
+
+def _scale_faults(contract: Stage | TileOp) -> Iterator[str]:
+    *integers, scale = contract.values
+    if any(value.dtype is not DType.I32 for value in integers):
+        yield "with scales, must multiply int32 and start from int32"
+    if scale.dtype is not DType.F32 or contract.result.dtype is not DType.F32:
+        yield "must scale by float32, for a result of float32"
+    if isinstance(contract, Stage) and contract.where:
+        yield "with scales, cannot leave points out"
 
 
 def _sort_faults(sort: Stage | TileOp) -> Iterator[str]:

@@ -24,7 +24,10 @@ class Kind(Enum):
     """`(value,)`: each element combines `value` over the reduced axes. A combiner with several
     states takes a value for each, and the result is the last state."""
     CONTRACT = "contract"
-    """`(left, right)`: a sum of products, for the matrix unit or a register-blocked loop."""
+    """`(left, right)`: a sum of products, for the matrix unit or a register-blocked loop.
+    `(left, right, start, scale)`: a sum of `(left * right + start) * scale`, in which all but the
+    scale are int32. The scale is the same throughout a group of the depth and the start is zero
+    after its first point, so a unit sums a group exactly, and scales it once."""
     SCAN = "scan"
     """`(value,)`: each element combines `value` up to itself, on the one dim in `along`."""
     SCATTER = "scatter"
@@ -128,8 +131,16 @@ class Computation:
         return any(node.op == "check" for node in self.nodes)
 
     @property
+    def is_scaled(self) -> bool:
+        """Whether it is a contraction with scales by group."""
+        return self.kind is Kind.CONTRACT and len(self.values) == 4
+
+    @property
     def term(self) -> Scalar:
         """What one point contributes to a map, reduce, contract or scan."""
+        if self.is_scaled:
+            left, right, start, scale = self.values
+            return (left * right + start).cast(scale.dtype) * scale
         return self.values[0] * self.values[1] if self.kind is Kind.CONTRACT else self.values[0]
 
     def map_values(self, change: Callable[[Scalar], Scalar]) -> Self:

@@ -85,9 +85,11 @@ class Target:
         ends = source, destination
         return next((x.bytes_per_cycle for x in self.links if (x.source, x.destination) == ends), 0)
 
-    def unit(self, operands: Collection[DType], sums: DType) -> MatrixUnit | None:
-        """The fastest unit that takes operands of these dtypes."""
-        fitting = [unit for unit in self.units if unit.sums is sums and unit.takes(operands)]
+    def unit(
+        self, operands: Collection[DType], sums: DType, nibbles: bool = False
+    ) -> MatrixUnit | None:
+        """The fastest unit that takes these dtypes. With `nibbles`, the unsigned is below 16."""
+        fitting = [u for u in self.units if u.sums is sums and u.takes(operands, nibbles)]
         return min(fitting, key=lambda unit: unit.cycles_per_product, default=None)
 
     def cache_of(self, unit: MatrixUnit) -> str:
@@ -177,6 +179,7 @@ def _with_dot_product(target: Target, name: str) -> Target:
     k = sums.bytes // row.operands.bytes
     unit = replace(like, name=name, operands=row.operands, sums=sums, k=k, cycles=row.cycles)
     unit = replace(unit, mixed_signs=row.mixed_signs, deepest=like.deepest * k)
+    unit = replace(unit, nibbles=row.nibbles, longest_group=row.longest_group)
     return replace(target, units=(*(each for each in target.units if each.name != name), unit))
 
 

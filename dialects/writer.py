@@ -205,9 +205,11 @@ class _Writer:
             for node in stage.nodes:
                 done[node] = self._scalar(node, [done[arg] for arg in node.args])
             values = [done[value] for value in stage.values]
-            count = 2 if stage.kind is Kind.SCATTER else len(values)
-            for position in values[count:]:
-                ir.Operation.create("npu.position", operands=[position])
+            count = 2 if stage.kind is Kind.SCATTER else len(values) - stage.is_scaled
+            for value in values[count:]:
+                ir.Operation.create(
+                    f"npu.{'scale' if stage.is_scaled else 'position'}", [], [value]
+                )
             ir.Operation.create("npu.yield", operands=values[:count])
         return op
 

@@ -24,6 +24,7 @@ from npucc.passes.graph.fold_positions import FoldPositions
 from npucc.passes.graph.forward_copies import ForwardCopies
 from npucc.passes.graph.fuse import Fuse
 from npucc.passes.graph.inline_maps import InlineMaps
+from npucc.passes.graph.keep_levels import KeepLevels
 from npucc.passes.graph.orient_contracts import OrientContracts
 from npucc.passes.graph.simplify import Simplify
 from npucc.passes.graph.sink_lookups import SinkLookups
@@ -58,9 +59,9 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     inlining: list[Pass] = [UnrollWindows(target.core.window_taps), InlineMaps(weights)]
     return [
         *(FindUpdates(), TrimStages(), Simplify(), FactorScales(target)),
-        SinkLookups(weights),
+        *(KeepLevels(target, weights), SinkLookups(weights)),
         *(*inlining, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
-        *(BoundMasks(), SplitKeys(target), StoreOperands(), OrientContracts(target, weights)),
+        *(BoundMasks(), SplitKeys(target), StoreOperands(target), OrientContracts(target, weights)),
         *(AssignLayouts(), SplitReductions(target), Simplify(), *inlining),
         *backend_of(target).before_fusion(target, weights),
     ]

@@ -53,6 +53,15 @@ def made_of_weights(graph: Graph, weights: Collection[int]) -> set[Tensor]:
     Those depend on no other input, and are no bigger than the weights that they come from, but for
     padding. So a weight that is widened, unpacked or broadcast is stored as it was.
     """
+    return _from_weights(graph, weights)[0]
+
+
+def made_on_the_way(graph: Graph, weights: Collection[int]) -> set[Tensor]:
+    """Those, and the bigger results that can be steps towards them, as unpacked nibbles are."""
+    return _from_weights(graph, weights)[1]
+
+
+def _from_weights(graph: Graph, weights: Collection[int]) -> tuple[set[Tensor], set[Tensor]]:
     known = {graph.inputs[position] for position in weights}
     roots = {tensor: frozenset([tensor]) for tensor in known}
     outputs = set(graph.outputs)
@@ -74,7 +83,7 @@ def made_of_weights(graph: Graph, weights: Collection[int]) -> set[Tensor]:
             whole = _bytes(frozenset[Tensor]().union(*map(roots.__getitem__, parts)))
             if whole > _FEW_BYTES and _bytes(parts) > _ROUNDING_UP * whole + _FEW_BYTES:
                 known -= parts & graph.producers.keys()  # such as the two nibbles of each byte
-    return known
+    return known, {*roots}
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

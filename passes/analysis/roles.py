@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
 from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import ZERO, Index, axis
-from npucc.dialects.scalar import is_plain
+from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, dense_strides
 from npucc.dialects.tile import TileOp
 from npucc.passes.analysis.locality import walk_of
+from npucc.passes.analysis.unpacking import is_group, nibble_of, stored_operand
 
 Op = TypeVar("Op", Stage, TileOp)
 
@@ -26,6 +28,8 @@ class Roles:
     left: Access
     right: Access
     """The operand that has the columns, along the last of which the result is contiguous."""
+    factors: tuple[Scalar, Scalar]
+    """What is multiplied: those two reads, or what each is unpacked to."""
     extents: dict[int, Index]
     batch: list[int]
     """The parallel axes that both operands use."""
@@ -60,13 +64,20 @@ class Roles:
 
 def plain_operands(op: Stage | TileOp) -> list[Access] | None:
     """The two operands of a contraction, if both are nothing more than reads."""
-    plain = op.kind is Kind.CONTRACT and all(map(is_plain, op.values))
-    return [value.detail for value in op.values] if plain else None
+    return operands_of(op) if not op.is_scaled and all(map(is_plain, op.values)) else None
+
+
+def operands_of(op: Stage | TileOp) -> list[Access] | None:
+    """The two operands of a contraction, if each is a read or is unpacked from one."""
+    if op.kind is not Kind.CONTRACT:
+        return None
+    first, second = (stored_operand(value, op.is_scaled) for value in op.values[:2])
+    return [first, second] if first and second else None
 
 
 def roles_of(op: Stage | TileOp) -> Roles | None:
     """None unless the result is contiguous along an axis that just one operand uses."""
-    if (operands := plain_operands(op)) is None:
+    if (operands := operands_of(op)) is None:
         return None
     first = op.depth if isinstance(op, TileOp) else 0
     extents = {n: extent for n, extent in enumerate(op.extents, first) if extent != 1}
@@ -80,6 +91,7 @@ def roles_of(op: Stage | TileOp) -> Roles | None:
     return Roles(
         left,
         right,
+        (op.values[left is not operands[0]], op.values[left is operands[0]]),
         extents,
         batch=[n for n in parallel if n in right.axes & left.axes],
         rows=[n for n in parallel if n not in right.axes],
@@ -95,18 +107,31 @@ def slowest_first(positions: Iterable[int], access: Access) -> list[int]:
 
 
 def with_operand(op: Op, old: Access, new: Access) -> Op:
-    values = (scalar.load(new) if value.detail == old else value for value in op.values)
-    return replace(op, values=tuple(values))
+    return op.map_accesses(lambda access: new if access == old else access)
+
+
+def with_value(op: Op, old: Scalar, new: Scalar) -> Op:
+    return op.map_values(lambda value: scalar.rewrite(value, lambda x: new if x is old else x))
 
 
 def unit_of(op: Stage | TileOp, target: Target) -> MatrixUnit | None:
-    """The matrix unit for a contraction of plain operands, if the target has one."""
-    return target.unit([access.tensor.dtype for access in op.reads], op.result.dtype)
+    """The matrix unit that takes a contraction's operands as they are, if the target has one."""
+    if (operands := operands_of(op)) is None:
+        return None
+    dtypes = [access.tensor.dtype for access in operands]
+    if not op.is_scaled:
+        unit = target.unit(dtypes, op.result.dtype)
+        return unit if unit and (unit.unpacks or plain_operands(op)) else None
+    nibbles = any(nibble_of(v) and dtype.is_unsigned for v, dtype in zip(op.values, dtypes))
+    unit, group = target.unit(dtypes, DType.I32, nibbles), op.reduced and op.reduced[-1].constant
+    return unit.scaling(group) if unit and group and group <= unit.longest_group else None
 
 
 def product_of(op: Stage | TileOp, target: Target) -> tuple[Roles, MatrixUnit] | None:
     """The roles and the unit of a contraction that one of the target's units computes."""
     if (roles := roles_of(op)) is None or not roles.is_rectangular(op.where):
+        return None
+    if op.is_scaled and not (roles.depth and is_group(op, roles.inner)):
         return None
     unit = unit_of(op, target)
     return (

@@ -13,7 +13,7 @@ from npucc.dialects.index import ZERO, Index, axes_of, axis, dot, product, unfla
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Tensor, dense_strides
-from npucc.passes.analysis.roles import Roles, is_plain, roles_of
+from npucc.passes.analysis.roles import Roles, is_plain, plain_operands, roles_of
 from npucc.passes.base import GraphPass
 
 
@@ -72,6 +72,8 @@ class _Projection:
     def of(stage: Stage, graph: Graph, weights: Collection[Tensor]) -> _Projection | None:
         roles, readers = roles_of(stage), graph.consumers[stage.result]
         if roles is None or roles.batch or not roles.rows or stage.where or len(readers) != 1:
+            return None
+        if not plain_operands(stage):
             return None
         (finish,), sums = readers, scalar.load(stage.write)
         if finish.kind is not Kind.MAP or finish.extents != stage.result.shape:

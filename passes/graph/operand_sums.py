@@ -13,7 +13,7 @@ from npucc.dialects.tensor import Tensor
 
 
 def operand_sums(stage: Stage, operand: Scalar, made: list[Stage]) -> Scalar:
-    """For each of the stage's results, the sum of a plain read or a number over its points.
+    """For each of the stage's results, the sum of a value of one operand over its points.
 
     The stages that this takes are added to `made`.
     """
@@ -23,7 +23,7 @@ def operand_sums(stage: Stage, operand: Scalar, made: list[Stage]) -> Scalar:
     if operand.op == "read" and (stage.where or len(operand.detail.axes) > len(operand.indices)):
         operand, summed = _sums_of_dims(stage, operand, {*depth} - bounded, made)
         depth = [position for position in depth if position not in summed]
-    used = bounded | scalar.axes_used([operand])
+    used = bounded | scalar.axes_used(scalar.walk(operand))
     repeats = product(stage.extents[position] for position in depth if position not in used)
     kept, depth = sorted(n for n in used if n < rank), [n for n in depth if n in used]
     if depth or stage.where:

@@ -13,9 +13,9 @@ from npucc.dialects.index import product
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
-from npucc.passes.analysis.constants import made_of_weights
+from npucc.passes.analysis.constants import made_of_weights, made_on_the_way
 from npucc.passes.analysis.locality import walk_of
-from npucc.passes.analysis.roles import plain_operands, slowest_first, unit_of
+from npucc.passes.analysis.roles import operands_of, slowest_first, unit_of
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.reshaping import Replacements
 from npucc.passes.graph.store_operands import zero_padded
@@ -43,9 +43,12 @@ class OrientContracts(GraphPass):
 
     def transform(self, graph: Graph) -> Graph:
         replacements, constant = Replacements(), made_of_weights(graph, self.weights)
+        # Levels are stored once they are packed again.
+        levels = {x for x in made_on_the_way(graph, self.weights) if x.dtype.is_integer}
+        matrices = constant | levels
         stages: list[Stage] = []
         for stage in graph.stages:
-            is_large = (t.volume.hint >= _LARGE_MATRIX for t in constant & {*stage.operands})
+            is_large = (t.volume.hint >= _LARGE_MATRIX for t in matrices & {*stage.operands})
             has_matrix = bool(self.weights) and stage.result not in constant and any(is_large)
             stages += self._oriented(replacements.update(stage), has_matrix, replacements)
         return replacements.finish(graph, stages)
@@ -78,7 +81,7 @@ class OrientContracts(GraphPass):
 
     def _order(self, stage: Stage, has_matrix: bool) -> list[int] | None:
         """The result's dims, slowest first, if the stage is a product of matrices."""
-        operands, unit = plain_operands(stage), unit_of(stage, self.target)
+        operands, unit = operands_of(stage), unit_of(stage, self.target)
         if operands is None or unit is None:
             return None
         first, second = operands

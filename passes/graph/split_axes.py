@@ -9,6 +9,7 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.index import Axis, Index
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
+from npucc.passes.analysis.unpacking import unpacks
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.reshaping import Replacements, fixed_dims
 
@@ -49,6 +50,10 @@ def _split(
     inner |= {d: wishes[t, d] for t in [original.result] for d in range(t.rank) if (t, d) in wishes}
     fixed = fixed_dims(graph, original) if inner else set()
     fixed.update(*(index.axes for index in stage.slices.values()))
+    if stage.is_scaled:
+        fixed.add(len(stage.extents) - 1)
+    if inner and any(unpacks(user, original.result) for user in graph.consumers[original.result]):
+        fixed.update(range(stage.result.rank))  # or the product's steps would follow its packing
     factors = []
     for position, extent in enumerate(stage.extents):
         outer = extent.exact_div(inner[position]) if position in inner.keys() - fixed else None

@@ -11,7 +11,9 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.index import axes_of, within
 from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Shape, Tensor
+from npucc.passes.analysis.roles import unit_of
 from npucc.passes.base import GraphPass
 
 
@@ -22,16 +24,20 @@ class StoreOperands(GraphPass):
         contract<8x16> over 4 {                    %h = map<8x4xf16> { %p[d0, d1] }
           narrow<f16>(%p[d0, d2]), %v[d2, d1] } -> contract<8x16> over 4 { %h[d0, d2], %v[d2, d1] }
 
-    A matrix unit takes its operands from memory, in the narrowest type that holds them.
+    A matrix unit takes its operands from memory, in the narrowest type that holds them. Those
+    that a unit of the target unpacks as it loads them stay as they are.
     """
 
+    target: Target
+
     def transform(self, graph: Graph) -> Graph:
-        return graph.with_stages(new for stage in graph.stages for new in _with_operands(stage))
+        stages = (_with_operands(stage, self.target) for stage in graph.stages)
+        return graph.with_stages(new for each in stages for new in each)
 
 
-def _with_operands(stage: Stage) -> Iterator[Stage]:
+def _with_operands(stage: Stage, target: Target) -> Iterator[Stage]:
     # Where a condition leaves points out, an operand may not be safe to compute at all of them.
-    if stage.kind is not Kind.CONTRACT or stage.where or all(map(is_plain, stage.values)):
+    if stage.kind is not Kind.CONTRACT or stage.where or stage.is_scaled or unit_of(stage, target):
         yield stage
         return
     values = list(stage.values)

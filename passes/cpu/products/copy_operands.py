@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.hardware import MatrixUnit
@@ -53,7 +54,9 @@ class CopyOperands(GraphPass):
         dtype = left.tensor.dtype if unit.mixed_signs else unit.operands
         is_slow = left.tensor.dtype is not dtype or _is_worth_transposing(roles, unit)
         wanted = [(left, rows, dtype)] if rows or is_slow else []
-        return wanted + [(right, columns, right.tensor.dtype)] * bool(columns)
+        wanted += [(right, columns, right.tensor.dtype)] * bool(columns)
+        # Levels that are unpacked in registers cannot be padded with zeros, nor widened.
+        return [each for each in wanted if scalar.load(each[0]) in roles.factors]
 
 
 def _is_worth_transposing(roles: Roles, unit: MatrixUnit) -> bool:

@@ -10,7 +10,7 @@ from npucc.dialects.index import axes_of
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor, dense_strides
-from npucc.passes.analysis.roles import Roles, roles_of, unit_of, with_operand
+from npucc.passes.analysis.roles import Roles, plain_operands, roles_of, unit_of, with_operand
 from npucc.passes.base import GraphPass
 from npucc.passes.cpu.products.instructions import OTHER_SIGN
 from npucc.passes.graph.inline_maps import InlineMaps
@@ -39,6 +39,8 @@ class FlipSigns(GraphPass):
 
     def _flipped(self, stage: Stage) -> list[Stage] | None:
         if (roles := roles_of(stage)) is None or roles.left.tensor.dtype not in OTHER_SIGN:
+            return None
+        if not plain_operands(stage):
             return None
         left, result = roles.left, stage.result
         dtype = OTHER_SIGN[left.tensor.dtype]

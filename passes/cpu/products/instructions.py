@@ -12,8 +12,10 @@ from npucc.dialects.dot_products import DOT_PRODUCTS
 from npucc.dialects.dtypes import DType
 from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import Index, axis
+from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import TARGETS, Target
 from npucc.dialects.tensor import Access
+from npucc.passes.analysis.unpacking import NIBBLE, nibble_of
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter, given
@@ -44,13 +46,13 @@ class MultiplyAdd:
 
     evaluator: BodyEmitter
 
-    def left(self, access: Access, present: Sequence[Index]) -> Value:
+    def left(self, factor: Scalar, present: Sequence[Index]) -> Value:
         """What all the lanes of a row share."""
-        return self.evaluator.memory.load(access, (), self.evaluator.lanes)
+        return self.evaluator.value(factor)
 
-    def right(self, access: Access, present: Sequence[Index]) -> Value:
-        """A vector of columns, which `access` runs through with `LANE`."""
-        return self.evaluator.memory.load(access, (), self.evaluator.lanes)
+    def right(self, factor: Scalar, present: Sequence[Index]) -> Value:
+        """A vector of columns, which `factor` runs through with `LANE`."""
+        return self.evaluator.value(factor)
 
     def add(self, sums: Value, left: Value, right: Value) -> Value:
         return self.evaluator.value(scalar.apply("fma", given(left), given(right), given(sums)))
@@ -68,8 +70,8 @@ class GroupedMultiplyAdd:
     unit: MatrixUnit
     is_right_unsigned: bool
 
-    def left(self, access: Access, present: Sequence[Index]) -> Value:
-        builder, k = self.evaluator.builder, self.unit.k
+    def left(self, factor: Scalar, present: Sequence[Index]) -> Value:
+        builder, k, (access, shift) = self.evaluator.builder, self.unit.k, _stored(factor)
         tensor, address = access.tensor, access.address
         if not present and address.stride(LANE) == 1 and tensor.dtype.bytes * k == DType.I32.bytes:
             pointer = self.evaluator.memory.pointer(tensor, at_lane(address, 0))
@@ -78,18 +80,49 @@ class GroupedMultiplyAdd:
             group = self._load(Access(tensor, access.indices, tuple(present)), k)
             word = builder.extract(self._as_words(builder.broadcast(group, k)), 0)
             word = self._masked(word, present)
-        return builder.broadcast(word, self.evaluator.lanes)
+        return builder.broadcast(self._unpacked(word, shift), self.evaluator.lanes)
 
-    def right(self, access: Access, present: Sequence[Index]) -> Value:
-        count = self.evaluator.lanes * self.unit.k
+    def right(self, factor: Scalar, present: Sequence[Index]) -> Value:
+        count, (access, shift) = self.evaluator.lanes * self.unit.k, _stored(factor)
         first = at_lane(access.address, 0)
         groups = self._load(flat_access(access.tensor, first + axis(LANE, count)), count)
-        return self._masked(self._as_words(groups), present)
+        return self._unpacked(self._masked(self._as_words(groups), present), shift)
 
     def add(self, sums: Value, left: Value, right: Value) -> Value:
         first, second = (right, left) if self.is_right_unsigned else (left, right)
-        is_native = feature_for(self.unit, self.evaluator.target) is not None
-        return (self._native if is_native else self._plain)(sums, first, second)
+        return (self._native if self._is_native else self._plain)(sums, first, second)
+
+    def begin(self, start: Value) -> Value:
+        """The sums of a group, before its first products."""
+        builder, lanes = self.evaluator.builder, self.evaluator.lanes
+        if self._sums_halves:
+            return builder.constant((0,) * 2 * lanes, DType.I16)
+        return builder.broadcast(start, lanes)
+
+    def end(self, sums: Value, start: Value) -> Value:
+        """The sums of a whole group, in 32 bits."""
+        if not self._sums_halves:
+            return sums
+        builder = self.evaluator.builder
+        ones = builder.constant((1,) * sums.lanes, DType.I16)
+        whole = self._call("pmaddwd", self.unit.sums, self.evaluator.lanes, [sums, ones])
+        return builder.elementwise("arith.addi", whole, start)
+
+    @property
+    def _is_native(self) -> bool:
+        return feature_for(self.unit, self.evaluator.target) is not None
+
+    @property
+    def _sums_halves(self) -> bool:
+        return self.unit.nibbles and self._is_native
+
+    def _unpacked(self, words: Value, shift: Index | None) -> Value:
+        """The same nibble of each element."""
+        if shift is None:
+            return words
+        bits = self.unit.operands.bits
+        mask = sum(NIBBLE << bits * member for member in range(self.unit.k))
+        return self.evaluator.value(given(words) >> scalar.index_value(shift, DType.I32) & mask)
 
     def _load(self, access: Access, count: int) -> Value:
         """The bits of `count` elements, each as wide as the unit's."""
@@ -115,21 +148,27 @@ class GroupedMultiplyAdd:
     def _native(self, sums: Value, *words: Value) -> Value:
         builder, unit, row = self.evaluator.builder, self.unit, DOT_PRODUCTS[self.unit.name]
         operands = [sums] * row.accumulates + [
-            builder.pure("vector.bitcast", unit.operands, sums.lanes * unit.k, [each])
+            builder.pure("vector.bitcast", unit.operands, each.lanes * unit.k, [each])
             for each in words
         ]
+        result = self._call(unit.name, sums.dtype, sums.lanes, operands)
+        return result if row.accumulates else builder.elementwise("arith.addi", sums, result)
+
+    def _call(self, row: str, dtype: DType | None, lanes: int, operands: list[Value]) -> Value:
+        name = DOT_PRODUCTS[row].intrinsics[self.evaluator.target.core.vector_bytes]
         attributes = {
-            "intrin": ir.StringAttr.get(f"llvm.{row.intrinsics[sums.lanes * unit.sums.bytes]}"),
+            "intrin": ir.StringAttr.get(f"llvm.{name}"),
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
             "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
         }
-        result = builder.pure("llvm.call_intrinsic", unit.sums, sums.lanes, operands, attributes)
-        return result if row.accumulates else builder.elementwise("arith.addi", sums, result)
+        return self.evaluator.builder.pure(
+            "llvm.call_intrinsic", dtype, lanes, operands, attributes
+        )
 
     def _plain(self, sums: Value, first: Value, second: Value) -> Value:
         dtype, total = self.unit.operands, given(sums)
 
-        def member(words: Value, number: int, is_unsigned: bool) -> scalar.Scalar:
+        def member(words: Value, number: int, is_unsigned: bool) -> Scalar:
             bits = given(words).bitcast(DType.I32)
             on_top, rest = bits << (32 - dtype.bits * (number + 1)), 32 - dtype.bits
             if dtype.is_float:
@@ -140,3 +179,8 @@ class GroupedMultiplyAdd:
             factors = member(first, number, self.unit.mixed_signs), member(second, number, False)
             total = scalar.apply("fma", *factors, total)
         return self.evaluator.value(total)
+
+
+def _stored(factor: Scalar) -> tuple[Access, Index | None]:
+    """The read of an operand, and the shift that brings its nibble down if it is one."""
+    return nibble_of(factor) or (factor.detail, None)

@@ -11,6 +11,7 @@ from torch_mlir.dialects.arith import CmpIPredicate
 from npucc.dialects.index import ZERO, Index, axis, conditions, dot, product, unflatten
 from npucc.dialects.tensor import dense_strides
 from npucc.passes.analysis.roles import panel_axes, slowest_first
+from npucc.passes.analysis.unpacking import nibbles_in
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import LANE
@@ -44,7 +45,9 @@ class Microkernel:
         self.steps = [roles.extents[position] for position in self.depth]
         self.steps[-1:] = [extent.ceil_div(self.k) for extent in self.steps[-1:]]
         self.order = [*self.outer, *self.rows, *roles.columns, *self.depth]
-        self.unroll = self._unrolling()
+        # The steps that share a byte are taken together, so that their shifts are constants.
+        self.least_unroll = 2 if nibbles_in(roles.factors[1]) else 1
+        self.unroll = max(self.least_unroll, self._unrolling())
         self.prefetcher = self._prefetcher()
 
     def emit(self) -> None:
@@ -65,7 +68,8 @@ class Microkernel:
         stride = abs(step.hint) * self.k if step else 0
         apart = (abs(row.hint) // stride for row in rows if row and stride)
         extent = self.steps[-1].constant
-        most = extent if extent and extent < 2 * _UNROLL else _UNROLL
+        whole = extent and extent < 2 * _UNROLL + self.op.is_scaled
+        most = extent if extent and whole else _UNROLL
         return min([most, *(distance for distance in apart if distance)])
 
     def _prefetcher(self) -> Prefetcher | None:
@@ -233,9 +237,12 @@ class Microkernel:
                 prefetcher.fetch(pointers, done)
             return block.step(at, present, sums)
 
+        def inner(at: Axes, state: Carried) -> Carried:
+            steps = partial(self._groups, self.unroll if is_common else self.least_unroll, step, at)
+            return block.scaled(at, state, steps) if self.op.is_scaled else steps(state)
+
         with self.builder.loads_stay_inside():
-            groups = partial(self._groups, self.unroll if is_common else 1, step)
-            block.finish(self._loops(self.depth[:-1], at, block.start(), groups))
+            block.finish(self._loops(self.depth[:-1], at, block.start(), inner))
         return [self.builder.elementwise("arith.addi", number, 1)] if prefetcher else state
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from npucc.dialects import scalar
-from npucc.dialects.index import Index
+from npucc.dialects.index import ZERO, Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Space
 from npucc.dialects.tile import TileOp
@@ -59,16 +59,30 @@ class RegisterBlock:
         `at` runs through a group of the depth with `LANE`, and `present` bounds a ragged one.
         """
         roles, earlier, instruction = self.product.roles, iter(sums), self._instruction
-        left = _placed(roles.left, at)
-        right = _placed(roles.right, {position: at_lane(x, 0) for position, x in at.items()})
+        left, right = roles.factors
+        first = {position: at_lane(index, 0) for position, index in at.items()}
         vectors = [
-            instruction.right(_placed(right, {roles.vector: slot.at}), present)
+            instruction.right(scalar.substitute(right, first | {roles.vector: slot.at}), present)
             for slot in self.vectors
         ]
+        rows = (instruction.left(scalar.substitute(left, at | row), present) for row in self.rows)
+        return [instruction.add(next(earlier), row, vector) for row in rows for vector in vectors]
+
+    def scaled(
+        self, at: Axes, totals: Sequence[Value], summed: Callable[[list[Value]], list[Value]]
+    ) -> list[Value]:
+        """Add one group to each total. `summed` takes the group's exact sums through its steps."""
+        evaluator, instruction = self.evaluator, self._instruction
+        assert isinstance(instruction, GroupedMultiplyAdd)
+        first = at | {self.product.roles.inner: ZERO}
+        start, scale = (scalar.substitute(value, first) for value in self.product.op.values[2:])
+        starts = [evaluator.value(point.place(start)) for point in self.points]
+        sums = map(instruction.end, summed(list(map(instruction.begin, starts))), starts)
         return [
-            instruction.add(next(earlier), factor, vector)
-            for factor in (instruction.left(_placed(left, row), present) for row in self.rows)
-            for vector in vectors
+            evaluator.value(
+                scalar.apply("fma", given(x).cast(scale.dtype), point.place(scale), given(total))
+            )
+            for point, x, total in zip(self.points, sums, totals)
         ]
 
     @cached_property
@@ -125,7 +139,3 @@ class RegisterBlock:
 
     def _load(self, access: Access) -> Scalar:
         return given(self.evaluator.memory.load(access, (), self.evaluator.lanes))
-
-
-def _placed(access: Access, axes: Axes) -> Access:
-    return access.map_indices(lambda index: index.substitute(axes))
