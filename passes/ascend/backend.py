@@ -33,6 +33,7 @@ from npucc.passes.ascend.spread_operands import SpreadOperands
 from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.graph.merge_products import MergeProducts
+from npucc.passes.graph.split_sorts import SplitSorts
 from npucc.passes.runner import as_unit, dump, run_passes
 from npucc.passes.schedule.double_scans import DoubleScans
 from npucc.passes.schedule.footprint import Overflow
@@ -45,7 +46,7 @@ class AscendBackend(Backend):
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         products = MergeProducts(weights), PrepareContracts(target, weights)
-        return [InvertScatters(), SpreadOperands(), *products]
+        return [InvertScatters(), SplitSorts(target), SpreadOperands(), *products]
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [LoadMatrices(target), DoubleScans(extremes=True)]

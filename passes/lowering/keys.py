@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from npucc.dialects.dtypes import DType
-from npucc.passes.lowering.array import Array, positions, where
+from npucc.passes.lowering.array import Array, as_array, positions, where
 
 LONGEST_ROW = 2**30
 """A tag is an i32."""
@@ -47,20 +47,20 @@ class Order:
         key = where(x > 0 if self.descending else x < 0, -size, size)
         return where(x.isnan(), nan if math.isnan(self.last) else -nan, key)
 
-    def tag(self, x: Array, place: Array) -> Array:
-        tag = place.cast(DType.I32) * 2
+    def sign(self, x: Array) -> Array:
+        """One for a float whose sign bit is set, and else zero."""
         if not self.dtype.is_float:
-            return tag
-        return tag + ((_reinterpreted(x, self.bits) >> self.bits.bits - 1).cast(DType.I32) & 1)
+            return as_array(0)
+        return (_reinterpreted(x, self.bits) >> (self.bits.bits - 1)).cast(DType.I32) & 1
 
-    def value(self, key: Array, tag: Array | None = None) -> Array:
-        """With no tag, a zero is positive."""
+    def tag(self, x: Array, place: Array) -> Array:
+        return place.cast(DType.I32) * 2 + self.sign(x)
+
+    def value(self, key: Array, tag: Array) -> Array:
         if not self.dtype.is_float:
             return _as(~key if self.descending else key, self.dtype)
-        negative = (tag & 1).cast(self.bits) if tag is not None else self._is_negative(key)
-        return _as(
-            _reinterpreted(abs(key) | negative << self.bits.bits - 1, self.dtype), self.dtype
-        )
+        sign = (tag & 1).cast(self.bits) << (self.bits.bits - 1)
+        return _as(_reinterpreted(abs(key) | sign, self.dtype), self.dtype)
 
     def words(self, key: Array) -> list[Array]:
         """The key as i32, in as few bits as will do: a sort may take fewer passes."""
@@ -68,25 +68,22 @@ class Order:
             return [(key >> 32).cast(DType.I32), key.cast(DType.I32) + int(DType.I32.lowest)]
         if self.dtype.bits == 32:
             return [key]
-        return [((key >> self._spare) + self._bias) & (2 * self._bias - 1)]
+        return [((key >> self.spare_bits) + self._bias) & (2 * self._bias - 1)]
 
     def from_words(self, words: Sequence[Array]) -> Array:
         if self.bits is DType.I64:
             high, low = (word.cast(DType.I64) for word in words)
             return (high << 32) + (low + 2**31)
         (word,) = words
-        return word if self.dtype.bits == 32 else (word - self._bias) << self._spare
+        return word if self.dtype.bits == 32 else (word - self._bias) << self.spare_bits
 
     @property
-    def _spare(self) -> int:
+    def spare_bits(self) -> int:
         return _SPARE_BITS.get(self.dtype, 0)
 
     @property
     def _bias(self) -> int:
-        return 2 ** (31 - self._spare if self.dtype.is_float else self.dtype.bits)
-
-    def _is_negative(self, key: Array) -> Array:
-        return (key > 0 if self.descending else key < 0).cast(self.bits)
+        return 2 ** (31 - self.spare_bits if self.dtype.is_float else self.dtype.bits)
 
 
 def places_along(x: Array, dim: int = -1) -> Array:

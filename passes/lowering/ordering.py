@@ -19,6 +19,7 @@ Found = tuple[Array, Array]
 """Values, and the places that they came from."""
 
 _GROUP_SIZES = (32, 16, 8)
+_FEW_CANDIDATES = 1024
 _CHUNK_SIZES = range(2048, 255, -16)
 _LONG_ROW = 2**15
 _SHORT_ROW = 256  # sorting one costs less than choosing from it in two rounds
@@ -37,9 +38,13 @@ def sorted_words(words: Sequence[Array]) -> list[Array]:
 
 
 def sorted_values(x: Array) -> Array:
-    """In rising order along the last dim. With no places to keep, zeros lose their signs."""
+    """In rising order along the last dim. With no places to keep, -0.0 comes before 0.0."""
     order = Order(x.dtype)
-    return order.value(order.from_words(sorted_words(order.words(order.key(x)))))
+    # A sign goes into its key, which moves one further from zero.
+    key = order.key(x) - (order.sign(x).cast(order.bits) * ~x.isnan() << order.spare_bits)
+    key = order.from_words(sorted_words(order.words(key)))
+    sign = (key < 0).cast(order.bits) if x.dtype.is_float else as_array(0, order.bits)
+    return order.value(key + (sign << order.spare_bits), sign)
 
 
 def _sorted(x: Array, order: Order, tag: Array | None = None) -> Found:
@@ -56,10 +61,12 @@ def _first(x: Array, order: Order, count: Index) -> Found:
     """
     *rows, length = x.shape
     ratio = length.hint // count.constant if count.constant and length.hint >= _SHORT_ROW else 0
-    if not (size := next((n for n in _GROUP_SIZES if n * n <= 2 * ratio), 0)):
+    sizes = [n for n in _GROUP_SIZES if n * n <= 2 * ratio]
+    if not sizes:
         values, places = (each.along(-1, count, lambda n: n) for each in _sorted(x, order))
         return values, places
 
+    size = next((n for n in sizes if n * count.hint <= _FEW_CANDIDATES), sizes[-1])
     # A dynamic row may turn out to have too few groups of its own.
     shape = (*rows, length.ceil_div(size) + count * (length.constant is None), Index.of(size))
     *at, group, member = axes_of(shape)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 
 from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Kind, Stage
@@ -11,15 +11,19 @@ from npucc.passes.schedule.blocks import Sizes, round_up
 from npucc.passes.schedule.footprint import WORD
 
 SHORTEST_PIECE = 32
-_TEMPORARIES = 12  # words for each record: keys, places, and the unit's own copies of them
+_TEMPORARIES = 16  # words for each record: keys, places, and the unit's own copies of them
 
 
-def fusion_refusal(members: Collection[Stage], target: Target) -> str | None:
+def fusion_refusal(members: Mapping[Stage, Sequence[int]], target: Target) -> str | None:
     """The pieces of a long row are merged in global memory, once all of them are there."""
     read = {tensor for stage in members for tensor in stage.operands}
-    sorts = (stage for stage in members if stage.kind is Kind.SORT and stage.result in read)
-    if not target.scratchpad.spills and any(_piece(stage, target) for stage in sorts):
-        return "the rows of a sort do not fit the scratchpad"
+    for sort, shared in members.items():
+        if sort.kind is not Kind.SORT or target.scratchpad.spills:
+            continue
+        if len(shared) < sort.result.rank - len(sort.along):
+            return "one core would sort rows that several could"
+        if sort.result in read and piece_length(sort, target):
+            return "the rows of a sort do not fit the scratchpad"
     return None
 
 
@@ -28,7 +32,9 @@ def sort_tiles(sort: Stage, kernel: Graph, target: Target) -> Sizes:
     if target.scratchpad.spills:
         return {}
     rows = {n: 1 for n in range(kernel.shared or 0, sort.result.rank) if n not in sort.along}
-    return rows | {sort.along[1]: 0 if kernel.consumers[sort.result] else _piece(sort, target)}
+    return rows | {
+        sort.along[1]: 0 if kernel.consumers[sort.result] else piece_length(sort, target)
+    }
 
 
 def most_rows(kernel: Graph, target: Target) -> list[int]:
@@ -43,7 +49,7 @@ def most_rows(kernel: Graph, target: Target) -> list[int]:
     return [] if target.scratchpad.spills else list(map(rows, sorts))
 
 
-def _piece(sort: Stage, target: Target) -> int:
+def piece_length(sort: Stage, target: Target) -> int:
     """The length of the pieces that a row is sorted in, or zero if it is taken whole."""
     length, most = sort.extents[sort.along[1]], _most_records(sort, target)
     if length.constant is not None and length.constant <= max(most, SHORTEST_PIECE):

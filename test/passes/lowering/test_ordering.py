@@ -77,8 +77,19 @@ def test_rows_longer_than_the_cache_with_small_and_large_integers():
 
 
 def test_rows_longer_than_the_unified_buffer():
-    target = "ascend910b,scratchpad_bytes=16384"
-    assert_exact(in_order, (awkward(2, 4500),), target=target)
+    """Each core merges the pieces of its own rows."""
+    assert_exact(in_order, (awkward(9, 700),), target="ascend910b,scratchpad_bytes=16384")
+
+
+def test_the_cores_share_a_long_row():
+    x = torch.stack([awkward(3001), torch.arange(3001.0).flip(0)])
+    assert_exact(in_order, (x,), target="ascend910b")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_the_median_of_everything_keeps_its_sign(dtype):
+    calls = [(torch.tensor([-INF, each, each, 3, NAN], dtype=dtype),) for each in (-0.0, 0.0, -2)]
+    assert_exact(lambda x: x.nanmedian(), *calls)
 
 
 def test_a_dynamic_row_outgrows_its_pieces_on_the_ascend():
