@@ -107,7 +107,7 @@ class _Product:
         sums = self._matrix([roles.rows, roles.columns], dtype, Space.SUMS)
         start = scalar.const(0, dtype)
         if finish.bias is not None:
-            row = self._matrix([[], roles.columns], finish.bias.tensor.dtype, Space.OPERANDS)
+            row = self._matrix([None, roles.columns], finish.bias.tensor.dtype, Space.OPERANDS)
             yield self._load(row, finish.bias, roles.columns, depth)
             start = scalar.read(row.tensor, [ZERO, axes_of(sums.tensor.shape, depth)[1]])
         yield filling(sums.tensor, start, depth)
@@ -131,7 +131,7 @@ class _Product:
             (roles.left, [roles.rows, roles.depth]),
             (roles.right, [roles.depth, roles.columns]),
         ):
-            sides.sort(key=lambda side: access.address.stride(side[-1]) == 1)
+            sides.sort(key=lambda side: bool(side) and access.address.stride(side[-1]) == 1)
             matrix = self._matrix(sides, access.tensor.dtype, Space.OPERANDS)
             yield self._load(matrix, access, [*itertools.chain(*sides)], self.op.depth)
             reads.append(scalar.load(matrix))
@@ -139,17 +139,19 @@ class _Product:
             self.op, result=sums.tensor, at=sums.indices, values=tuple(reads), resume=True
         )
 
-    def _side(self, axes: Sequence[int]) -> tuple[int, Index]:
+    def _side(self, axes: Sequence[int] | None) -> tuple[int, Index]:
         """The length of a matrix's side that these axes walk, and their place on it."""
+        if axes is None:
+            return 1, ZERO
         roles, unit = self.roles, self.unit
         extents = {position: static(extent) for position, extent in roles.extents.items()}
         side = Side(tuple(axes), (1,), max(unit.m, unit.k), ())
         if axes in (roles.rows, roles.columns):
             side = (Side.rows if axes == roles.rows else Side.columns)(roles, unit, extents)
         place = dot(map(roles.axis, axes), map(Index.of, side.pitches)) if axes else ZERO
-        return side.length(extents) if axes else 1, place
+        return side.length(extents), place
 
-    def _matrix(self, sides: Sequence[Sequence[int]], dtype: DType, space: Space) -> Access:
+    def _matrix(self, sides: Sequence[Sequence[int] | None], dtype: DType, space: Space) -> Access:
         """A new matrix, at the element that the product's axes name."""
         shape, indices = zip(*map(self._side, sides))
         return Access(scratch(shape, dtype, space), indices)

@@ -55,24 +55,29 @@ class PrepareContracts(GraphPass):
         stages: list[Stage] = []
         for stage in graph.stages:
             free = {t for t in constant & {*stage.operands} if len(graph.consumers[t]) == 1}
-            stages += self._prepared(stage, free) if stage.kind is Kind.CONTRACT else [stage]
+            is_product = stage.kind is Kind.CONTRACT
+            stages += self._prepared(stage, free, constant) if is_product else [stage]
         return graph.with_stages(stages)
 
-    def _prepared(self, stage: Stage, free: Collection[Tensor]) -> list[Stage]:
+    def _prepared(
+        self, stage: Stage, free: Collection[Tensor], constant: Collection[Tensor]
+    ) -> list[Stage]:
         roles, unit = roles_of(stage), unit_of(stage, self.target)
-        if roles is not None and unit is not None and _pays(stage, roles):
+        if roles is not None and unit is not None and _pays(roles, constant):
             copies, padded = _with_padded_images(stage, roles, unit.operands)
             if (roles := roles_of(padded)) is not None and (operands := zero_padded(padded)):
                 return [*copies, *_on_matrices(padded, roles, operands, unit.operands, free)]
         return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
 
 
-def _pays(stage: Stage, roles: Roles) -> bool:
+def _pays(roles: Roles, constant: Collection[Tensor]) -> bool:
+    """One row goes to the cube too if it meets weights, which then have one layout for any rows."""
     rows, columns, depth = (
         product(roles.extents[position] for position in side).hint
         for side in (roles.rows, roles.columns, roles.depth)
     )
-    return bool(roles.rows) and depth > 1 and rows * columns * depth >= _FEWEST_PRODUCTS
+    has_matrix = bool(roles.rows) or roles.right.tensor in constant
+    return has_matrix and depth > 1 and rows * columns * depth >= _FEWEST_PRODUCTS
 
 
 def _with_padded_images(stage: Stage, roles: Roles, dtype: DType) -> tuple[list[Stage], Stage]:
@@ -161,7 +166,7 @@ def _depth_order(roles: Roles, access: Access, side: Sequence[int]) -> list[int]
         for run, axes, length, least in zip(runs, (side, depth), lengths, _SHORTEST_RUNS)
     )
     short = short or _is_patches(roles, access)
-    return None if short or 1 not in [address.stride(run[-1]) for run in runs] else depth
+    return None if short or 1 not in [address.stride(run[-1]) for run in runs if run] else depth
 
 
 def _on_matrices(
@@ -213,4 +218,4 @@ def _is_along(value: Scalar, depth: Sequence[int], side: Sequence[int]) -> bool:
     """Whether the memory that `value` reads runs along the depth, rather than along its side."""
     walks = [walk_of(node.detail.address).axes for node in scalar.walk(value) if node.op == "read"]
     fastest = max(walks, key=len, default=[])[:1]
-    return bool(fastest) and fastest[0] in depth and side[-1] not in fastest
+    return bool(fastest) and fastest[0] in depth and list(side[-1:]) != fastest

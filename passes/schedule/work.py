@@ -31,17 +31,13 @@ class ProductWork(NamedTuple):
 
 def suits_its_unit(sketch: Sketch, tile: Sequence[int], target: Target) -> bool:
     """Whether a product's tile is one that a unit with matrices of its own can take."""
-    if (
-        (product := sketch.product) is None
-        or not product.unit.takes_matrices
-        or not product.rows.axes
-    ):
+    if (product := sketch.product) is None or not product.unit.takes_matrices:
         return True
     sides, block = (product.rows, product.columns), block_of(sketch, tile, target)
     widest = product.unit.bias_columns if product.biased else product.unit.longest_side
     return (
         volume(tile, product.batch) == 1
-        and all(tile[side.axes[-1]] > 1 for side in sides)
+        and all(tile[side.axes[-1]] > 1 for side in sides if side.axes)
         and product.rows.length(block) <= product.unit.longest_side
         and product.columns.length(block) <= widest
     )

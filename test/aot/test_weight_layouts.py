@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import vendor
 from agreement import TARGETS, assert_agrees, assert_same, noise
 
 import npucc
@@ -70,7 +71,7 @@ class Cached(torch.nn.Module):
         return F.scaled_dot_product_attention(q, self.keys, self.values, seen, enable_gqa=True)
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize("target", TARGETS)
 def test_one_token_has_a_plan_of_its_own_on_the_same_weights(target):
     model, tokens = Cached().requires_grad_(False), torch.export.Dim("tokens", min=1, max=500)
     args = noise(7, 128), torch.tensor(0)
@@ -82,3 +83,17 @@ def test_one_token_has_a_plan_of_its_own_on_the_same_weights(target):
     assert [plan.sizes[0].upper for plan in program.method().plans] == [1, 500]
     stored = sum(each.nbytes for each in program.artifact.constants.values())
     assert stored < 1.1 * sum(each.nbytes for each in model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("after", [torch.nn.ReLU(), torch.nn.GELU()])
+def test_one_row_and_many_share_their_weights_on_the_cube(after, dtype):
+    model = torch.nn.Sequential(torch.nn.Linear(1100, 203), after).to(dtype).requires_grad_(False)
+    rows = {"one": noise(1, 1100, dtype=dtype), "many": noise(5, 1100, dtype=dtype)}
+    methods = {name: torch.export.export(model, (x,)) for name, x in rows.items()}
+    program = npucc.compile(methods, target="ascend910b")
+    for name, x in rows.items():
+        assert_same(program[name](x), model(x))
+    assert len(program.artifact.constants) == 2
+    for kernel in program["one"].plan.kernels:
+        vendor.accepted(kernel)
