@@ -9,8 +9,7 @@ from torch.fx import Graph, Node
 
 from npucc.capture import Captured, nodes
 from npucc.capture.importer import Result, import_graph
-from npucc.passes.lowering.pin_size import PinSize
-from npucc.passes.runner import run_passes
+from npucc.compiler.pinning import pin_at_one
 from npucc.runtime.errors import InputError
 from npucc.runtime.plan import Plan
 from npucc.runtime.signature import Signature
@@ -39,8 +38,7 @@ class OneToken:
         if not symbols:
             return None
         number, captured = general.free_symbols.index(symbols[0]), import_graph(graph, results)
-        with captured.module.context:
-            run_passes(captured.module, [PinSize(number)])
+        pin_at_one(captured, number)
         return OneToken(number, captured)
 
     def is_allowed(self, signature: Signature, general: Plan) -> bool:
