@@ -9,6 +9,10 @@ from npucc.dialects.ascend.chip import FRACTAL, MemorySpace
 
 Problems = Iterator[str]
 
+BOUND = "bound"
+"""Marks a `memref.load` from an input of how many turns a loop may skip. In a "mix" kernel all
+three cores of a block make it. An estimate takes it as zero."""
+
 
 def is_buffer(value: ir.Value) -> bool:
     return isinstance(value.type, ir.MemRefType)

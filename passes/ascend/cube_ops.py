@@ -6,7 +6,7 @@ instruction itself feeds L0A and L0B, as much of the depth at a time as they hol
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from contextlib import ExitStack, contextmanager
 
 from torch_mlir import ir
@@ -25,8 +25,13 @@ Ranges = Mapping[int, Range]
 
 
 class CubeOps:
-    def __init__(self, builder: Builder, arguments: Mapping[Tensor, ChipBuffer]) -> None:
-        self._builder, self._buffers = builder, dict(arguments)
+    def __init__(
+        self,
+        builder: Builder,
+        arguments: Mapping[Tensor, ChipBuffer],
+        workspaces: Collection[Tensor],
+    ) -> None:
+        self._builder, self._buffers, self._workspaces = builder, dict(arguments), workspaces
         self._starts: dict[Tensor, TileOp] = {}
 
     def lower(self, op: TileOp) -> None:
@@ -60,9 +65,10 @@ class CubeOps:
     ) -> Iterator[tuple[ir.Value, ir.Value]]:
         """Loops over a matrix's bands, with a view of each there and in global memory."""
         builder, address = self._builder, far.address
-        sides = [
-            _one_copy(index, address, near.tensor.space is Space.OPERANDS) for index in near.indices
-        ]
+        # A load may take what lies between bands too, but nothing has written that in a workspace.
+        with_gaps = near.tensor.space is Space.OPERANDS and far.tensor not in self._workspaces
+        ragged = {position for position, each in ranges.items() if not isinstance(each.count, int)}
+        sides = [_one_copy(index, address, with_gaps, ragged) for index in near.indices]
         along = [position for side in sides for position in side]
         with ExitStack() as stack:
             for position in (each for each in ranges if each not in along):
@@ -105,15 +111,16 @@ class CubeOps:
         return builder.fold("addi", [*ends, 1 - sum(steps.values())])
 
 
-def _one_copy(index: Index, address: Index, with_gaps: bool) -> list[int]:
+def _one_copy(index: Index, address: Index, with_gaps: bool, ragged: Set[int]) -> list[int]:
     """The axes of a matrix's side that one DMA covers, the fastest first.
 
-    Their steps in global memory must be in proportion. A load may take the gaps between bands too.
+    Their steps in global memory must be in proportion. A `ragged` band leaves a gap after it.
     """
     axes = sorted(index.axes, key=lambda position: static(index.stride(position) or ZERO))
     for count in range(1, len(axes)):
         pitch, inner = index.stride(axes[count]), at_origin(index, axes[count:])
         in_step = address.stride(axes[count]) == (address.stride(axes[0]) or ZERO) * (pitch or ZERO)
-        if not in_step or not (with_gaps or (inner + 1).upper == pitch):
+        is_full = (inner + 1).upper == pitch and ragged.isdisjoint(axes[:count])
+        if not in_step or not (with_gaps or is_full):
             return axes[:count]
     return axes

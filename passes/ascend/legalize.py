@@ -11,19 +11,21 @@ from torch_mlir import ir
 from npucc.dialects.ascend import ops
 from npucc.dialects.ascend.chip import VECTOR_CORES_PER_CUBE
 from npucc.dialects.ascend.footprint import nested_ops
+from npucc.dialects.ascend.memrefs import BOUND
 from npucc.dialects.ascend.ops import ascend_context
 from npucc.dialects.attributes import integer
 from npucc.dialects.index import Index, axis, bounds, product
 from npucc.dialects.reader import read_module
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.dialects.tile import Loop, Statement, TileKernel, Turns, ops_in
+from npucc.dialects.tile import ANY_COUNT, DataBound, Loop, Statement, TileKernel, Turns, ops_in
 from npucc.passes.ascend.bounds import static
 from npucc.passes.ascend.builder import Builder, ChipBuffer, Number
 from npucc.passes.ascend.cube_ops import CubeOps
 from npucc.passes.ascend.dealing import Deal
 from npucc.passes.ascend.staggering import Phases, Turning, stagger, stagger_across
 from npucc.passes.ascend.tile_ops import is_on_cube, is_staggered
+from npucc.passes.ascend.transfers import element_at
 from npucc.passes.ascend.vector_ops import VectorOps
 from npucc.passes.base import Pass
 from npucc.passes.levels import TILES
@@ -32,6 +34,7 @@ WORKSPACES = "ascend.workspaces"
 """The bytes of each, on the function of a kernel that has any."""
 
 _CACHE_LINE = 512
+_DATA = 2000  # the position of the first axis that stands for a bound read from data
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,8 @@ class _Function:
         arguments = {tensor: builder.argument(tensor) for tensor in given}
         self.workspaces = {tensor: self._workspace(tensor) for tensor in kernel.workspace_buffers}
         arguments |= self.workspaces
-        self.cube, self.vector = CubeOps(builder, arguments), VectorOps(builder, kernel, arguments)
+        self.arguments, self.cube = arguments, CubeOps(builder, arguments, self.workspaces)
+        self.vector = VectorOps(builder, kernel, arguments)
 
     def lower(self) -> None:
         builder, kernel, mixed = self.builder, self.kernel, self.core_type == "mix"
@@ -149,10 +153,27 @@ class _Function:
         self._turns(loop.body, depth + 1, loop.turns, self._turning(loop, depth))
 
     def _turning(self, loop: Loop, depth: int) -> Turning:
-        builder, (starts, stops) = self.builder, bounds(loop.where, depth)
+        read = (self._condition(*each) for each in enumerate(loop.bounds, _DATA))
+        builder, (starts, stops) = self.builder, bounds([*loop.where, *read], depth)
         first = builder.fold("maxsi", [*map(builder.index, starts), 0])
         end = builder.fold("minsi", [*map(builder.index, (*stops, loop.count))])
         return Turning(first, end, 1, partial(builder.axes.__setitem__, depth))
+
+    def _condition(self, position: int, bound: DataBound) -> Index:
+        """The bound on a new axis, whose value each core of the block reads for itself."""
+        builder, tensor, found = self.builder, bound.hidden, []
+        for place in bound.places:
+            address: Number = 0
+            for at, extent, stride in zip(place, tensor.shape, tensor.layout):
+                inside = builder.arith("minsi", builder.index(at), builder.index(extent - 1))
+                address = builder.arith(
+                    "addi", address, builder.arith("muli", inside, builder.index(stride))
+                )
+            count = element_at(builder, self.arguments[tensor], address)
+            count.owner.attributes[BOUND] = ir.UnitAttr.get()
+            found.append(builder.to_index(count))
+        builder.axes[position] = builder.fold("minsi", found)
+        return bound.position - axis(position, ANY_COUNT)
 
     def _turns(self, body: Sequence[Statement], depth: int, turns: Turns, turning: Turning) -> None:
         if turns is Turns.STAGGERED:
@@ -181,7 +202,7 @@ def _wrap_hoisted(block: ir.Block) -> None:
             x
             for x in (op, *inner)
             if isinstance(x, ops.Transfer | ops.VectorInstruction | ops.EachHalf | ops.Matmul)
-            or x.name in ("memref.load", "memref.store")
+            or (x.name in ("memref.load", "memref.store") and BOUND not in x.attributes)
         ]
         return bool(moving) and not any(
             ops.runs_on_cube(x) or isinstance(x, ops.EachHalf) for x in moving

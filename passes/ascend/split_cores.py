@@ -37,6 +37,8 @@ from npucc.passes.levels import TILES
 
 Body = tuple[Statement, ...]
 
+_FEW_ROUNDS, _MANY_TURNS = 2, 4
+
 
 @dataclass(frozen=True)
 class SplitCores(UnitPass):
@@ -57,7 +59,7 @@ class SplitCores(UnitPass):
     def apply(self, unit: Unit) -> list[Unit]:
         if not isinstance(unit, TileKernel) or len(set(map(is_on_cube, unit.ops))) < 2:
             return [unit]
-        kernel = with_workspaces(unit)
+        kernel = _with_bounds_that_pay(with_workspaces(unit), self.target.kind("cube").count)
         splitter = _Splitter(kernel)
         body, turns = splitter.turns_of(kernel.body, len(kernel.grid))
         turns = Turns.STAGGERED if _goes_on_into_the_next_tile(kernel.body) else turns
@@ -221,10 +223,22 @@ def _with_copies(half: Statement, kept: Mapping[Tensor, Tensor], depth: int) -> 
     return (replace(half, body=copies), rest) if copies else (half,)
 
 
+def _with_bounds_that_pay(kernel: TileKernel, blocks: int) -> TileKernel:
+    """A loop that data bounds drains after each tile, which costs many short ones too much."""
+    if product(kernel.grid).hint <= _FEW_ROUNDS * blocks:
+        return kernel
+    return kernel.with_body(
+        replace(each, bounds=())
+        if isinstance(each, Loop) and each.count.hint < _MANY_TURNS
+        else each
+        for each in kernel.body
+    )
+
+
 def _goes_on_into_the_next_tile(body: Sequence[Statement]) -> bool:
     """Whether all around one staggered loop is vector work that only its last run has a part in."""
     match [each for on_cube, run in runs(body) if on_cube for each in run]:
-        case [Loop() as loop] if _passed_to_the_late_half(loop.body) is not None:
+        case [Loop(bounds=()) as loop] if _passed_to_the_late_half(loop.body) is not None:
             around = [each for each in body if each is not loop]
             early = [each for _, run in runs(loop.body)[:3] for each in run]
             shared = _writes(around) & (_reads(early) | _writes(early))

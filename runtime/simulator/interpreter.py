@@ -98,7 +98,7 @@ class Interpreter:
     def _actions_of(self, op: ir.OpView) -> list[Action | None]:
         if not self._is_mix or self._half is not None:
             return [self._action(op)]
-        if op.name in ("memref.load", "memref.store"):
+        if op.name in ("memref.load", "memref.store") and memrefs.BOUND not in op.attributes:
             raise Fault(f"{_place_of(op)}: only a vector core reads and writes single elements")
         if not (isinstance(op, ops.EachHalf) or any(map(_is_unified, [*op.operands, *op.results]))):
             return [self._action(op)]

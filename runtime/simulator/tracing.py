@@ -183,9 +183,14 @@ class Tracer:
 
 
 def _depends_on_data(value: ir.Value) -> bool:
-    return isinstance(value, ir.OpResult) and (
-        value.owner.name == "memref.load" or any(map(_depends_on_data, value.owner.operands))
-    )
+    waiting, seen = [value], {value}
+    while waiting:
+        if isinstance(each := waiting.pop(), ir.OpResult):
+            if each.owner.name == "memref.load" and memrefs.BOUND not in each.owner.attributes:
+                return True
+            waiting += (fresh := set(each.owner.operands) - seen)
+            seen |= fresh
+    return False
 
 
 def _extents(view: ir.Value) -> tuple[list[ir.Value | int], list[ir.Value | int]]:

@@ -199,3 +199,11 @@ def test_sums_with_a_dynamic_side_of_their_own_stay_out_of_a_workspace():
     program = npucc.compile(chain, args, target="ascend910b", dynamic_shapes=shapes)
     args = half(7, 16), args[1], half(33, 150)
     assert_close(program(*args), chain, args)
+
+
+def test_a_ragged_band_of_sums_is_stored_by_itself():
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True).transpose(1, 2) * 2
+
+    q, mask = half(1, 100, 9, 64).transpose(1, 2), torch.rand(100, 512) < 0.5
+    checked(attend, q, *half(2, 1, 3, 512, 64), mask)

@@ -28,7 +28,7 @@ def window(starts, rows, keys, width=10**6):
     return (behind >= 0) & (behind < width)
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(("heads", "shared", "rows"), [(3, 1, 1), (2, 2, 1), (2, 1, 70)])
 @pytest.mark.parametrize("function", [attend, by_hand])
 def test_hidden_slots_are_not_read(function, heads, shared, rows, target):
