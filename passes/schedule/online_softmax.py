@@ -42,6 +42,9 @@ class OnlineSoftmax(GraphPass):
             attention := next((each for each in found if each.weights.axis == graph.shared), None)
         ) is None:
             return graph
+        own = (extent for each in attention.sums for extent in each.result.shape[graph.shared :])
+        if not self.target.scratchpad.spills and any(extent.constant is None for extent in own):
+            return graph  # the running sums would have no static size
         keys = attention.keys.constant
         best, least = graph, None
         for chunk in _CHUNKS:

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import vendor
-from programs import checked, compiled, noise
+from programs import assert_close, checked, compiled, noise
 
+import npucc
 from npucc.tools.profiling import profile
 
 
@@ -155,3 +156,16 @@ def test_rows_that_are_read_twice_come_from_l2_the_second_time():
     first, *_, last = profile(compiled(lambda x: x.log_softmax(-1), x), (x,)).launches
     assert last.moved_bytes > 1.98 * first.moved_bytes
     assert last.measurement.roofline < 1.01 * first.measurement.roofline
+
+
+def test_weighted_sums_of_a_dynamic_width_are_not_taken_in_chunks():
+    def attend(q, k, v):
+        scores = k @ q
+        weights = (scores - scores.amax(-1, True)).exp()
+        return weights @ k, weights @ v
+
+    width, args = torch.export.Dim("width"), (noise(5) / 4, *noise(2, 257, 5))
+    shapes = {0: width}, {1: width}, {1: width}
+    program = npucc.compile(attend, args, target="ascend910b", dynamic_shapes=shapes)
+    args = noise(40) / 4, *noise(2, 257, 40)
+    assert_close(program(*args), attend, args)
