@@ -63,8 +63,9 @@ class Turns(Enum):
     APART = "apart"
     """Each turn has a core of its own, with its own copy of every scratch buffer."""
     STAGGERED = "staggered"
-    """The body is two pairs of a matrix core's work and `APART` loops. The second pair may run a
-    turn late, with each of its halves after the same half of the first pair's next turn."""
+    """The body is two pairs of a matrix core's work and `APART` loops, which may run at different
+    turns. Of two such loops in a row, the first only copies for the second. A kernel with these
+    turns has such a body, or one such loop whose turns run on from each point into the next."""
 
 
 @dataclass(frozen=True)

@@ -34,8 +34,8 @@ class CubeOps:
         self._builder, self._buffers, self._workspaces = builder, dict(arguments), workspaces
         self._starts: dict[Tensor, TileOp] = {}
 
-    def lower(self, op: TileOp) -> None:
-        builder = self._builder
+    def reserve(self, op: TileOp) -> None:
+        """Give the op's result its buffer here, unless it has one."""
         if op.result not in self._buffers:
             space = (
                 chip.MemorySpace.L1
@@ -43,7 +43,11 @@ class CubeOps:
                 else chip.MemorySpace.ACCUMULATOR
             )
             shape, element = map(static, op.result.shape), STORED_AS[op.result.dtype]
-            self._buffers[op.result] = builder.alloc(element, *shape, space=space)
+            self._buffers[op.result] = self._builder.alloc(element, *shape, space=space)
+
+    def lower(self, op: TileOp) -> None:
+        builder = self._builder
+        self.reserve(op)
         if op.kind is Kind.MAP and op.result.space is Space.SUMS:
             self._starts[op.result] = op  # the first product into it does that
             return

@@ -18,13 +18,22 @@ from npucc.dialects.index import Index, axis, bounds, product
 from npucc.dialects.reader import read_module
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.dialects.tile import ANY_COUNT, DataBound, Loop, Statement, TileKernel, Turns, ops_in
+from npucc.dialects.tile import (
+    ANY_COUNT,
+    DataBound,
+    Loop,
+    Statement,
+    TileKernel,
+    TileOp,
+    Turns,
+    ops_in,
+)
 from npucc.passes.ascend.bounds import static
 from npucc.passes.ascend.builder import Builder, ChipBuffer, Number
 from npucc.passes.ascend.cube_ops import CubeOps
 from npucc.passes.ascend.dealing import Deal
 from npucc.passes.ascend.staggering import Phases, Turning, stagger, stagger_across
-from npucc.passes.ascend.tile_ops import is_on_cube, is_staggered
+from npucc.passes.ascend.tile_ops import is_load, is_on_cube, is_staggered
 from npucc.passes.ascend.transfers import element_at
 from npucc.passes.ascend.vector_ops import VectorOps
 from npucc.passes.base import Pass
@@ -120,7 +129,7 @@ class _Function:
                 start = partial(self._statements, kernel.body[:at], depth)
                 finish = partial(self._statements, kernel.body[at + 1 :], depth)
                 turns_of = partial(self._turning, loop, depth)
-                lower = partial(self._statements, depth=depth + 1)
+                lower = partial(self._guarded, depth=depth + 1)
                 phases = self._phases(loop.body)
                 stagger_across(builder, turning, turns_of, phases, lower, start, finish)
             case _:
@@ -177,13 +186,28 @@ class _Function:
 
     def _turns(self, body: Sequence[Statement], depth: int, turns: Turns, turning: Turning) -> None:
         if turns is Turns.STAGGERED:
-            stagger(
-                self.builder, turning, self._phases(body), partial(self._statements, depth=depth)
-            )
+            stagger(self.builder, turning, self._phases(body), partial(self._guarded, depth=depth))
             return
         with self.builder.loop(turning.first, turning.end, turning.step) as turn:
             turning.bind(turn)
             self._statements(body, depth)
+
+    def _guarded(self, body: Sequence[Statement], margins: Sequence[Number], depth: int) -> None:
+        """A branch for each transfer: Huawei's compiler puts its flags outside a branch."""
+        pieces: list[Statement] = []
+        for each in body:
+            if isinstance(each, TileOp):
+                self.cube.reserve(each)
+                pieces.append(each)
+            elif each.turns is Turns.APART and all(map(is_load, ops_in([each]))):
+                pieces += (replace(each, body=(load,)) for load in each.body)
+            else:
+                pieces.append(each)
+        builder = self.builder
+        for number, piece in enumerate(pieces, 1):
+            # It would join neighbouring branches on the very same value.
+            with builder.when([builder.arith("muli", builder.fold("minsi", margins), number)]):
+                self._statements([piece], depth)
 
     def _phases(self, body: Sequence[Statement]) -> Phases:
         """What one pass copies for the next comes after its readers in the text."""

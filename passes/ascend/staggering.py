@@ -18,7 +18,8 @@ from npucc.dialects.tile import Statement
 from npucc.passes.ascend.builder import Builder, Number
 from npucc.passes.ascend.tile_ops import quarters_of
 
-Lower = Callable[[Sequence[Statement]], None]
+Lower = Callable[[Sequence[Statement], Sequence[Number]], None]
+"""Lowers statements that run only if none of the margins is negative."""
 
 
 class Phase(NamedTuple):
@@ -66,9 +67,8 @@ def stagger(builder: Builder, turns: Turning, phases: Phases, lower: Lower) -> N
     with builder.loop(turns.first, end, turns.step) as newest:
         for statements, lag in (phase for phase in phases if phase.statements):
             turn = builder.arith("subi", newest, lag * turns.step)
-            with builder.when(turns.margins(builder, turn)):
-                turns.bind(turn)
-                lower(statements)
+            turns.bind(turn)
+            lower(statements, turns.margins(builder, turn))
 
 
 def stagger_across(
@@ -117,8 +117,7 @@ def stagger_across(
                     with builder.when([*there, arith("subi", turns.first, turn)]):
                         start()
                 turns.bind(turn)
-                with builder.when([*there, *turns.margins(builder, turn)]):
-                    lower(phase.statements)
+                lower(phase.statements, [*there, *turns.margins(builder, turn)])
                 if phase is phases.late:
                     with builder.when([*there, arith("subi", turn, last)]):
                         finish()

@@ -1,14 +1,18 @@
 """Products on the cube: what fuses with them, and what they keep out of global memory."""
 
+import itertools
+import re
 import statistics
 from collections import Counter
 
 import pytest
 import torch
 import torch.nn.functional as F
+import vendor
 from programs import assert_close, checked, compiled, noise
 
 import npucc
+from npucc.runtime.ascend.device_build import Toolchain
 from npucc.tools.profiling import profile
 
 
@@ -90,6 +94,15 @@ def test_the_blocks_of_causal_attention_end_together():
     events = profile(program, args).launches[0].measurement.events
     products = Counter(each.core for each in events if each.name == "matmul")
     assert max(products.values()) < 1.1 * statistics.mean(products.values())
+
+
+def test_huaweis_compiler_hands_each_part_of_the_scores_over_as_it_is_stored():
+    (kernel,) = compiled(F.scaled_dot_product_attention, *half(3, 4, 8, 1024, 64)).plan.kernels
+    text = Toolchain(vendor.fake_hivmc()).build(kernel).decode()
+    cube = next(each for each in text.split("func.func ") if "_mix_aic(" in each[:60])
+    steps = re.findall(r"call @(fixpipe)|sync_block_set", cube)
+    assert steps.count("fixpipe") == len(kernel.properties["workspaces"]) - 1 == 3
+    assert ("fixpipe", "fixpipe") not in itertools.pairwise(steps)
 
 
 def test_causal_attention_does_about_half_the_work():
