@@ -19,7 +19,8 @@ class Kind(Enum):
     """What a stage does with its `values`. Its axes are the result's dims, then `reduced`."""
 
     MAP = "map"
-    """`(value,)`: each element is `value`."""
+    """`(value,)`: each element is `value`. If it has `along`, it is pinned: those dims are
+    never split or merged, and it is stored, as is what it reads."""
     REDUCE = "reduce"
     """`(value,)`: each element combines `value` over the reduced axes. A combiner with several
     states takes a value for each, and the result is the last state."""

@@ -1,6 +1,6 @@
-"""Runs a model on sample arguments, to find the range of what each convolution reads."""
+"""Runs a model on sample arguments, to see what each product with a weight reads."""
 
-import hashlib
+import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,13 +11,19 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from npucc.aot import exporting
 from npucc.aot.boundary import Boundary
+from npucc.aot.channels import Image, Rows
 from npucc.capture import nodes
 from npucc.runtime.errors import InputError, NpuccError, OptionError
 
 Samples = Iterable[Any]
 """For each call, its arguments in order or by name."""
 
-_CONVOLUTION = torch.ops.aten.convolution.default
+_ATEN = torch.ops.aten
+_OPERANDS: dict[Any, int] = {
+    **dict.fromkeys([_ATEN.convolution.default, _ATEN.mm.default, _ATEN.bmm.default], 0),
+    **dict.fromkeys([_ATEN.addmm.default, _ATEN.baddbmm.default], 1),
+}
+"""Where each product's two operands start among its arguments."""
 
 
 def by_method(
@@ -49,19 +55,19 @@ def by_method(
 
 
 class Calibration:
-    """The greatest magnitude in each input channel of each convolution.
+    """What each product with a weight has read.
 
-    They go by the contents of its weights, so methods that share those still do once quantized.
+    It goes by the contents of the weight, so methods that share one still do once it is quantized.
     """
 
     def __init__(self) -> None:
-        self._ranges: dict[Hashable, torch.Tensor] = {}
-        self._shapes: set[torch.Size] = set()
+        self._channels: dict[Hashable, Image | Rows] = {}
+        self._keys: dict[torch.Tensor, Hashable] = {}
 
-    def ranges_for(self, weight: torch.Tensor) -> torch.Tensor | None:
-        """None if the samples gave it nothing but zeros, or never reached it."""
-        found = self._ranges.get(_contents(weight)) if weight.shape in self._shapes else None
-        return found if found is not None and found.any() else None
+    def statistics_for(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """None if its products are better off finding all that they need in each call."""
+        found = self._channels.get(_contents(weight)) if self._channels else None
+        return None if found is None else found.statistics
 
     def observe(self, exported: ExportedProgram, boundary: Boundary, samples: Samples) -> None:
         """The samples are one sequence of calls: each finds the buffers as the last left them."""
@@ -72,39 +78,33 @@ class Calibration:
             if spec.kind != InputKind.USER_INPUT
         }
         weights = [held[spec.target] for spec in boundary.weights]
-        graphs = (each.graph for each in module.modules() if isinstance(each, GraphModule))
-        convolves = any(node.target is _CONVOLUTION for graph in graphs for node in graph.nodes)
         number = 0
         for number, sample in enumerate(samples, start=1):
             try:
                 given = _checked(sample, boundary)
-                if convolves:
-                    inputs = [
-                        held[x.target] if x.target in held else next(given)
-                        for x in specs.input_specs
-                    ]
-                    with torch.no_grad():
-                        results = _Observer(module, self, weights).run(*inputs)
-                    for spec, result in zip(specs.output_specs, results):
-                        if spec.kind == OutputKind.BUFFER_MUTATION:
-                            held[spec.target] = result
+                inputs = [held[x.target] if x.target else next(given) for x in specs.input_specs]
+                with torch.no_grad():
+                    results = _Observer(module, self, weights).run(*inputs)
             except Exception as error:
                 cause = str(error).partition("\n\nWhile executing")[0]
                 if not isinstance(error, NpuccError):
                     cause = f"the model fails on it with {type(error).__name__}: {cause}"
                 raise InputError(f"calibration sample {number} does not fit: {cause}") from error
+            for spec, result in zip(specs.output_specs, results):
+                if spec.kind == OutputKind.BUFFER_MUTATION:
+                    held[spec.target] = result
         if not number:
             raise OptionError("calibration has no samples")
 
-    def widen(self, weight: torch.Tensor, ranges: torch.Tensor) -> None:
-        self._shapes.add(weight.shape)
-        before = self._ranges.setdefault(key := _contents(weight), ranges)
-        if before.shape == ranges.shape:
-            self._ranges[key] = before.maximum(ranges)
+    def add(self, weight: torch.Tensor, seen: Image | Rows) -> None:
+        if weight not in self._keys:
+            self._keys[weight] = _contents(weight)
+        before = self._channels.get(key := self._keys[weight])
+        self._channels[key] = seen if before is None else before.joined(seen)
 
 
 class _Observer(Interpreter):
-    """Follows weights through the ops, branches and loops between them and a convolution."""
+    """Follows weights through the ops, branches and loops between them and a product."""
 
     def __init__(
         self, module: GraphModule, calibration: Calibration, weights: Iterable[torch.Tensor]
@@ -126,24 +126,27 @@ class _Observer(Interpreter):
             for result in nodes.leaves(value):
                 if isinstance(result, torch.Tensor):
                     self._sources.setdefault(result, list(dict.fromkeys(sources)))
-        elif node.target is _CONVOLUTION:
-            (image, filters, *_), _ = self.fetch_args_kwargs_from_env(node)
-            self._record(node, image, self._sources.get(filters, []))
+        elif node.target in _OPERANDS:
+            first = _OPERANDS[node.target]
+            self._record(node, *self.fetch_args_kwargs_from_env(node)[0][first : first + 2])
         return value
 
-    def _record(self, node: Node, image: torch.Tensor, weights: Sequence[torch.Tensor]) -> None:
-        if image.is_floating_point() and image.numel():
-            ranges = image.abs().amax([0, *range(2, image.ndim)]).float()
-            if not ranges.isfinite().all():
-                place = nodes.module_path(node) or "a convolution"
+    def _record(self, node: Node, left: torch.Tensor, right: torch.Tensor) -> None:
+        convolves = node.target is _ATEN.convolution.default
+        if left in self._sources and not convolves:
+            left, right = right.mT, left
+        if right in self._sources and left.is_floating_point() and left.numel():
+            if not left.isfinite().all():
+                place = nodes.module_path(node) or nodes.op_name(node)
                 raise InputError(f"it gives {place} an input that is not finite")
-            for weight in weights:
-                self._calibration.widen(weight, ranges)
+            seen = Image.of(left) if convolves else Rows.of(left)
+            for weight in self._sources[right]:
+                self._calibration.add(weight, seen)
 
 
 def _contents(weight: torch.Tensor) -> Hashable:
     data = weight.contiguous().view(-1).view(torch.uint8).numpy()
-    return weight.shape, hashlib.sha1(data.data, usedforsecurity=False).digest()
+    return weight.shape, zlib.crc32(data.data)
 
 
 def _checked(sample: Any, boundary: Boundary) -> Iterator[Any]:

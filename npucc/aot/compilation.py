@@ -155,8 +155,10 @@ def _compiled(
     position = {spec.arg.name: at for at, spec in enumerate(boundary.tensors)}
     weights = {position[x.arg.name]: exporting.weight(exported, x) for x in boundary.weights}
     if precision:
-        found = {at: measured.ranges_for(weight) for at, weight in weights.items()}
-        precision = replace(precision, ranges={at: x for at, x in found.items() if x is not None})
+        found = {at: measured.statistics_for(weight) for at, weight in weights.items()}
+        precision = replace(
+            precision, statistics={at: x for at, x in found.items() if x is not None}
+        )
 
     def planned(captured: Captured) -> tuple[Plan, Signature, Constants]:
         plan, constants = compile_to_plan(captured, target, weights, progress, store, precision)

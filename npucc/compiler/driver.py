@@ -21,12 +21,12 @@ from npucc.dialects.context import context
 from npucc.dialects.control import ControlGraph, Scope
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import FusedGraph, Graph
-from npucc.dialects.index import ONE, Index
 from npucc.dialects.targets import Target, host
-from npucc.dialects.tensor import Tensor
+from npucc.dialects.tensor import Tensor, dense_strides
 from npucc.passes.analysis.constants import split_constants
 from npucc.passes.backend import backend_of
 from npucc.passes.control.cut_pieces import Piece, cut, pieces_of
+from npucc.passes.lowering.array import as_shape
 from npucc.passes.lowering.torch_to_npu import TorchToNpu
 from npucc.passes.pipeline import fusion_passes, graph_passes
 from npucc.passes.precision.reduce_precision import ReducePrecision
@@ -61,11 +61,11 @@ def compile_to_plan(
         assert isinstance(lowered, Graph | ControlGraph)
         known = {lowered.inputs[position]: weight for position, weight in (weights or {}).items()}
         whole = cut(lowered, weights)
-        ranges = {}  # for each weight that has them, as one more weight
-        for position, values in precision.ranges.items() if precision else ():
-            tensor = Tensor((Index.of(len(values)),), DType.F32, (ONE,))
-            ranges[lowered.inputs[position]], known[tensor] = tensor, values
-        graphs = {x: _optimized(x, known, target, precision, ranges) for x in pieces_of(whole)}
+        statistics = {}  # for each weight that has them, as one more weight
+        for position, values in precision.statistics.items() if precision else ():
+            tensor = Tensor(shape := as_shape(values.shape), DType.F32, dense_strides(shape))
+            statistics[lowered.inputs[position]], known[tensor] = tensor, values
+        graphs = {x: _optimized(x, known, target, precision, statistics) for x in pieces_of(whole)}
         if weights is None:
             return _fuse_and_plan(lowered.inputs, whole, graphs, target, sizes, progress), {}
     data = {tensor: bytes_of(weight, buffer_of(tensor)) for tensor, weight in known.items()}
@@ -88,10 +88,12 @@ def _optimized(
     weights: Mapping[Tensor, torch.Tensor],
     target: Target,
     precision: Precision | None,
-    ranges: Mapping[Tensor, Tensor],
+    statistics: Mapping[Tensor, Tensor],
 ) -> tuple[Graph, Sequence[Tensor]]:
-    """Its graph and what that takes: the piece's operands, and the `ranges` of its weights."""
-    own = {at: ranges[tensor] for at, tensor in enumerate(piece.operands) if tensor in ranges}
+    """Its graph and what that takes: the piece's operands, and the `statistics` of its weights."""
+    own = {
+        at: statistics[tensor] for at, tensor in enumerate(piece.operands) if tensor in statistics
+    }
     operands = (*piece.operands, *own.values())
     positions = tuple(at for at, tensor in enumerate(operands) if tensor in weights)
     passes = graph_passes(target, positions)

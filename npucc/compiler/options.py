@@ -34,8 +34,8 @@ class Precision:
 
     name: str
     kept: tuple[str, ...] = ()
-    ranges: Mapping[int, torch.Tensor] = field(default_factory=dict)
-    """By the position of a convolution's weight, the range of each channel in calibration."""
+    statistics: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    """By the position of a weight, what calibration found of the channels that it multiplies."""
 
 
 def chosen_precision(

@@ -59,7 +59,9 @@ def _inline(graph: Graph, wanted: Callable[[Stage, Sequence[Stage]], bool]) -> G
             stage = stage.map_values(lambda v: scalar.rewrite(v, lambda n: _expand(n, inlined)))
             stage = replace(stage, origins=tuple(dict.fromkeys(origins)))
         stages.append(stage)
-        if stage.kind is Kind.MAP and wanted(stage, graph.consumers[stage.result]):
+        readers = graph.consumers[stage.result]
+        is_pinned = any(each.kind is Kind.MAP and each.along for each in (stage, *readers))
+        if stage.kind is Kind.MAP and not is_pinned and wanted(stage, readers):
             inlined[stage.result] = stage
     return graph.with_stages(stages)
 

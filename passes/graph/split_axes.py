@@ -77,9 +77,10 @@ def _divisors(stage: Stage, inputs: Set[Tensor]) -> Iterator[tuple[int, Index]]:
 
 def _wishes(stage: Stage) -> Iterator[tuple[tuple[Tensor, int], Index]]:
     """Each dim that the stage walks with several axes, and the size of the inner part."""
+    pinned = stage.along if stage.kind is Kind.MAP else ()
     for access in stage.reads:
         for dim, index in enumerate(access.indices):
-            if len(index.axes) < 2 or index.quotients or None in index.parts:
+            if len(index.axes.difference(pinned)) < 2 or index.quotients or None in index.parts:
                 continue
             atom, scale = max(index.parts.items(), key=lambda part: part[1].hint)
             assert isinstance(atom, Axis)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -36,23 +35,16 @@ class _Fixed:
 
 
 class Convolutions:
-    """`ranges` has, by weight, the greatest magnitude that each input channel had in calibration.
+    """Give it each stage in order. `form` is for images that may be negative."""
 
-    Give it each stage in order. `form` is for images that may be negative.
-    """
-
-    def __init__(
-        self, graph: Graph, found: Candidates, form: Bytes, ranges: Mapping[Tensor, Tensor]
-    ) -> None:
+    def __init__(self, graph: Graph, found: Candidates, form: Bytes) -> None:
         self._graph, self._found, self._form = graph, found, form
         self._ranges: dict[Tensor, dict[Layer, Tensor]] = defaultdict(dict)
         for layer in (each for each in found.layers.values() if each.is_convolution):
             image, dim = layer.activation.tensor, _channel_dim(layer)
-            known = (ranges[each] for each in found.sources[layer.weight.tensor] if each in ranges)
-            for each in known if dim is not None else ():
-                agrees = all(_channel_dim(other) == dim for other in self._ranges[image])
-                if agrees and each.shape == image.shape[dim:][:1]:
-                    self._ranges[image].setdefault(layer, each)
+            ranges = None if dim is None else found.statistics(layer, image.shape[dim])
+            if ranges and all(_channel_dim(each) == dim for each in self._ranges[image]):
+                self._ranges[image][layer] = ranges
         self._fixed: dict[Tensor, _Fixed] = {}
         self._poisons: dict[Tensor, Array] = {}
         """For each tensor that is made from bytes alone: which samples were not finite before."""

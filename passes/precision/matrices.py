@@ -3,25 +3,47 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
 
-from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.stage import Stage
-from npucc.dialects.tensor import Access
-from npucc.passes.lowering.array import Array, as_array, where
+from npucc.dialects.index import Index
+from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.tensor import Access, Tensor
+from npucc.passes.lowering.array import Array, as_array, contract, where
 from npucc.passes.lowering.indexing import lookup
 from npucc.passes.precision import rounding
 from npucc.passes.precision.products import Candidates, Layer
 from npucc.passes.precision.rotation import rotated
 from npucc.passes.precision.rounding import SIGNED, Bytes
 
-_WIDEST_BALANCE = 256.0  # between the mean squares of one input's weights and of all
+_WIDEST_BALANCE = 256.0  # between the mean square of one channel and that of all
+
+
+@dataclass(frozen=True)
+class _Scheme:
+    """How the layers that read one activation make its rows, and their weights' rows, even."""
+
+    activation: Hashable
+    nibbles: bool
+    statistics: Tensor | None
+
+    @property
+    def rotates(self) -> bool:
+        return self.nibbles or self.statistics is None
+
+
+@dataclass(frozen=True)
+class _Input:
+    """`rounded` stands for `(x - centre) * balance`, rotated if the scheme says so."""
+
+    rounded: Array
+    centre: Array | None
+    balance: Array | None
 
 
 class Matrices:
-    """Rotates both operands along the depth, and gives each row of each its own scale.
+    """Gives each row of each operand one scale, once no few of its elements dwarf the others.
 
     With `nibbles`, weights have four bits where their depth is whole groups. Tables never do.
     """
@@ -29,65 +51,87 @@ class Matrices:
     def __init__(self, found: Candidates, form: Bytes, nibbles: bool) -> None:
         self._form = form
         tables = {access.tensor for access in found.lookups.values()}
-        self._in_nibbles: dict[Hashable, list[Layer]] = defaultdict(list)
-        for layer in found.layers.values() if nibbles else ():
-            fits = not layer.is_convolution and layer.stage.reduced[0] % rounding.GROUP == 0
-            if fits and layer.weight.tensor not in tables:
-                self._in_nibbles[_identity(layer.activation.rows)].append(layer)
-        self._activations: dict[Hashable, tuple[Array, Array | None]] = {}
-        self._weights: dict[Hashable, tuple[Array, Array]] = {}
+        self._schemes: dict[Layer, _Scheme] = {}
+        self._layers: dict[_Scheme, list[Layer]] = defaultdict(list)
+        first: dict[_Scheme, _Scheme] = {}  # so that one copy of the statistics serves all
+        for layer in (each for each in found.layers.values() if not each.is_convolution):
+            (depth,), is_table = layer.stage.reduced, layer.weight.tensor in tables
+            in_nibbles = nibbles and not is_table and depth % rounding.GROUP == 0
+            scheme = _Scheme(_identity(layer.activation.rows), in_nibbles, None)
+            if not is_table and (statistics := found.statistics(layer, 2, depth)):
+                scheme = first.setdefault(scheme, replace(scheme, statistics=statistics))
+            self._schemes[layer] = scheme
+            self._layers[scheme].append(layer)
+        self._inputs: dict[_Scheme, _Input] = {}
+        self._tables: dict[Hashable, tuple[Array, Array]] = {}
 
     def product(self, layer: Layer) -> Stage:
-        rows = layer.activation.rows
-        siblings = self._in_nibbles.get(_identity(rows), [])
-        key = _identity(rows), layer in siblings
-        if key not in self._activations:
-            balance = _balance(siblings) if layer in siblings else None
-            rows = rows.cast(DType.F32) if balance is None else rows * balance
-            self._activations[key] = (
-                rounding.through_bytes(rotated(rows), [-1], self._form),
-                balance,
-            )
-        activation, balance = self._activations[key]
-        if balance is None:
-            stored, scale = self._in_bytes(layer.weight.rows)
+        scheme, rows = self._schemes[layer], layer.weight.rows
+        given = self._input(scheme)
+        if given.balance is None:
+            stored, scale = self._table(rows)
             weight = (SIGNED.levels(stored) * scale).stored()
+        elif scheme.nibbles:
+            weight = rounding.through_nibbles(rotated(rows / given.balance))
         else:
-            weight = rounding.through_nibbles(rotated(layer.weight.rows / balance))
-        return layer.multiplying(
-            layer.activation.from_rows(activation), layer.weight.from_rows(weight)
-        )
+            weight = rounding.through_bytes(rows / given.balance, [-1], SIGNED)
+        operands = layer.activation.from_rows(given.rounded), layer.weight.from_rows(weight)
+        stage = layer.multiplying(*operands)
+        if given.centre is None:
+            return stage
+        sums = contract(stage.result.shape, stage.reduced, *stage.values)
+        missing = layer.weight.from_rows((rows * given.centre).sum(-1))
+        return Stage(Kind.MAP, stage.result, (sums.value + missing,), origins=stage.origins)
 
     def lookup(self, stage: Stage, access: Access) -> Stage:
         """It reads the bytes that a product with the same table reads, and rotates them back."""
         (row,), shape = stage.term.args, stage.result.shape
         if access != Access(access.tensor, access.indices[:1] + stage.axes[-1:], (), (0,)):
             return stage
-        stored, scale = self._in_bytes(Array.reading(access.tensor))
+        stored, scale = self._table(Array.reading(access.tensor))
         levels = lookup(stored, (row, stage.axes[-1])).cast(DType.F32)
         rows = Array.of(shape, levels * lookup(scale, (row, scale.axes[-1])))
         return replace(stage, values=(rotated(rows).value,))
 
-    def _in_bytes(self, rows: Array) -> tuple[Array, Array]:
-        if (key := _identity(rows)) not in self._weights:
-            self._weights[key] = rounding.in_bytes(rotated(rows.cast(DType.F32)), [-1], SIGNED)
-        return self._weights[key]
+    def _input(self, scheme: _Scheme) -> _Input:
+        if scheme not in self._inputs:
+            layers = self._layers[scheme]
+            rows, centre, balance = layers[0].activation.rows, None, None
+            if scheme.nibbles or scheme.statistics:
+                balance = _halfway(_squares(layers))
+            if scheme.statistics and balance is not None:
+                centre, spread = (_row(Array.reading(scheme.statistics), n) for n in (0, 1))
+                rows, balance = rows - centre, (balance / _halfway(spread * spread)).stored()
+            rows = rows if balance is None else rows * balance
+            rows = rotated(rows) if scheme.rotates else rows.stored()
+            rounded = rounding.through_bytes(rows, [-1], self._form)
+            self._inputs[scheme] = _Input(rounded, centre, balance)
+        return self._inputs[scheme]
+
+    def _table(self, rows: Array) -> tuple[Array, Array]:
+        if (key := _identity(rows)) not in self._tables:
+            self._tables[key] = rounding.in_bytes(rotated(rows), [-1], SIGNED)
+        return self._tables[key]
 
 
-def _identity(rows: Array) -> tuple[Hashable, scalar.Scalar]:
+def _identity(rows: Array) -> Hashable:
     return rows.shape, rows.value
 
 
-def _balance(layers: list[Layer]) -> Array:
-    """For each input of these layers, a factor to move from its weights to the activations.
+def _row(matrix: Array, number: int) -> Array:
+    return matrix.view(matrix.shape[1:], lambda column: (Index.of(number), column))
 
-    It takes the weights' magnitudes halfway to being equal, so that large ones do not drown the
-    small ones in their group.
-    """
-    squares = as_array(0.0)
+
+def _squares(layers: Sequence[Layer]) -> Array:
+    """For each channel, the sum of the squares of the weights that it meets."""
+    total = as_array(0.0)
     for rows in (layer.weight.rows.unsqueeze(0) for layer in layers):
-        own = (rows * rows).sum(range(rows.rank - 1))
-        squares += own.reshape(rows.shape[-1:])
+        total += (rows * rows).sum(range(rows.rank - 1)).reshape(rows.shape[-1:])
+    return total
+
+
+def _halfway(squares: Array) -> Array:
+    """What to divide each channel by to take all their magnitudes halfway to being equal."""
     squares = squares.stored()
     ratio = squares / squares.mean()
     return where(ratio.isnan(), 1, ratio).maximum(1 / _WIDEST_BALANCE).sqrt().sqrt().stored()

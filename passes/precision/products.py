@@ -10,7 +10,7 @@ from functools import cached_property
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import axes_of, product
+from npucc.dialects.index import Index, axes_of, product
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access, Tensor
@@ -92,7 +92,11 @@ class Candidates:
     A weight that one of those reads stays as it is for all, and so does one that is quantized.
     """
 
-    def __init__(self, graph: Graph, weights: Collection[int], kept: Sequence[str]) -> None:
+    def __init__(
+        self, graph: Graph, weights: Collection[int], kept: Sequence[str], statistics: Sequence[int]
+    ) -> None:
+        inputs = [graph.inputs[position] for position in statistics]
+        self._statistics = dict(zip(inputs[::2], inputs[1::2]))
         self.sources = {graph.inputs[at]: (graph.inputs[at],) for at in weights}
         """For each tensor that no call changes, the weights that it is made from."""
         for stage in graph.stages:
@@ -125,6 +129,11 @@ class Candidates:
             if access.lookups and self._is_weight(access.tensor)
             if access.tensor.shape[-1].hint >= SHALLOWEST and stage.term.op == "read"
         }
+
+    def statistics(self, layer: Layer, *shape: Index | int) -> Tensor | None:
+        """What calibration found of the layer's input, if it has this shape."""
+        found = map(self._statistics.get, self.sources[layer.weight.tensor])
+        return next((each for each in found if each is not None and each.shape == shape), None)
 
     def _is_weight(self, tensor: Tensor) -> bool:
         sources = self.sources.get(tensor, ())

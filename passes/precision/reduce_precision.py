@@ -34,22 +34,23 @@ class ReducePrecision(GraphPass):
     integer ones. It takes a graph straight from `torch-to-npu`.
 
     `weights` are the positions of the constant inputs. `kept` names modules to leave as they are.
-    `ranges` holds pairs of positions: a convolution's weight, and the input that has the greatest
-    magnitude of each channel that it read in calibration.
+    `statistics` holds pairs of positions: a weight, and the input that describes the channels that
+    it multiplied in calibration. That has a row of greatest magnitudes for a convolution, and for a
+    matrix a row of means and one of standard deviations.
     """
 
     target: Target
     precision: str = "int8"
     weights: tuple[int, ...] = ()
     kept: tuple[str, ...] = ()
-    ranges: tuple[int, ...] = ()
+    statistics: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
             raise ValueError(f"precision is one of {', '.join(PRECISIONS)}, not {self.precision}")
 
     def transform(self, graph: Graph) -> Graph:
-        found = Candidates(graph, self.weights, self.kept)
+        found = Candidates(graph, self.weights, self.kept, self.statistics)
         reduced = (self._in_halves if self.precision in HALVES else self._in_integers)(graph, found)
         stages = [stage for stage in graph.stages if stage.result in found.sources]
         for stage in (stage for stage in graph.stages if stage.result not in found.sources):
@@ -73,8 +74,7 @@ class ReducePrecision(GraphPass):
     def _in_integers(self, graph: Graph, found: Candidates) -> Callable[[Stage], Stage]:
         unit = self.target.unit([DType.U8, DType.I8], DType.I32)
         form = SHIFTED if unit and unit.mixed_signs else SIGNED
-        inputs = [graph.inputs[position] for position in self.ranges]
-        convolutions = Convolutions(graph, found, form, dict(zip(inputs[::2], inputs[1::2])))
+        convolutions = Convolutions(graph, found, form)
         matrices = Matrices(found, form, nibbles=self.precision == "int4")
 
         def reduced(stage: Stage) -> Stage:

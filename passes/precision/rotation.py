@@ -1,9 +1,13 @@
 """An orthogonal map of a row that spreads each outlier over many elements."""
 
+import functools
 import math
+import operator
 
-from npucc.dialects.index import product
-from npucc.passes.lowering.array import Array, positions
+from npucc.dialects.dtypes import DType
+from npucc.dialects.index import Index
+from npucc.dialects.stage import Kind
+from npucc.passes.lowering.array import Array, emit, positions, replaced
 
 _MOST_MIXED = 64
 _RADICES = 4, 4, 4, 2, 3, 3, 5, 5
@@ -16,26 +20,27 @@ def rotated(rows: Array) -> Array:
     takes a few additions for each element, and only between whole runs of elements.
     """
     *outer, depth = rows.shape
-    radices = _radices(depth.hint)
-    for done, radix in enumerate(radices):
-        before = math.prod(radices[:done])
-        runs = rows.stored().reshape((*outer, before, radix, depth // product([before, radix])))
-        rows = _reflected(runs, radix).reshape(rows.shape)
-    return rows.stored()
-
-
-def _radices(depth: int) -> list[int]:
-    chosen: list[int] = []
+    mixed, turned = 1, rows.cast(DType.F32).stored()
     for radix in _RADICES:
-        mixed = math.prod(chosen) * radix
-        if depth % mixed == 0 and mixed <= _MOST_MIXED:
-            chosen.append(radix)
-    return chosen
+        if depth % (mixed * radix) == 0 and mixed * radix <= _MOST_MIXED:
+            runs = turned.reshape((*outer, mixed, radix, depth // (mixed * radix)))
+            mixed, turned = mixed * radix, _pinned(_reflected(runs, radix), len(outer))
+    return _pinned(turned.reshape(rows.shape), len(outer)) if mixed > 1 else turned
 
 
 def _reflected(runs: Array, radix: int) -> Array:
     """Along the last dim but one. For two and for four elements it is a Hadamard matrix."""
-    total = runs.sum(-2)
+    *outer, last = (runs.axes[dim] for dim in range(runs.rank) if dim != runs.rank - 2)
+    each_run = (runs[(*outer, Index.of(at), last)] for at in range(radix))
+    shape = replaced(runs.shape, -2, Index.of(1))
+    total = Array(shape, DType.F32, functools.reduce(operator.add, each_run))
     if radix > 2:
-        return runs - total * (2 / radix)
-    return (total - runs * positions(runs.shape, 2 * runs.axes[-2])) * math.sqrt(0.5)
+        return runs - _pinned(total * (2 / radix), runs.rank - 3)
+    twice = runs * positions(runs.shape, 2 * runs.axes[-2])
+    return (_pinned(total, runs.rank - 3) - twice) * math.sqrt(0.5)
+
+
+def _pinned(values: Array, rows: int) -> Array:
+    """Each step has a shape of its own, which must not spread to the norm or product beside it."""
+    own = (dim for dim in range(rows, values.rank) if values.shape[dim] != 1)
+    return emit(Kind.MAP, values.shape, DType.F32, values.value, along=tuple(own))

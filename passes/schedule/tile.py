@@ -212,7 +212,7 @@ class _Tiler:
             "resume": stage.kind in (Kind.REDUCE, Kind.CONTRACT) and max(outer, default=-1) >= rank,
         }
         if stage.kind is Kind.MAP:  # one that updates a state has its turns as reduced axes
-            common["reduced"] = ()
+            common |= {"reduced": (), "along": ()}
         return TileOp(at=write.indices, depth=len(outer), **common)
 
 
