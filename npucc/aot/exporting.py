@@ -17,6 +17,7 @@ from npucc.aot.aliases import without_aliases
 from npucc.aot.distributions import DISTRIBUTIONS
 from npucc.aot.generator import with_generator
 from npucc.capture import functionalize, nodes
+from npucc.capture.indices import IndexByItem
 from npucc.capture.recurrent import KeepLoops
 from npucc.tensors import Tensors
 from npucc.torch_internals import exported_programs
@@ -54,7 +55,7 @@ def export(
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), dict(kwargs))
         args, kwargs = copied(as_tensors((tuple(args), dict(kwargs))))
-        with KeepLoops(), warnings.catch_warnings():
+        with KeepLoops(), IndexByItem(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* self.*_flat_weights")  # torch's own, in an LSTM
             return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
 

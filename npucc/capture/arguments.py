@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from npucc.capture import nodes
-from npucc.capture.numbers import DataSymbols, is_data
+from npucc.capture.numbers import BOUNDS, has_unknown_bounds
 from npucc.torch_internals import operators
 from npucc.torch_internals.symbols import statically_known_true
 
@@ -23,7 +23,7 @@ _POSITIONS = {
 }
 
 
-def arguments_of(node: Node, data: DataSymbols = frozenset()) -> list[tuple[Any, Any]]:
+def arguments_of(node: Node) -> list[tuple[Any, Any]]:
     """Each argument and its type in the order of the schema, with the defaults filled in."""
     op = node.target
     assert isinstance(op, operators.OpOverload)
@@ -31,7 +31,9 @@ def arguments_of(node: Node, data: DataSymbols = frozenset()) -> list[tuple[Any,
     given = {each.name: node.kwargs.get(each.name, each.default_value) for each in parameters}
     given.update(zip(given, node.args))
     types = [each.type for each in parameters]
-    if op in _POSITIONS and not is_data(given[_POSITIONS[op]], data):
+    if has_unknown_bounds(node):
+        types = [torch.TensorType.get() if x.name in BOUNDS else x.type for x in parameters]
+    elif op in _POSITIONS:
         known = nodes.values(given)
         shape = known["input_sizes"] if "input_sizes" in known else known["self"].shape
         given[_POSITIONS[op]] = _from_start(known[_POSITIONS[op]], shape[known["dim"]])

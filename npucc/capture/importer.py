@@ -32,6 +32,7 @@ from npucc.torch_internals.node_importer import NodeImporter
 from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE
 from npucc.torch_internals.schemas import result_count
 from npucc.torch_internals.size_expressions import has_dynamic_layout
+from npucc.torch_internals.symbols import has_free_unbacked_symbols
 
 aten = torch.ops.aten
 
@@ -65,11 +66,16 @@ def capture(graph: Graph, target: Target, results: Sequence[Result] | None = Non
 
 
 def import_graph(graph: Graph, results: Sequence[Result] | None = None) -> Captured:
-    """Import a graph whose ops are known to have lowerings. `results` default to its own."""
+    """Import a graph whose ops are known to have lowerings. `results` default to its own.
+
+    What is asserted of numbers that are data follows the results, since only those are computed.
+    """
     if results is None:
         returned: Any = graph.output_node().args[0]
         results = [(node, None) for node in returned if nodes.is_tensor(node)]
     sizes = SizeTable(graph)
+    assertions = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    results = [*results, *((node, None) for node in assertions if not is_ignored(node, sizes.data))]
     with context() as current:
         importer = FxImporter(context=current)
         _Importer(importer, graph, sizes).run(results)
@@ -90,6 +96,12 @@ def _overlaps(tensor: torch.Tensor, sizes: SizeTable) -> bool:
     return may_repeat(extents, steps)
 
 
+def _value(node: Node) -> Any:
+    """An assertion gives its condition."""
+    is_assertion = node.target in (ASSERT_WITH_MESSAGE, aten._assert_scalar.default)
+    return True if is_assertion else nodes.value(node)
+
+
 def _list(kind: str, items: Iterable[ir.Value]) -> ir.Value:
     type_ = ir.Type.parse(f"!torch.list<{kind}>")
     return ir.Operation.create("torch.prim.ListConstruct", [type_], list(items)).result
@@ -106,7 +118,7 @@ class _Importer(NodeImporter):
         inputs = list(filter(nodes.is_operand, self._graph.find_nodes(op="placeholder")))
         outputs = [value for value, _ in results]
         writes = {n: old for n, (new, old) in enumerate(results) if old and self._fits(new, old)}
-        types = [[self._type(nodes.value(node)) for node in each] for each in (inputs, outputs)]
+        types = [[self._type(_value(node)) for node in each] for each in (inputs, outputs)]
         attributes = {
             "sym_name": ir.StringAttr.get("main"),
             "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
@@ -134,7 +146,9 @@ class _Importer(NodeImporter):
 
     def _import_nodes(self, graph: Graph) -> None:
         for node in graph.nodes:
-            is_conditional = graph is not self._graph and node.target is aten._assert_scalar.default
+            is_assertion = node.target is aten._assert_scalar.default
+            is_about_sizes = is_assertion and not numbers.is_data(node.args[0], self._sizes.data)
+            is_conditional = is_about_sizes and graph is not self._graph
             if node.op != "call_function":
                 continue
             if nodes.is_getitem(node):
@@ -143,12 +157,13 @@ class _Importer(NodeImporter):
                 self._import_call(node)
 
     def _import_call(self, node: Node) -> None:
-        value, location = nodes.value(node), ir.Location.current
+        target: Any = node.target
+        value, location = _value(node), ir.Location.current
         name, operands, as_declared = self._operation(node, location)
         many = isinstance(value, list | tuple)
-        results = list(value) if many else [True if name == ASSERTION and value is None else value]
+        results = list(value) if many else [value]
         bodies = control.call_of(node).bodies if control.is_control(node) else ()
-        is_list = many and not bodies and result_count(node.target) == 1
+        is_list = many and not bodies and result_count(target) == 1
         types = [ir.Type.parse("!torch.list<vtensor>")] if is_list else map(self._type, results)
         attributes = {}
         if node.graph is self._graph:  # a body has names of its own, which may be the same
@@ -173,12 +188,13 @@ class _Importer(NodeImporter):
             groups = (map(self._as_tensor, each) for each in control.call_of(node).operands)
             return f"higher_order.{target.name()}", [_list("vtensor", x) for x in groups], False
         if target is ASSERT_WITH_MESSAGE or target is aten._assert_scalar.default:
-            rest = map(self._import_constant, (node.args[1], None))
-            return ASSERTION, [self._as_tensor(node.args[0]), *rest], False
+            message, token = map(self._import_constant, (node.args[1], None))
+            return ASSERTION, [self._as_tensor(node.args[0]), message, token], False
         if target not in numbers.DATA_OPS:
-            arguments = arguments_of(node, self._sizes.data)
+            arguments = arguments_of(node)
             operands = [self._import_argument(location, *argument) for argument in arguments]
-            return nodes.lowering_name(target), operands, target is not aten.as_strided.default
+            is_special = target is aten.as_strided.default or numbers.has_unknown_bounds(node)
+            return nodes.lowering_name(target), operands, not is_special
         name, *extra = numbers.DATA_OPS[target]
         rest, terms = list(map(self._import_constant, extra)), nodes.leaves(node.args)
         if not numbers.is_data(node, self._sizes.data):
@@ -250,6 +266,8 @@ class _Importer(NodeImporter):
             kind = "Float" if isinstance(value, torch.SymFloat) else "Int"
             type_ = ir.Type.parse(f"!torch.{kind.lower()}")
             return ir.Operation.create(f"torch.aten.{kind}.Tensor", [type_], [tensor]).result
+        if wants_tensor and isinstance(value, torch.SymInt) and has_free_unbacked_symbols(value):
+            return self._as_tensor(argument)
         number = self._import_constant(value)
         if not wants_tensor:
             return self.converted(number, expected)
@@ -264,8 +282,8 @@ class _Importer(NodeImporter):
 
     def _import_constant(self, value: Any) -> ir.Value:
         if isinstance(value, torch.SymInt | torch.SymBool):
-            is_int = isinstance(value, torch.SymInt)
-            index = self._sizes.index(value) if is_int else self._sizes.truth(value)
+            sizes = self._sizes
+            index = sizes.truth(value) if isinstance(value, torch.SymBool) else sizes.index(value)
             value = index if index.constant is None else index.constant
         if (key := (type(value), repr(value))) not in self._constants:
             if isinstance(value, Index):

@@ -92,7 +92,8 @@ def _layers(
         for direction in range(directions):
             number = layer * directions + direction
             first, weight, *rest = params[number * count : (number + 1) * count]
-            first_bias, bias, projection, *_ = *[None] * 2 * (not has_biases), *rest, None
+            first_bias, bias = rest[:2] if has_biases else (None, None)
+            projection = rest[-1] if len(rest) % 2 else None
             inputs = torch.nn.functional.linear(x, first, first_bias)
             states = [each[number] for each in starts]
             *states, output = recurrence(

@@ -29,7 +29,7 @@ DTYPES = {
 _IN_ITS_BODY = "in its body, "  # and then an op with a source line of its own
 
 
-def obstacle(node: Node, target: Target) -> str | None:
+def obstacle(node: Node, target: Target, data: numbers.DataSymbols = frozenset()) -> str | None:
     """Why the op of this node cannot become a kernel, or None if it can."""
     for source in (node, *node.all_input_nodes):
         for tensor in nodes.tensors(source):
@@ -42,7 +42,8 @@ def obstacle(node: Node, target: Target) -> str | None:
         if isinstance(op, OpOverload) and op in decompositions():
             return hidden_refusal(op, *nodes.values((node.args, node.kwargs))) or "no lowering"
         return "no lowering"
-    if any(isinstance(nodes.value(source), torch.SymBool) for source in node.all_input_nodes):
+    given = (each for each in nodes.values(node.all_input_nodes) if isinstance(each, torch.SymBool))
+    if not all(numbers.is_data(each, data) for each in given):
         return "an argument is a symbolic bool"
     args, kwargs = nodes.values((node.args, node.kwargs))
     if op in _RESTRICTIONS and (problem := _RESTRICTIONS[op](*args, **kwargs)):
@@ -63,15 +64,15 @@ def import_obstacle(node: Node, target: Target, data: numbers.DataSymbols) -> st
         return None
     if control.is_control(node):
         return _control_obstacle(node, target, data)
-    return numbers.data_obstacle(node, data) or obstacle(node, target)
+    return numbers.data_obstacle(node, data) or obstacle(node, target, data)
 
 
 def is_ignored(node: Node, data: numbers.DataSymbols) -> bool:
     """Sizes are imported where they are used, and a call checks what is asserted of them."""
     if node.target is aten._assert_scalar.default:
-        return not numbers.is_data(node.args[0], data)
+        return not numbers.is_data(node.args[0], data) or numbers.is_about_a_view(node.args[0])
     if numbers.is_data(node, data):
-        return not node.users
+        return all(is_ignored(user, data) for user in node.users)
     if node.target is aten._assert_tensor_metadata.default:
         return True
     return nodes.is_derived_number(node) and not isinstance(nodes.value(node), torch.SymFloat)

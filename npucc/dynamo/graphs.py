@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from npucc.capture.dropout import remove_idle_dropout
+from npucc.capture.indices import index_by_item
 from npucc.dialects.targets import Target
 from npucc.dynamo import custom_ops, examples
 from npucc.dynamo.fallback import eager_when, hidden_state, report_failure, report_whole_graph
@@ -35,6 +36,7 @@ def compile_dynamo_graph(
     try:
         _remove_idle_dropout(module)
         extra_results = keep_unused_effects(module.graph)
+        index_by_item(module.graph)
     except Exception as error:
         report_failure(error, fallback)
         return module.forward

@@ -16,7 +16,7 @@ from npucc.dialects.targets import Target
 from npucc.dynamo.custom_ops import require_fresh
 from npucc.dynamo.draws import is_drawn_ahead
 from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE, OpOverload, writes_an_operand
-from npucc.torch_internals.symbols import statically_known_true
+from npucc.torch_internals.symbols import free_symbols, statically_known_true
 
 aten = torch.ops.aten
 
@@ -65,7 +65,7 @@ class Partition:
             pass
         elif nodes.is_getitem(node):
             self._place_getitem(node)
-        elif self._addresses_an_inputs_storage(node):
+        elif self._addresses_an_inputs_storage(node) or _is_view_of_a_new_size(node):
             self._run_on_host(node)
         elif reason := obstacle(node, self._target):
             is_free = nodes.is_view(node) or node.target in _BOOKKEEPING or is_drawn_ahead(node)
@@ -147,6 +147,13 @@ def is_write(node: Node) -> bool:
 def is_rebinding(node: Node) -> bool:
     """Whether the node gives an input another storage, as `x.data = y` does."""
     return is_write(node) and node.target is not aten.copy_.default
+
+
+def _is_view_of_a_new_size(node: Node) -> bool:
+    """As of `x[:n.item()]`. Kernels learn that size from the host's view."""
+    if not (new := node.meta.get("unbacked_bindings")) or not nodes.is_view(node):
+        return False
+    return not free_symbols([x.shape for x in nodes.tensors(node)]).isdisjoint(new)
 
 
 def _is_python_float(node: Node) -> bool:

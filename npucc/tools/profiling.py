@@ -175,7 +175,8 @@ def _total(runs: Sequence[Measurement]) -> Measurement:
     """With the events of the first."""
     names = ["microseconds", "bytes_read", "bytes_written", "multiply_adds"]
     names += [] if runs[0].roofline is None else ["roofline"]
-    return replace(runs[0], **{name: sum(getattr(each, name) for each in runs) for name in names})
+    sums: dict[str, Any] = {name: sum(getattr(each, name) for each in runs) for name in names}
+    return replace(runs[0], **sums)
 
 
 def _estimates(memory: CallMemory, progress: Progress) -> Iterator[tuple[int, Measurement]]:

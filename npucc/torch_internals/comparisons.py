@@ -87,7 +87,9 @@ def layouts_overheard(listener: Callable[[Question, torch.Tensor], Any]) -> Iter
         return function(tensor, **options)
 
     def is_models(caller: FrameType) -> bool:
-        return not caller.f_code.co_filename.startswith(_TORCH) and threading.get_ident() == thread
+        code = caller.f_code  # a mode only passes on a call that has been heard
+        is_torchs = code.co_filename.startswith(_TORCH) or code.co_name == "__torch_function__"
+        return not is_torchs and threading.get_ident() == thread
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(FakeTensor, "contiguous", contiguous))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from npucc.dialects.control import ControlOp, Scope, StageOrControl
 from npucc.dialects.dtypes import DType
@@ -10,7 +9,7 @@ from npucc.dialects.index import Index
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.lowering.array import Array, as_array, recorded, recording
-from npucc.passes.lowering.indexing import put_slice, take
+from npucc.passes.lowering.indexing import put_slices, take
 from npucc.passes.lowering.registry import Out, lowering
 
 Body = Callable[..., Sequence[Array]]
@@ -62,7 +61,7 @@ def scan(
         row = (as_array(length - 1) - done).stored() if backwards else done
         results = body(*carried[states], *(take(x, 0, row) for x in xs))
         rows = zip(carried[count:], results[count:], strict=True)
-        return [done + 1, *results[states], *(put_slice(stack, 0, row, y) for stack, y in rows)]
+        return [done + 1, *results[states], *(put_slices(stack, 0, row, y) for stack, y in rows)]
 
     zero = as_array(0, as_array(length).dtype)
     return repeat([zero, *starts, *stacks], lambda done, *_: [done < length], trip)[1:]
@@ -78,12 +77,12 @@ def _own(x: Array) -> Tensor:
     return tensor
 
 
-def _scope(body: Body, carried: Sequence[Any] = ()) -> Scope[Stage]:
+def _scope(body: Body, carried: Sequence[Tensor] = ()) -> Scope[Stage]:
     steps: list[StageOrControl] = []
     with recording(steps):
         arrays = body()
-        pairs = zip(arrays, carried or [None] * len(arrays), strict=True)
-        results = [old if old and x.tensor is old else _own(x) for x, old in pairs]
+        kept = {n: old for n, old in enumerate(carried) if arrays[n].tensor is old}
+        results = [kept.get(n) or _own(x) for n, x in enumerate(arrays)]
     return Scope(tuple(steps), tuple(results))
 
 

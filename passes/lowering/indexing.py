@@ -82,10 +82,11 @@ def scatter(
     return emit(Kind.SCATTER, x.shape, dtype, *values, **fields)
 
 
-def put_slice(x: Array, dim: int, index: Array, source: Array) -> Array:
-    """`x` with `source` as its slice at `index`, which is one number and in range."""
-    update = source.cast(x.dtype)[(*x.axes[:dim], *x.axes[dim + 1 :])]
-    return scatter(Combiner.SET, x, (), update, {dim: index.value})
+def put_slices(x: Array, dim: int, index: Array, source: Array) -> Array:
+    """`x` with `source` where `take` would find it."""
+    at, steps = loops(x.shape, index.shape)
+    update = source.cast(x.dtype)[(*at[:dim], *steps, *at[dim + 1 :])]
+    return scatter(Combiner.SET, x, index.shape, update, {dim: index[steps]})
 
 
 def overwritten(x: Array, source: Array, starts: Mapping[int, Index], step: Int = 1) -> Array:

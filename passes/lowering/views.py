@@ -4,9 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Index, axes_of, dot, within
-from npucc.passes.lowering.array import Array, Int, Operand, as_array, positions, replaced, where
-from npucc.passes.lowering.indexing import in_range, index_copy, index_select, overwritten, take
+from npucc.passes.lowering.array import (
+    Array,
+    Int,
+    Operand,
+    as_array,
+    checked,
+    positions,
+    replaced,
+    where,
+)
+from npucc.passes.lowering.indexing import in_range, overwritten, put_slices, take
 from npucc.passes.lowering.registry import Out, lowering
 
 Start = Int | Array | None
@@ -58,8 +68,8 @@ def repeat(out: Out, x: Array, repeats: Any) -> Array:
 
 @lowering("slice.Tensor")
 def slice_(out: Out, x: Array, dim: int, start: Start, end: Any, step: Int) -> Array:
-    if isinstance(start, Array):
-        return index_select(out, x, dim, _places(start, out.shape[dim], step, x.shape[dim]))
+    if isinstance(start, Array) or isinstance(end, Array):
+        return take(x, dim % x.rank, _places(start, end, step, out.shape[dim], x.shape[dim]))
     first = _position(start, x.shape[dim])
     return x.along(dim, out.shape[dim], lambda i: first + i * step)
 
@@ -167,14 +177,17 @@ def pad(out: Out, x: Array, padding: Sequence[Int], fill: Operand) -> Array:
 def slice_scatter(
     out: Out, x: Array, source: Array, dim: int, start: Start, end: Any, step: Int
 ) -> Array:
-    if isinstance(start, Array):
-        places = _places(start, source.shape[dim], step, x.shape[dim])
-        return index_copy(out, x, dim, places, source.cast(x.dtype))
+    if isinstance(start, Array) or isinstance(end, Array):
+        places = _places(start, end, step, source.shape[dim], x.shape[dim])
+        return put_slices(x, dim % x.rank, places, source)
     return overwritten(x, source, {dim % x.rank: _position(start, x.shape[dim])}, step)
 
 
 @lowering("select_scatter")
 def select_scatter(out: Out, x: Array, source: Array, dim: int, index: Int | Array) -> Array:
+    if isinstance(index, Array):
+        place = in_range(index, x.shape[dim], "select", wrap=True)
+        return put_slices(x, dim % x.rank, place, source)
     return slice_scatter(out, x, source.unsqueeze(dim), dim, index, None, 1)
 
 
@@ -200,10 +213,20 @@ def select_backward(out: Out, grad: Array, sizes: Any, dim: int, index: Int) -> 
     return select_scatter(out, as_array(0, out.dtype).broadcast(out.shape), grad, dim, index)
 
 
-def _places(start: Array, count: Index, step: Int, extent: Index) -> Array:
-    """The positions in a slice whose start is data."""
-    (number,) = axes_of((count,))
-    return where(start < 0, start + extent, start) + positions((count,), number * step)
+def _places(start: Start, end: Start, step: Int, count: Index, extent: Index) -> Array:
+    """The positions in a slice whose bounds are data. Tracing has taken it to have `count`."""
+
+    def clamped(bound: Int | Array) -> Array:
+        bound = as_array(bound, DType.I64)
+        return where(bound < 0, bound + extent, bound).maximum(0).minimum(extent)
+
+    first, last = clamped(0 if start is None else start), clamped(extent if end is None else end)
+    span = (last - first).maximum(0)
+    fits = (span > (count - 1) * step) & (span <= count * step)
+    size = "" if extent.constant is None else f" for a dimension of size {extent}"
+    fits = checked(fits, f"slice: bounds out of range{size}, or not as far apart as when traced")
+    offsets = positions((count,), axes_of((count,))[0] * step)
+    return where(fits, (first + offsets).cast(as_array(extent).dtype), 0).stored()
 
 
 def _position(index: Int | None, extent: Index) -> Index:
