@@ -1,6 +1,7 @@
 """Runs many cases in a process of their own, so that a crash or a hang is only a failure."""
 
 import faulthandler
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -39,12 +40,18 @@ class Campaign:
         return f"seed {seed}: {self.failure(case) if shrinks else first}\n{case.source}\n{case!r}"
 
     def _isolated(self, function, *arguments):
-        self._pool = self._pool or ProcessPoolExecutor(1, self._context)
+        self._pool = self._pool or ProcessPoolExecutor(1, self._context, _collect_rarely)
         try:
             return self._pool.submit(_limited, function, *arguments).result()
         except BrokenProcessPool:
             self._pool = None
             return _CRASH
+
+
+def _collect_rarely():
+    """Walking torch's own objects would take a sixth of the time."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def _limited(function, *arguments):
