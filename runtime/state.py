@@ -16,6 +16,7 @@ from npucc.runtime.artifact import Artifact
 from npucc.runtime.calls import Call
 from npucc.runtime.errors import InputError
 from npucc.runtime.interrupts import uninterrupted
+from npucc.runtime.mirrors import Mirror
 from npucc.runtime.native.teams import avoiding_lost_threads
 from npucc.runtime.overlap import may_repeat
 from npucc.runtime.signature import GENERATOR
@@ -37,6 +38,7 @@ class State:
     ) -> None:
         """It has the values of `start`, if given, until it is reset."""
         self._artifact, self.layout, self._block = artifact, layout, zeros(layout.nbytes)
+        self._mirror = Mirror(self._block)
         self._views = layout.named_views()
         self._generator = self._views.pop(GENERATOR, None)
         self._lent: dict[str | None, Mapping[str, np.ndarray]] = {}
@@ -56,6 +58,7 @@ class State:
     def buffers(self, method: str | None = None) -> Mapping[str, np.ndarray]:
         """The live arrays: all of them, or one method's by the names that it has for them."""
         if method not in self._lent:
+            self._expose()
             self._lent[method] = MappingProxyType(self._arrays(self._block, method))
         return self._lent[method]
 
@@ -66,6 +69,7 @@ class State:
         """The block as it is between two calls."""
         copy = zeros(self.layout.nbytes)
         with self._between_calls():
+            self._mirror.to_host()
             copy_over_zeros(copy, self._block)
         return copy
 
@@ -81,6 +85,8 @@ class State:
     def reset(self) -> None:
         """Give the buffers the artifact's values. Random numbers go on from where they are."""
         with self._between_calls(), self.running, uninterrupted():
+            if self._generator:
+                self._mirror.to_host()
             generator = self._generator and self._generator.of(self._block).copy()
             clear(self._block)
             self._fill(self._artifact)
@@ -90,6 +96,7 @@ class State:
     def seed(self, seed: int) -> None:
         if self._generator:
             with self._between_calls(), self.running:
+                self._mirror.to_host()
                 self._set_generator(self._generator, seed)
                 self._is_seeded = True
 
@@ -115,6 +122,8 @@ class State:
             as_numpy = _as_numpy(arrays, packed, given)
             self._require_apart(packed, as_numpy)
             _require_writable(arrays, given, as_numpy, mutated)
+        if signature.state and (mutated or packed.copied_back) and not self._mirror.is_exposed:
+            self._expose()  # the call may copy the block to fit, or write to it here
         inputs = [*given, arrays.from_numpy(self._block)] if signature.state else given
         with self._lock if signature.state else contextlib.nullcontext():
             if signature.state:
@@ -150,15 +159,22 @@ class State:
             _finish(self._unwritten)
             yield
 
+    def _expose(self) -> None:
+        with self._lock:
+            self._mirror.to_host()
+            self._mirror.is_exposed = True
+
     def _fill(self, artifact: Artifact) -> None:
         for span, contents in zip(self.layout.spans, artifact.state, strict=True):
             copy_over_zeros(self._block[span], contents)
+        self._mirror.written_on_host()
 
     def _draw_a_seed(self) -> None:
         if self._generator and not self._is_seeded:
             self._set_generator(self._generator, int.from_bytes(os.urandom(8)))
 
     def _set_generator(self, generator: StateView, seed: int) -> None:
+        self._mirror.written_on_host()
         generator.of(self._block).view(np.uint64)[:] = np.array([seed % 2**64, 0], np.uint64)
 
     def _arrays(self, block: np.ndarray, method: str | None) -> dict[str, np.ndarray]:

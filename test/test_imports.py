@@ -33,8 +33,8 @@ ORDERS = {
     """,
     "runtime": """
         simulator cpu state state_layout artifact migration ascend calls arrays executors native
-        signature container files measurements zeros memory interrupts overlap plan control manifest
-        expressions errors
+        signature container files measurements zeros mirrors memory interrupts overlap plan
+        control manifest expressions errors
     """,
 }
 BACK_ENDS = ["ascend", "cpu"]

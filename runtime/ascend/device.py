@@ -1,9 +1,12 @@
 """Runs a plan on an Ascend card. Tested against a fake of Huawei's runtime, never on hardware."""
 
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
@@ -18,11 +21,12 @@ from npucc.runtime.errors import DeviceError
 from npucc.runtime.executors import Executor
 from npucc.runtime.interrupts import uninterrupted
 from npucc.runtime.measurements import Measurement
+from npucc.runtime.mirrors import DeviceMemory, Mirror, mirror_of
 from npucc.runtime.plan import Layout, Plan
 
 
 class Device(Executor):
-    """The weights stay on the card, and so does a workspace that calls take turns to use."""
+    """The weights and buffers stay on the card, as does a workspace that calls take turns with."""
 
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
@@ -56,19 +60,33 @@ class Device(Executor):
     def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
         plan = self.plan
         given = dict(zip(plan.inputs + plan.outputs, arguments, strict=True))
-        with self._lock, self._card.selected():
-            *places, arena = self._reserve(list(given.values()), layout.arena_bytes)
+        mirrors = {n: mirror for n in plan.inputs[-1:] if (mirror := mirror_of(given[n]))}
+        moved = {buffer: data for buffer, data in given.items() if buffer not in mirrors}
+        with self._lock, self._card.selected(), ExitStack() as writing:
+            *places, arena = self._reserve(list(moved.values()), layout.arena_bytes)
             addresses = {buffer: arena + offset for buffer, offset in layout.offsets.items()}
-            addresses |= self._weights | dict(zip(given, places))
+            addresses |= self._weights | dict(zip(moved, places))
+            addresses |= {n: self._kept(mirror, given[n].nbytes) for n, mirror in mirrors.items()}
             addresses |= {part: addresses[whole] + at for part, (whole, at) in layout.parts.items()}
-            for buffer in plan.inputs:
+            for buffer in filter(moved.__contains__, plan.inputs):
                 self._card.upload(addresses[buffer], given[buffer])
-            launches = [(at.kernel, [addresses[b] for b in at.buffers]) for at in plan.launches]
-            numbers = follow(plan.steps, lambda predicate: self._is_true(addresses[predicate]))
-            self._execute(map(launches.__getitem__, numbers), layout.sizes)
+
+            def launches() -> Iterator[tuple[int, list[int]]]:
+                first_write = plan.first_write if mirrors else None
+                for number in follow(plan.steps, lambda at: self._is_true(addresses[at])):
+                    if number == first_write:  # to the buffers themselves, and not to a copy
+                        writing.enter_context(uninterrupted())
+                    launch = plan.launches[number]
+                    yield launch.kernel, [addresses[buffer] for buffer in launch.buffers]
+
+            self._execute(launches(), layout.sizes)
             with uninterrupted():  # some outputs are the caller's inputs
                 for buffer in plan.outputs:
-                    self._download(addresses[buffer], given[buffer], Form.of(plan, layout, buffer))
+                    if buffer in mirrors:
+                        mirrors[buffer].written_on_device()
+                    else:
+                        form = Form.of(plan, layout, buffer)
+                        self._download(addresses[buffer], given[buffer], form)
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         launch = next(each for each in self.plan.launches if each.kernel == kernel)
@@ -101,6 +119,22 @@ class Device(Executor):
         else:
             self._card.download(address, whole := np.empty_like(data))
             np.copyto(elements, viewed(whole, form))
+
+    def _kept(self, mirror: Mirror, nbytes: int) -> int:
+        """The address of a program's buffers, which stay on the card for all its plans."""
+        if mirror.memory is None:
+            address = self._card.allocate(nbytes)
+            weakref.finalize(mirror, self._selecting, self._card.free, address)
+            moves = (self._card.upload, self._card.download)
+            mirror.memory = DeviceMemory(
+                address, *(functools.partial(self._selecting, move, address) for move in moves)
+            )
+        mirror.to_device()
+        return mirror.memory.address
+
+    def _selecting(self, action: Callable[..., None], *arguments: Any) -> None:
+        with self._card.selected():
+            action(*arguments)
 
     def _upload_weights(self) -> dict[int, int]:
         """The address of each constant. One that another plan has on the card is borrowed."""

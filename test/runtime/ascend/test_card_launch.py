@@ -14,6 +14,7 @@ from fake_acl import SYNC_ADDRESS, FakeAcl
 import npucc
 from npucc.dialects.ascend.chip import CHIPS
 from npucc.runtime.ascend.device import Device
+from npucc.runtime.ascend.device_api import Card
 from npucc.runtime.errors import DeviceError, KernelError
 from npucc.runtime.plan import (
     CompiledKernel,
@@ -251,6 +252,40 @@ def test_methods_share_their_buffers_on_a_card(fake, monkeypatch):
     for name in program:
         expected = norm.train(name == "learn")(x).detach()
         np.testing.assert_allclose(program[name](x.numpy()), expected, atol=1e-5)
+
+
+def test_buffers_stay_on_the_card_until_the_host_needs_them(fake, monkeypatch):
+    class Sum(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sums", torch.ones(64, 16))
+
+        def forward(self, x):
+            return self.sums.add_(x).sum()
+
+    def moves(action):
+        start = len(lengths)
+        return action(), sum(nbytes >= 4096 for nbytes in lengths[start:])
+
+    def spying(move):
+        return lambda card, address, data: lengths.append(data.nbytes) or move(card, address, data)
+
+    monkeypatch.setenv("BISHENG_INSTALL_PATH", str(vendor.fake_hivmc().parent))
+    for name in ("upload", "download"):
+        monkeypatch.setattr(Card, name, spying(getattr(Card, name)))
+    x, lengths = np.ones(16, np.float32), []
+    program = npucc.Program(npucc.compile(Sum(), (x,), target="ascend910b").artifact, "npu")
+    fake.run_kernel = simulating(*[program.plan] * 8)
+    assert [moves(lambda: program(x) / 1024) for _ in range(2)] == [(2, 1), (3, 0)]
+    other, count = moves(program.copy)
+    assert count == 1 and moves(lambda: program(x=x) / 1024) == (4, 0)
+    assert moves(program.reset) == (None, 0)
+    assert moves(lambda: (other(x) / 1024, program(x) / 1024)) == ((4, 2), 2)
+    live = program.buffers["sums"]
+    for _ in range(2):
+        live *= 2
+        expected = live.sum() + 1024
+        assert moves(lambda: program(x)) == (expected, 2) and live.sum() == expected
 
 
 def test_no_binaries(fake):
