@@ -71,7 +71,7 @@ class _Projection:
     @staticmethod
     def of(stage: Stage, graph: Graph, weights: Collection[Tensor]) -> _Projection | None:
         roles, readers = roles_of(stage), graph.consumers[stage.result]
-        if roles is None or roles.batch or not roles.rows or stage.where or len(readers) != 1:
+        if roles is None or roles.batch or stage.where or len(readers) != 1:
             return None
         if not plain_operands(stage):
             return None

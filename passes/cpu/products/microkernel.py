@@ -17,7 +17,7 @@ from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import LANE
 from npucc.passes.cpu.products.instructions import adds_integers_apart
 from npucc.passes.cpu.products.matching import PackedProduct, outer_conditions
-from npucc.passes.cpu.products.prefetch import Prefetcher
+from npucc.passes.cpu.products.prefetch import Prefetcher, is_worth_fetching
 from npucc.passes.cpu.products.register_block import Axes, RegisterBlock
 from npucc.passes.cpu.products.words import emit_alone, in_words
 from npucc.passes.cpu.stepping import CopyPlace, Stepper, bound_from
@@ -48,7 +48,10 @@ class Microkernel:
         # The steps that share a byte are taken together, so that their shifts are constants.
         self.least_unroll = 2 if nibbles_in(roles.factors[1]) else 1
         self.unroll = max(self.least_unroll, self._unrolling())
-        self.prefetcher = self._prefetcher()
+        # One block of rows uses each panel once, so the panels stream through at memory's speed.
+        rows = product(roles.extents[position] for position in roles.rows).limit or math.inf
+        self.streams = rows <= found.unit.rows and is_worth_fetching(roles.right.tensor)
+        self.prefetcher = None if self.streams else self._prefetcher()
 
     def emit(self) -> None:
         evaluator, packing = self.evaluator, self.product.packing
@@ -235,6 +238,8 @@ class Microkernel:
             done = dot((*counters[:-1], *(each // self.k for each in counters[-1:])), strides)
             if prefetcher and done.offset % self.unroll == 0:
                 prefetcher.fetch(pointers, done)
+            if self.streams and is_common:
+                block.fetch_ahead(at)
             return block.step(at, present, sums)
 
         def inner(at: Axes, state: Carried) -> Carried:

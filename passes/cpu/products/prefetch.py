@@ -1,4 +1,4 @@
-"""Fetches the next block of the right operand bit by bit, while this one is multiplied."""
+"""Fetches the right operand ahead of its use: as a stream, or the next block bit by bit."""
 
 from __future__ import annotations
 
@@ -15,6 +15,24 @@ from npucc.passes.cpu.memory import LINE_BYTES, MemoryOps
 
 _MOST_STREAMS = 4  # prefetches in one pass of the inner loop
 _WORTH_BYTES = 64 << 10
+_AHEAD_BYTES = 3072  # of a stream: what memory delivers while one request is under way
+
+
+def is_worth_fetching(tensor: Tensor) -> bool:
+    return tensor.space is Space.GLOBAL and tensor.volume.hint * tensor.dtype.bytes >= _WORTH_BYTES
+
+
+def fetch_beyond(memory: MemoryOps, tensor: Tensor, address: Index) -> None:
+    """For a load that starts a line of a stream, ask once for a later line."""
+    builder, size = memory.builder, tensor.dtype.bytes
+
+    def fetched() -> Value:
+        builder.prefetch(pointer, level=1)
+        return pointer
+
+    if address.offset * size % LINE_BYTES == 0:
+        pointer = memory.pointer(tensor, address + _AHEAD_BYTES // size)
+        builder.remembered(("prefetch", pointer), fetched)
 
 
 @dataclass(frozen=True)
@@ -47,10 +65,7 @@ class Prefetcher:
         """The axes in `extents` walk the block. It is used by `blocks` register blocks of `steps`
         steps each, which can prefetch once in `interval` steps.
         """
-        if (
-            tensor.space is not Space.GLOBAL
-            or tensor.volume.hint * tensor.dtype.bytes < _WORTH_BYTES
-        ):
+        if not is_worth_fetching(tensor):
             return None
         run, runs = 1.0, dict[int, int]()
         for step, position in walk_of(address).steps:

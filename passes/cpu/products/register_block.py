@@ -17,6 +17,7 @@ from npucc.passes.cpu.indices import at_lane
 from npucc.passes.cpu.points import Point
 from npucc.passes.cpu.products.instructions import GroupedMultiplyAdd, MultiplyAdd
 from npucc.passes.cpu.products.matching import PackedProduct, outer_conditions
+from npucc.passes.cpu.products.prefetch import fetch_beyond
 from npucc.passes.cpu.stepping import CopyPlace
 
 Axes = dict[int, Index]
@@ -67,6 +68,13 @@ class RegisterBlock:
         ]
         rows = (instruction.left(scalar.substitute(left, at | row), present) for row in self.rows)
         return [instruction.add(next(earlier), row, vector) for row in rows for vector in vectors]
+
+    def fetch_ahead(self, at: Axes) -> None:
+        """Ask for the panels' lines a fixed way beyond those that this step loads."""
+        roles = self.product.roles
+        for slot in self.vectors:
+            address = roles.right.address.substitute(at | {roles.vector: slot.at})
+            fetch_beyond(self.evaluator.memory, roles.right.tensor, at_lane(address, 0))
 
     def scaled(
         self, at: Axes, totals: Sequence[Value], summed: Callable[[list[Value]], list[Value]]
