@@ -37,7 +37,7 @@ def feature_for(unit: MatrixUnit, target: Target) -> str | None:
 def adds_integers_apart(unit: MatrixUnit) -> bool:
     """If so, LLVM would reorder the additions of unrolled steps, and run out of registers."""
     row = DOT_PRODUCTS.get(unit.name)
-    return unit.sums.is_integer and not (row and row.accumulates)
+    return unit.sums.is_integer and not (row and (row.accumulates or row.nibbles))
 
 
 @dataclass(frozen=True)
