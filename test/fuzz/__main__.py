@@ -5,12 +5,18 @@ import random
 
 from fuzz.campaign import Campaign
 
+_DEEDS = {
+    "products": "multiplies matrices",
+    "orders": "sorts or searches",
+    "levels": "multiplies dequantized integers",
+}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="the first one's")
     parser.add_argument("--simulator", action="store_true", help="for the Ascend, not the CPU")
-    for focus, deed in {"products": "multiplies matrices", "orders": "sorts or searches"}.items():
+    for focus, deed in _DEEDS.items():
         parser.add_argument(
             f"--{focus}",
             dest="focus",

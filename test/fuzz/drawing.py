@@ -12,6 +12,7 @@ from fuzz.expressions import (
     attention,
     cached_attention,
     convolution,
+    dequantized_product,
     near_attention,
     order,
     product,
@@ -32,6 +33,7 @@ _FOCUSES = {
         KINDS + [product, convolution] * 14 + [attention, cached_attention, near_attention] * 5,
         "@|linear|conv|attention",
     ),
+    "levels": (KINDS + [dequantized_product] * 40, r"\.repeat_interleave\(\d+, -1\)\["),
     "orders": (KINDS + [order] * 20, r"sort|topk|kth|median|\.mode|cumm|logcum|isin"),
 }
 _MOST_TRIES = 60

@@ -175,6 +175,59 @@ def integer_product(draw, x):
     return product + draw.pick("", "", ".to(f32) * 0.25", ".clamp(-128, 127).to(i8)")
 
 
+def _dequantized(draw, sizes, dtype):
+    """Levels of four or eight bits, with a zero and a scale for all, for a row, or for a group."""
+    *rows, depth = sizes
+    kind = draw.pick("i8", "i8", "u8")
+    levels = f"({draw.input(sizes, kind)}{draw.pick('', ' * 37')})"
+    levels = draw.pick(levels, levels, f"({levels} & 15)", f"({levels} >> 4)")
+    if depth % 2 == 0 and draw.chance(0.25):
+        packed = draw.input([*rows, depth // 2], "u8")
+        halves = f"[{packed} * 37 & 15, {packed} >> 4]"
+        levels = draw.pick(f"torch.stack({halves}, -1).flatten(-2)", f"torch.cat({halves}, -1)")
+    group = draw.pick(4, 8, 12, 16, 32, 32, 64, depth)
+
+    def factor(dtype):
+        coarse = draw.input([*(draw.pick(n, n, n, 1) for n in rows), -(-depth // group)], dtype)
+        return f"{coarse}.repeat_interleave({group}, -1)[..., :{depth}]"
+
+    zero = draw.pick(lambda: 0, lambda: 0, lambda: 8, lambda: factor("i8"), lambda: factor(dtype))()
+    offset = f" + {factor(dtype)}" if draw.chance(0.1) else ""
+    return f"(({levels}.to({dtype}) - {zero}) * {factor(dtype)}{offset})"
+
+
+def dequantized_product(draw, x):
+    """The depth is new, since it must be static. What comes from `x` is the rows."""
+    depth, columns = draw.pick(8, 24, 30, 32, 64, 96, 100, 256, 1664), draw.pick(1, 5, 16, 40, 130)
+    rows, dtype = x.sizes[-2:] or [1], draw.pick("f32", "f32", "f32", "bf16")
+
+    def left(*sizes):
+        return _dequantized(draw, sizes, dtype) if draw.chance(0.6) else draw.input(sizes, dtype)
+
+    def right(*sizes):
+        return _dequantized(draw, sizes, dtype)
+
+    def tied():
+        places = draw.input(rows, "i64", below=columns)
+        return f"(lambda t: t[{places}] @ t.mT)({right(columns, depth)})"
+
+    def filters(taps):
+        return f"{right(columns, taps, taps, 32)}.permute(0, 3, 1, 2)"
+
+    return draw.pick(
+        *[lambda: f"F.linear({left(*rows, depth)}, {right(columns, depth)})"] * 4,
+        lambda: f"{left(*rows, depth)} @ {right(*rows[:-1], columns, depth)}.mT",
+        lambda: f"{right(columns, depth)} @ {left(*rows, depth)}.mT",
+        lambda: f"{left(*rows, columns)} @ {right(columns, depth)}",
+        lambda: f"{left(*rows, 300)}.softmax(-1) @ {right(300, 32)}",
+        lambda: (
+            f"F.conv2d({left(2, 5, rows[-1], 32)}.permute(0, 3, 1, 2), "
+            f"{filters(draw.pick(1, 3))}, padding={draw.pick(0, 1)})"
+        ),
+        tied,
+    )()
+
+
 @kind(1)
 def attention(draw, x):
     *batch, queries, depth = [1, 1, *x.sizes][-max(2, x.rank) :]
