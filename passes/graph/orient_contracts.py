@@ -96,7 +96,9 @@ class OrientContracts(GraphPass):
         ]
         if not choices:
             return None
-        _, vector, right, left = min(choices, key=lambda choice: choice[0])
+        # An operand that is unpacked in registers is unpacked a vector at a time only on the right.
+        unpacked = [x for x in choices if scalar.load(x[2]) not in stage.values[:2]]
+        _, vector, right, left = min(unpacked or choices, key=lambda choice: choice[0])
         columns = [dim for dim in dims if dim in right.axes - left.axes and dim != vector]
         others = slowest_first((dim for dim in dims if dim not in (*columns, vector)), left)
         others.sort(key=lambda dim: _is_group(stage, dim, right, left))
