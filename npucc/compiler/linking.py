@@ -71,6 +71,8 @@ class _Linking:
         graph, operands = self._fused[piece]
         pairs = zip((*graph.inputs, *graph.outputs), (*operands, *piece.results), strict=True)
         places = {inside: self._places.get(outside, outside) for inside, outside in pairs}
+        # A pass may return a copy of a result, as into an input, and keep the result for itself.
+        places |= {tensor: replace(tensor) for tensor in piece.results if tensor not in places}
 
         def placed(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
             return tuple(places.get(tensor, tensor) for tensor in tensors)

@@ -268,3 +268,13 @@ def test_a_profile_waits_for_a_call_in_another_thread_and_borrows_no_buffer(cach
             assert not wait([memory], timeout=0.1).done
         memory.result()
     assert not program._state._lent
+
+
+def test_a_value_that_is_copied_into_an_input_keeps_a_place_of_its_own():
+    def function(x, y):
+        return y.copy_((x[:, None] - x).abs().sum(1))[0] * 1
+
+    ours, theirs = ([torch.arange(40.0), torch.zeros(40)] for _ in range(2))
+    program = npucc.compile(function, ours)
+    assert all(len(set(each.results)) == len(each.results) for each in program.plan.launches)
+    torch.testing.assert_close((program(*ours), ours), (function(*theirs), theirs))
