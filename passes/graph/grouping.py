@@ -24,6 +24,9 @@ from npucc.passes.schedule.sketch import sketch
 logger = logging.getLogger("npucc.fusion")
 
 _MOST_STAGES = 32
+_MOST_LOOPING_STAGES = (
+    4  # that fetch element by element: a vendor's compiler may take minutes on 20
+)
 _RECENT_SIBLINGS = 3
 _ASIDE = 4  # how many times smaller than its reader a group must be to join it last
 
@@ -166,7 +169,8 @@ class Grouping:
 
     def _refusal(self, merged: Group, first: Group, second: Group) -> str | None:
         target, members = self.target, merged.members
-        if len(members) > _MOST_STAGES:
+        looping = 0 if target.scratchpad.spills else sum(map(_looks_up_unbounded, members))
+        if len(members) > _MOST_STAGES or looping > _MOST_LOOPING_STAGES:
             return "the kernel would be too long"
         if not self.alone.isdisjoint(members):
             return "a product's kernel had no room for what it was fused with"
@@ -226,6 +230,11 @@ def _spoils_bounds(group: Group) -> str | None:
         if any(count.op == "read" and count.detail.tensor in group.results for count in counts):
             return "a loop's bounds must be in memory before its kernel starts"
     return None
+
+
+def _looks_up_unbounded(stage: Stage) -> bool:
+    """Whether data indexes a dim of dynamic size, which no scratchpad is sure to hold."""
+    return any(a.tensor.shape[dim].constant is None for a in stage.reads for dim in a.lookups)
 
 
 def _across(edges: dict[Tensor, list[Tensor]], group: Group) -> list[Tensor]:
