@@ -229,7 +229,7 @@ def _running_best(key: Array, tag: Array, dim: int) -> Found:
     if not size:
         best = scan(Combiner.MAX, key, dim)
         return best, scan(Combiner.MAX, where(key.eq(best), tag, 0), dim)
-    chunks = (*shape[:dim], length // size, size, *shape[dim + 1 :])
+    chunks = (*shape[:dim], Index.of(length // size), Index.of(size), *shape[dim + 1 :])
     key, tag, inner = key.reshape(chunks), tag.reshape(chunks), dim + 1
     leader = key.max(inner)
     before = _running_best(leader, where(key.eq(leader), tag, 0).max(inner), dim)

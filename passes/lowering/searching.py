@@ -131,6 +131,6 @@ def isin(out: Out, x: Operand, tests: Operand, unique: bool, invert: bool) -> Ar
         searched = table
         if table.dtype.is_float:  # a search goes on past a NaN
             searched = where(table.isnan(), table.dtype.highest, table)
-        place = places_in(searched, x, right=False).minimum(as_array(count - ONE, DType.I32))
-        found = Array.of(x.shape, lookup(table, [place.value]).eq(x.value))
+        nearest = places_in(searched, x, right=False).minimum(as_array(count - ONE, DType.I32))
+        found = Array.of(x.shape, lookup(table, [nearest.value]).eq(x.value))
     return ~found if invert else found

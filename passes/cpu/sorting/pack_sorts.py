@@ -127,8 +127,9 @@ class _Packing:
         counts = [sort.parallel[dim].ceil_div(step) for dim, step in steps.items()]
         turns = axes_of(counts, sort.depth)
         starts = {dim: turn * steps[dim] for dim, turn in zip(steps, turns)}
-        extents = steps | {self.word: len(self.limbs), self.place: self.length}
-        parallel = tuple(Index.of(extents[dim]) for dim in range(buffer.rank))
+        extents = {dim: Index.of(step) for dim, step in steps.items()}
+        extents |= {self.word: Index.of(len(self.limbs)), self.place: self.length}
+        parallel = tuple(extents[dim] for dim in range(buffer.rank))
         depth = sort.depth + len(counts)
         at = tuple(own + starts.get(dim, ZERO) for dim, own in enumerate(axes_of(parallel, depth)))
         limbs = tuple(
