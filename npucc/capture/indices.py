@@ -39,11 +39,13 @@ def index_by_item(graph: Graph) -> None:
 
 
 def _getitem(x: torch.Tensor, index: Any) -> torch.Tensor:
-    return operator.getitem(*_selected(x, index))
+    x, index = _selected(x, index)
+    return x[index]
 
 
 def _setitem(x: torch.Tensor, index: Any, value: Any) -> None:
-    operator.setitem(*_selected(x, index), value)
+    x, index = _selected(x, index)
+    x[index] = value
 
 
 def _selected(x: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:

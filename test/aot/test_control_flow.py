@@ -62,6 +62,25 @@ def test_ctrl_c_ends_an_endless_loop(collatz_program):
     assert collatz_program(tensor(4)) == 2
 
 
+class Spinner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        return while_loop(lambda x: x.amax() > 0, lambda x: (x.sin().abs() + x,), (x,))[0]
+
+
+def test_an_interrupted_loop_on_several_threads_has_written_no_state():
+    x = torch.ones(1 << 18)
+    program = npucc.compile(Spinner(), (x,))
+    with interrupted_by_a_thread():
+        program(x)
+    assert program.buffers["calls"] == 0
+    assert program(-x).equal(-x) and program.buffers["calls"] == 1
+
+
 def test_inspect_and_profile_show_the_control_flow(collatz_program):
     lines = inspection.as_text(collatz_program.artifact).splitlines()
     words = [line for line in lines if line.strip() in ("while", "do", "if", "else")]
