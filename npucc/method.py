@@ -81,7 +81,7 @@ class Method:
     def __init__(
         self, compiled: CompiledMethod, linked: Sequence[LinkedPlan], state: State, result_spec: Any
     ) -> None:
-        self._compiled = compiled
+        self.compiled = compiled
         self.name, self.signature = compiled.name, compiled.signature
         self.plans, self.plan = compiled.plans, compiled.plans[-1]
         self.linked, self.state, self._result_spec = linked, state, result_spec
@@ -112,7 +112,7 @@ class Method:
 
     def on(self, state: State) -> "Method":
         """The same code and weights, with other buffers."""
-        return Method(self._compiled, self.linked, state, self._result_spec)
+        return Method(self.compiled, self.linked, state, self._result_spec)
 
     def arrays_for(self, inputs: Sequence[Any]) -> Arrays:
         """Whether a call with these inputs deals in tensors or in NumPy arrays."""

@@ -7,23 +7,20 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import Node
 
 from npucc.aot import exporting
 from npucc.aot.boundary import Boundary
 from npucc.aot.channels import Image, Rows
+from npucc.aot.following import CONVOLUTION, Follower, operand_places
 from npucc.capture import nodes
 from npucc.runtime.errors import InputError, NpuccError, OptionError
 
 Samples = Iterable[Any]
 """For each call, its arguments in order or by name."""
 
-_ATEN = torch.ops.aten
-_OPERANDS: dict[Any, int] = {
-    **dict.fromkeys([_ATEN.convolution.default, _ATEN.mm.default, _ATEN.bmm.default], 0),
-    **dict.fromkeys([_ATEN.addmm.default, _ATEN.baddbmm.default], 1),
-}
-"""Where each product's two operands start among its arguments."""
+
+_COMPILED_IN = bool, int, float, str, type(None)
 
 
 def by_method(
@@ -83,12 +80,10 @@ class Calibration:
             try:
                 given = _checked(sample, boundary)
                 inputs = [held[x.target] if x.target else next(given) for x in specs.input_specs]
-                with torch.no_grad():
-                    results = _Observer(module, self, weights).run(*inputs)
+                results = _Observer(weights, self).run(module, inputs)
             except Exception as error:
-                cause = str(error).partition("\n\nWhile executing")[0]
-                if not isinstance(error, NpuccError):
-                    cause = f"the model fails on it with {type(error).__name__}: {cause}"
+                failure = f"the model fails on it with {type(error).__name__}: {error}"
+                cause = error if isinstance(error, NpuccError) else failure
                 raise InputError(f"calibration sample {number} does not fit: {cause}") from error
             for spec, result in zip(specs.output_specs, results):
                 if spec.kind == OutputKind.BUFFER_MUTATION:
@@ -103,44 +98,26 @@ class Calibration:
         self._channels[key] = seen if before is None else before.joined(seen)
 
 
-class _Observer(Interpreter):
-    """Follows weights through the ops, branches and loops between them and a product."""
-
-    def __init__(
-        self, module: GraphModule, calibration: Calibration, weights: Iterable[torch.Tensor]
-    ) -> None:
-        super().__init__(module)
+class _Observer(Follower):
+    def __init__(self, weights: Iterable[torch.Tensor], calibration: Calibration) -> None:
+        super().__init__(weights)
         self._calibration = calibration
-        self._sources = {weight: [weight] for weight in weights}
 
-    def run_node(self, node: Node) -> Any:
-        value = super().run_node(node)
-        if isinstance(value, GraphModule):
-            inner = _Observer(value, self._calibration, ())
-            inner._sources = self._sources
-            return lambda *operands: inner.run(*operands)
-        operands = nodes.leaves([self.env[each] for each in node.all_input_nodes])
-        tensors = [each for each in operands if isinstance(each, torch.Tensor)]
-        if tensors and all(each in self._sources for each in tensors):
-            sources = [source for each in tensors for source in self._sources[each]]
-            for result in nodes.leaves(value):
-                if isinstance(result, torch.Tensor):
-                    self._sources.setdefault(result, list(dict.fromkeys(sources)))
-        elif node.target in _OPERANDS:
-            first = _OPERANDS[node.target]
-            self._record(node, *self.fetch_args_kwargs_from_env(node)[0][first : first + 2])
-        return value
+    def arguments(self, node: Node, args: list[Any]) -> list[Any]:
+        if places := operand_places(node):
+            self._record(node, *(args[place] for place in places))
+        return args
 
     def _record(self, node: Node, left: torch.Tensor, right: torch.Tensor) -> None:
-        convolves = node.target is _ATEN.convolution.default
-        if left in self._sources and not convolves:
+        convolves = node.target is CONVOLUTION
+        if left in self.sources and not convolves:
             left, right = right.mT, left
-        if right in self._sources and left.is_floating_point() and left.numel():
+        if right in self.sources and left.is_floating_point() and left.numel():
             if not left.isfinite().all():
                 place = nodes.module_path(node) or nodes.op_name(node)
                 raise InputError(f"it gives {place} an input that is not finite")
             seen = Image.of(left) if convolves else Rows.of(left)
-            for weight in self._sources[right]:
+            for weight in self.sources[right]:
                 self._calibration.add(weight, seen)
 
 
@@ -150,16 +127,21 @@ def _contents(weight: torch.Tensor) -> Hashable:
 
 
 def _checked(sample: Any, boundary: Boundary) -> Iterator[Any]:
-    """The leaves of its arguments, which must be like the example's."""
-    parameters = boundary.parameters
+    """The leaves of its arguments, which must be like the example's. Constants may be left out."""
+    names, examples = boundary.parameters.keys, boundary.arguments
+    fixed = {x: examples[x] for x in names if isinstance(examples.get(x, ...), _COMPILED_IN)}
     if not isinstance(sample, Mapping):
         sample = exporting.as_tuple(sample)
-        if len(sample) != len(parameters.keys):
-            names = ", ".join(parameters.keys)
-            raise InputError(f"the model takes ({names}), but it has {len(sample)} arguments")
-        sample = dict(zip(parameters.keys, sample))
-    values = exporting.as_tensors(parameters.values(dict(sample), "the sample"))
-    for (name, example), value in zip(boundary.arguments.items(), values):
+        order = names if len(sample) == len(names) else [x for x in names if x not in fixed]
+        if len(sample) != len(order):
+            raise InputError(
+                f"the model takes ({', '.join(names)}), but it has {len(sample)} arguments"
+            )
+        sample = dict(zip(order, sample))
+    if fixed.keys() | sample.keys() != {*names}:
+        raise InputError(f"the model takes ({', '.join(names)}), but it has {list(sample)}")
+    values = exporting.as_tensors(boundary.parameters.values({**fixed, **sample}))
+    for (name, example), value in zip(examples.items(), values):
         if isinstance(example, torch.Tensor):
             _check_tensor(name, value, example)
         elif not isinstance(example, torch.SymInt) and repr(value) != repr(example):

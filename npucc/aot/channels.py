@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+_LOUD, _HEADROOM = 0.9, 1.5  # a quantile of the channels' peaks, and a factor above it
+_WIDEST_BALANCE, _LEAST_RANGE = 256, 1e-30
 _ROWS_A_CALL, _MOST_ROWS, _FEWEST_ROWS = 32, 256, 32
 _EVEN_CREST = 3.3  # the largest element of a rotated row, over their root mean square
 _ROTATED_PEAK = 1 / 8  # what a rotation leaves of an outlier
@@ -14,23 +16,38 @@ _MOST_LOSS = 3.0  # how many times coarser a row's levels may be for saving its 
 
 @dataclass(frozen=True)
 class Image:
-    """The greatest magnitude in each input channel of a convolution."""
+    """For each input channel of a convolution, its greatest magnitude and the sum of its values."""
 
-    ranges: torch.Tensor
+    peaks: torch.Tensor
+    sums: torch.Tensor
+    count: int
 
     @staticmethod
     def of(image: torch.Tensor) -> Image:
-        return Image(image.abs().amax([0, *range(2, image.ndim)]).float())
+        others = [0, *range(2, image.ndim)]
+        sums = image.sum(others, dtype=torch.float64)
+        return Image(image.abs().amax(others).float(), sums, image.numel() // len(sums))
 
     def joined(self, other: Image | Rows) -> Image:
         """Nothing is known of a weight that is used in several shapes."""
-        if not isinstance(other, Image) or other.ranges.shape != self.ranges.shape:
-            return Image(torch.zeros(0))
-        return Image(self.ranges.maximum(other.ranges))
+        if not isinstance(other, Image) or other.peaks.shape != self.peaks.shape:
+            return Image(torch.zeros(0), torch.zeros(0), 0)
+        peaks = self.peaks.maximum(other.peaks)
+        return Image(peaks, self.sums + other.sums, self.count + other.count)
 
     @property
     def statistics(self) -> torch.Tensor | None:
-        return self.ranges if self.ranges.any() else None
+        """Means, and the ranges to round to. Each is halfway, by ratio, to the greatest peak.
+
+        A channel that the samples left quiet may not be so for other inputs, so none counts as
+        quieter than the usual loud ones. Only outliers then have ranges of their own.
+        """
+        top = float(self.peaks.max()) if self.count else 0.0
+        if top < _LEAST_RANGE:
+            return None
+        usual = max(float(self.peaks.quantile(_LOUD)) * _HEADROOM, top / _WIDEST_BALANCE)
+        ranges = (self.peaks.clamp(min=min(usual, top)) / top).sqrt() * top
+        return torch.stack([(self.sums / self.count).float(), ranges])
 
 
 @dataclass(frozen=True)

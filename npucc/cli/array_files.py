@@ -1,14 +1,14 @@
 """Reads a program's arguments from files of arrays, and writes its results to one."""
 
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors.numpy
 
-from npucc.cli.pairing import NamedArrays, paired_by_order
+from npucc.cli.pairing import NamedArrays, in_order, paired_by_order
 from npucc.method import Method
 from npucc.runtime.arrays import numpy_dtype
 from npucc.runtime.errors import InputError, OptionError
@@ -45,6 +45,13 @@ def read_arguments(method: Method, paths: Sequence[Path]) -> dict[str, Any]:
         return arrays[name]
 
     return parameters.build(argument(*each) for each in parameters.leaves())
+
+
+def read_samples(paths: Sequence[Path], inputs: Container[object]) -> Iterator[Any]:
+    """One call's arguments from each file: by name if it names `inputs`, and else by order."""
+    for arrays in map(_read, paths):
+        names = [] if all(name in inputs for name in arrays) else in_order(arrays)
+        yield tuple(arrays[name] for name in names) or arrays
 
 
 def _read(path: Path) -> NamedArrays:

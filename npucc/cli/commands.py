@@ -1,5 +1,6 @@
 """What each subcommand does. Only `compile` and `check` import torch."""
 
+import itertools
 import json
 from argparse import Namespace
 from pathlib import Path
@@ -28,9 +29,18 @@ def compile_model(options: Namespace) -> None:
     if not options.output and len(paths) > 1:
         raise OptionError("several models become one artifact: name it with -o")
     output = options.output or options.models[0].with_suffix(".npu")
-    _protect(options.models, output)
+    samples = options.calibration or []
+    if samples and len(samples) != len(paths):
+        raise OptionError("give --calibration once for each model, with all of its files")
+    _protect([*options.models, *itertools.chain(*samples)], output)
     program = exported_files.compiled(
-        paths, target=options.target, cpu=options.cpu, progress=with_bar
+        paths,
+        dict(zip(paths, samples)),
+        target=options.target,
+        cpu=options.cpu,
+        precision=options.precision,
+        keep_float32=options.keep_float32,
+        progress=with_bar,
     )
     program.save(output)
     plans = [plan for name in program for plan in program[name].plans]

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 
 import npucc
 from npucc.aot.aliases import identity
+from npucc.cli.array_files import read_samples
 from npucc.program import Program
 from npucc.runtime.artifact import DEFAULT_METHOD
 from npucc.runtime.errors import InputError, OptionError
@@ -37,10 +38,18 @@ def read(path: Path) -> ExportedProgram:
             raise InputError(f"cannot read {path} as a torch.export program: {error}") from error
 
 
-def compiled(paths: Mapping[str, Path], **options: Any) -> Program:
+def compiled(
+    paths: Mapping[str, Path], samples: Mapping[str, Sequence[Path]], **options: Any
+) -> Program:
+    """`samples` has each method's files for calibration, if there is to be any."""
     methods = {method: read(path) for method, path in paths.items()}
     differing = _share_by_name(methods) if len(methods) > 1 else {}
-    program = npucc.compile(methods, **options)
+    calibration = {
+        name: read_samples(files, methods[name].graph_signature.user_inputs)
+        for name, files in samples.items()
+        if files
+    }
+    program = npucc.compile(methods, calibration=calibration if samples else None, **options)
     for name, pair in differing.items():
         if any(name in program[method].signature.state for method in pair):
             first, second = (paths[method] for method in pair)

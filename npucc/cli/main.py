@@ -75,6 +75,17 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("-o", "--output", type=Path, help="default: the model's name with .npu")
     command.add_argument("--target", default="cpu", help="cpu (default) or ascend910b")
     command.add_argument("--cpu", help="build for this CPU, such as x86-64-v3 (default: this one)")
+    text = "bf16, f16, int8 or int4, for weights and products (default: the model's own)"
+    command.add_argument("--precision", help=text)
+    text = (
+        "for int8 and int4: .npz, .npy or .safetensors files, each with the arguments of a typical "
+        "call. With several models, give it once for each; the list may be empty"
+    )
+    command.add_argument(
+        "--calibration", type=Path, nargs="*", action="append", metavar="FILE", help=text
+    )
+    text = "a module that --precision leaves as it is; repeat it for more"
+    command.add_argument("--keep-float32", action="append", default=[], metavar="MODULE", help=text)
 
     command = add("run", commands.run)
     command.add_argument("inputs", type=Path, nargs="*", help=_INPUTS)

@@ -28,8 +28,7 @@ def paired_by_order(
     paired: dict[str, tuple[str, np.ndarray]] = {}
     for path, arrays in files:
         slots = wanted[len(paired) : len(paired) + len(arrays)]
-        if len(arrays) == 1 or _are_numbered(list(arrays)):
-            names = sorted(arrays, key=_numbers)
+        if names := in_order(arrays):
             paired |= {slot: (name, arrays[name]) for slot, name in zip(slots, names)}
             continue
         for name, array in arrays.items():
@@ -43,6 +42,12 @@ def paired_by_order(
         if any(_likeness(name, other) > _likeness(name, slot) for other in wanted):
             raise InputError(f"{refusal}, and by their order {name} would be {slot}")
     return {slot: array for slot, (_, array) in paired.items()}
+
+
+def in_order(arrays: NamedArrays) -> list[str]:
+    """Their names, if those give an order."""
+    has_order = len(arrays) == 1 or _are_numbered(list(arrays))
+    return sorted(arrays, key=_numbers) if has_order else []
 
 
 def _numbers(name: str) -> list[int]:

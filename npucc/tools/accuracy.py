@@ -27,7 +27,8 @@ from npucc.runtime.plan import Plan, PlannedLaunch, SourceOp
 from npucc.runtime.signature import GENERATOR, Signature
 from npucc.tensors import Tensors
 from npucc.tools.call_memory import CallMemory
-from npucc.tools.comparison import Comparison, KernelComparison, Report, compare
+from npucc.tools.comparison import Comparison, KernelComparison, LayerError, Report, compare
+from npucc.tools.layer_errors import LayerErrors, compare_roughly
 from npucc.tools.reference import Reference
 from npucc.tools.sequences import check_calls
 from npucc.tools.snapshots import preserved
@@ -40,6 +41,30 @@ _STALE = (
     "The other rows compare a call that starts from the model's"
 )
 _SAME_DRAWS = "eager was given the program's random numbers, for the seed 0"
+_REDUCED = (
+    "the program is in {}. Errors are root mean squares, judged by what that rounding does to "
+    "eager. A kernel's is only what it adds to that of its inputs"
+)
+_OWN_BUFFERS = "the call starts from the model's buffers, and not from the program's"
+
+Comparing = Callable[[str, Any, Any, Any], Comparison]
+"""Takes a name, the program's value, eager's, and what tells the rounding that it may have."""
+
+
+class _Stored(NamedTuple):
+    """A kernel's result, valid until the next. It has no `node` if eager never computes it."""
+
+    kernel: str
+    origin: SourceOp
+    node: Node | None = None
+    value: Any = None
+
+
+class _Judgement(NamedTuple):
+    kernels: Sequence[KernelComparison]
+    layers: Sequence[LayerError]
+    comparing: Comparing
+    noise: Mapping[Node, torch.Tensor]
 
 
 class _Effects(NamedTuple):
@@ -66,6 +91,9 @@ def check(
     element must be within `tolerance` of eager's, relative to its own size and its neighbours',
     give or take eager's own rounding. The default tolerance goes by dtype.
 
+    A program of reduced precision must err no more than a few times what that rounding does to
+    eager, in its results and in each layer. The report ranks the layers by the error that they add.
+
     In place of the arguments, `calls` gives a sequence of `(method, args)` or `(method, args,
     kwargs)` to run in turn. Then `model` may be a dict that has each method's model.
     """
@@ -89,6 +117,8 @@ def check(
     )
     stale = [each for each in starts if not each.passed]
     notes = [_STALE] if stale else []
+    if precision := method.compiled.precision:  # after any call, its buffers differ by its rounding
+        stale, notes = [], [_REDUCED.format(precision), *[_OWN_BUFFERS] * bool(stale)]
     with torch.no_grad():
         memory = CallMemory(twin, *arguments)
         with _blaming_the_model():
@@ -104,13 +134,48 @@ def check(
                 notes.append(_SAME_DRAWS)
                 with preserved(seeded := exported.module()):
                     theirs = _eager_effects(seeded, method.signature, exporting.copied(arguments))
-        kernels = tuple(_kernels(memory, reference, nodes, tolerance, progress))
+        stored = _stored(memory, reference, nodes, progress)
+        judge = _roughly if precision else _closely
+        kernels, layers, comparing, noise = judge(method, reference, stored, tolerance)
         args, kwargs = exporting.copied(arguments)
         ours = _Effects(
             twin(*args, **kwargs), twin.signature.flatten(args, kwargs)[0], twin.buffers
         )
-        outputs = tuple(_outputs(twin, ours, theirs, *_noise(exported, reference), tolerance))
-    return Report((*stale, *outputs), kernels, notes)
+        outputs = tuple(_outputs(twin, ours, theirs, *_noise(exported, noise), comparing))
+    return Report((*stale, *outputs), kernels, notes, layers)
+
+
+def _closely(
+    method: Method, reference: Reference, stored: Iterable[_Stored], tolerance: float | None
+) -> _Judgement:
+    def comparing(name: str, got: Any, expected: Any, noise: Any) -> Comparison:
+        return compare(name, got, expected, tolerance, noise)
+
+    kernels = [
+        KernelComparison(
+            name,
+            origin,
+            node and comparing(name, got, reference.values[node], reference.noise.get(node)),
+        )
+        for name, origin, node, got in stored
+    ]
+    return _Judgement(kernels, (), comparing, reference.noise)
+
+
+def _roughly(
+    method: Method, reference: Reference, stored: Iterable[_Stored], tolerance: float | None
+) -> _Judgement:
+    def comparing(name: str, got: Any, expected: Any, noisy: Any) -> Comparison:
+        return compare_roughly(name, got, expected, tolerance, noisy)
+
+    rows, held = [], dict[Node, torch.Tensor]()
+    for name, origin, node, got in stored:
+        rows.append((name, origin, node))
+        if node and (node not in held or held[node].itemsize < got.itemsize):
+            held[node] = Tensors().from_numpy(got.copy())
+    errors = LayerErrors(method.compiled, reference, held)
+    kernels = [KernelComparison(name, at, x and errors.comparisons.get(x)) for name, at, x in rows]
+    return _Judgement(kernels, list(errors.ranked()), comparing, errors.noisy)
 
 
 def _require_meaningful(program: Any, model: Any, kwargs: Any, tolerance: Any) -> None:
@@ -220,7 +285,9 @@ def _reference(
     return Reference(exported, given, wanted), nodes
 
 
-def _noise(exported: ExportedProgram, reference: Reference) -> tuple[list[Any], dict[Any, Any]]:
+def _noise(
+    exported: ExportedProgram, noises: Mapping[Node, torch.Tensor]
+) -> tuple[list[Any], dict[Any, Any]]:
     """Eager's rounding in each leaf of the result, and in what it mutates: by position or name."""
     signature = exported.graph_signature
     user = [
@@ -231,7 +298,7 @@ def _noise(exported: ExportedProgram, reference: Reference) -> tuple[list[Any], 
     results, mutated = [], {}
     values: Any = exported.graph.output_node().args[0]
     for value, spec in zip(values, signature.output_specs):
-        noise = reference.noise.get(value)
+        noise = noises.get(value)
         if spec.kind == OutputKind.USER_OUTPUT:
             results.append(noise)
         elif spec.kind == OutputKind.USER_INPUT_MUTATION:
@@ -247,7 +314,7 @@ def _outputs(
     theirs: _Effects,
     result_noise: Sequence[Any],
     mutation_noise: Mapping[int | str, Any],
-    tolerance: float | None,
+    comparing: Comparing,
 ) -> Iterator[Comparison]:
     signature, plan = method.signature, method.plan
     try:
@@ -258,40 +325,34 @@ def _outputs(
         noises = itertools.chain(result_noise, itertools.repeat(None))
         pairs = zip(signature.result.values(ours.result), expected, noises)
         for (name, _), (our, their, noise) in zip(signature.result_names(), pairs):
-            yield compare(name, our, their, tolerance, noise)
+            yield comparing(name, our, their, noise)
     mutated = {position for position, _ in signature.mutations}
     for position, (our, their) in enumerate(zip(ours.inputs, theirs.inputs)):
         name = plan.buffers[plan.inputs[position]].name
-        comparison = compare(name, our, their, tolerance, mutation_noise.get(position))
+        comparison = comparing(name, our, their, mutation_noise.get(position))
         if position in mutated or not comparison.passed:
             yield comparison
     for name, their in theirs.buffers.items():
         if name in ours.buffers:
-            yield compare(name, ours.buffers[name], their, tolerance, mutation_noise.get(name))
+            yield comparing(name, ours.buffers[name], their, mutation_noise.get(name))
         else:
             yield Comparison.mismatch(f"{name}, which only the model mutates")
 
 
-def _kernels(
-    memory: CallMemory,
-    reference: Reference,
-    nodes: Mapping[str, Node],
-    tolerance: float | None,
-    progress: Progress,
-) -> Iterator[KernelComparison]:
+def _stored(
+    memory: CallMemory, reference: Reference, nodes: Mapping[str, Node], progress: Progress
+) -> Iterator[_Stored]:
     """A branch or a loop counts as one kernel, since eager's values inside it are not kept."""
     plan = memory.plan
 
-    def rows(name: str, buffers: Iterable[int], launch: PlannedLaunch) -> list[KernelComparison]:
+    def rows(name: str, buffers: Iterable[int], launch: PlannedLaunch) -> list[_Stored]:
         found = []
         for buffer in buffers:
             got, node = memory.array(buffer), nodes.get(plan.buffers[buffer].value)
             if node and got.size == (value := reference.values[node]).numel():
-                noise = reference.noise.get(node)
-                comparison = compare(name, got.reshape(value.shape), value, tolerance, noise)
-                found.append(KernelComparison(name, provenance.origin(node), comparison))
+                found.append(_Stored(name, provenance.origin(node), node, got.reshape(value.shape)))
         last = launch.origins[-1] if launch.origins else SourceOp("", "", "")
-        return found or [KernelComparison(name, last, None)]
+        return found or [_Stored(name, last)]
 
     def made_in(control: Control) -> dict[int, None]:
         inside = plan.launches[control.start : control.end]

@@ -87,15 +87,26 @@ class KernelComparison:
     comparison: Comparison | None
 
 
+@dataclass(frozen=True)
+class LayerError:
+    """What reduced precision adds to the error in these modules, given the program's own inputs."""
+
+    modules: tuple[str, ...]
+    comparison: Comparison
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
+    """Only a program of reduced precision has `layers`. The one that adds most error is first."""
+
     outputs: Sequence[Comparison]
     kernels: Sequence[KernelComparison]
     notes: Sequence[str] = ()
+    layers: Sequence[LayerError] = ()
 
     @property
     def passed(self) -> bool:
-        return all(output.passed for output in self.outputs)
+        return all(each.passed for each in (*self.outputs, *(x.comparison for x in self.layers)))
 
     @property
     def first_failure(self) -> KernelComparison | None:
@@ -118,11 +129,21 @@ class Report:
         return "\n\n".join(
             [
                 table(["kernel", "op", "module", "source", *errors, ""], kernels, errors),
+                *([self._ranking()] if self.layers else []),
                 table(["result", *errors, ""], outputs, errors),
                 *(f"note: {printable(note)}" for note in self.notes),
                 verdict,
             ]
         )
+
+    def _ranking(self) -> str:
+        rows = [
+            [", ".join(each.modules), f"{found.relative_error:.1e}", f"{found.tolerance:.1e}"]
+            + ["ok" if found.passed else "more than its precision explains"]
+            for each in self.layers
+            for found in [each.comparison]
+        ]
+        return table(["layer", *(errors := ["error added", "allowed"]), ""], rows, errors)
 
 
 def _cells(comparison: Comparison | None, complaint: str) -> list[str]:

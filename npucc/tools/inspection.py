@@ -7,7 +7,7 @@ from typing import Any
 
 from npucc.runtime.artifact import Artifact, CompiledMethod
 from npucc.runtime.plan import DynamicSize, GlobalBuffer, Plan, PlannedLaunch
-from npucc.tools.tables import byte_count, printable
+from npucc.tools.tables import byte_count, printable, table
 
 _KEYWORDS = {"if": ("if", "else"), "while": ("while", "do")}
 
@@ -33,6 +33,7 @@ def as_json(artifact: Artifact, method: str | None = None) -> dict[str, Any]:
         "target": plan.target,
         "machine": plan.machine and dataclasses.asdict(plan.machine),
         "weight_bytes": artifact.weight_bytes,
+        "weights": _weights(artifact, methods),
         "state_bytes": sum(each.nbytes for each in artifact.state),
     }
     facts = {each.name: _method_facts(each) for each in methods}
@@ -50,6 +51,9 @@ def as_text(artifact: Artifact, method: str | None = None) -> str:
         general = facts["methods"][each.name] if len(methods) > 1 else facts
         if len(artifact.methods) > 1:
             lines += ["", f"method   {each.name}"]
+        if each.precision:
+            but = f", but for {', '.join(each.kept_modules)}" if each.kept_modules else ""
+            lines.append(f"reduced  to {each.precision}{but}")
         lines += _size_lines(each.plans[-1].sizes)
         lines += [f"input    {x['name']}: {_type(x)}" for x in general["inputs"]]
         lines += [f"output   {x['name']}: {_type(x)}" for x in general["outputs"]]
@@ -57,6 +61,9 @@ def as_text(artifact: Artifact, method: str | None = None) -> str:
         for plan, special in zip(each.plans, general["special_plans"]):
             ranges = ", ".join(f"{size.name} in {size.range}" for size in plan.free_sizes)
             lines += ["", f"plan     for {ranges}", *_plan_lines(special)]
+    if facts["weights"]:
+        rows = [[_type(x), byte_count(x["bytes"]), _few(x["modules"])] for x in facts["weights"]]
+        lines += ["", *table(["weight", "size", "read by"], rows, ["size"]).splitlines()]
     return "\n".join(map(printable, lines))
 
 
@@ -66,7 +73,31 @@ def _methods(artifact: Artifact, name: str | None) -> Sequence[CompiledMethod]:
 
 def _method_facts(method: CompiledMethod) -> dict[str, Any]:
     *special, general = (_plan_facts(x, method.signature.example_sizes) for x in method.plans)
-    return {"method": method.name, **general, "special_plans": special}
+    reduced = {"precision": method.precision or None, "kept_modules": list(method.kept_modules)}
+    return {"method": method.name, **reduced, **general, "special_plans": special}
+
+
+def _weights(artifact: Artifact, methods: Sequence[CompiledMethod]) -> list[dict[str, Any]]:
+    """Each as it is stored, once however many plans share it, with the modules of its kernels."""
+    found: dict[int, dict[str, Any]] = {}
+    for method in methods:
+        plan_keys = zip(reversed(method.plans), reversed(method.constants))
+        for plan, keys in ((plan, dict(zip(plan.constants, keys))) for plan, keys in plan_keys):
+            for launch in plan.launches:
+                for buffer in (each for each in launch.operands if each in keys):
+                    nbytes = artifact.constants[keys[buffer]].nbytes
+                    new = _tensor(plan.buffers[buffer]) | {"bytes": nbytes, "modules": []}
+                    modules = found.setdefault(keys[buffer], new)["modules"]
+                    modules[:] = dict.fromkeys([*modules, *_modules(launch)])
+    return list(found.values())
+
+
+def _few(names: Sequence[str]) -> str:
+    return ", ".join([*names[:2], *([f"and {len(names) - 2} more"] if names[2:] else [])])
+
+
+def _modules(launch: PlannedLaunch) -> Iterator[str]:
+    return (origin.module for origin in launch.origins if origin.module)
 
 
 def _plan_facts(plan: Plan, example: Sequence[int]) -> dict[str, Any]:

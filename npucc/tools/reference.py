@@ -26,10 +26,15 @@ class Reference:
         self, exported: ExportedProgram, arguments: Sequence[Any], wanted: Collection[Node]
     ) -> None:
         given = iter(arguments)
-        self._module, self._wanted = exported.graph_module, wanted
-        self._inputs = [
+        self.module, self._wanted = exported.graph_module, wanted
+        self.inputs = [
             next(given) if spec.kind == InputKind.USER_INPUT else exporting.weight(exported, spec)
             for spec in exported.graph_signature.input_specs
+        ]
+        specs = exported.graph_signature
+        written = {*specs.buffers_to_mutate.values(), None}
+        self.weights = [
+            x for x, spec in zip(self.inputs, specs.input_specs) if spec.target not in written
         ]
         self.values: dict[Node, torch.Tensor] = {}
         self.noise: dict[Node, torch.Tensor] = {}
@@ -106,7 +111,7 @@ class Reference:
                     record(node, converted(value))
                 return value
 
-        Recorder(self._module).run(*self._inputs)
+        Recorder(self.module).run(*self.inputs)
 
 
 def _other_precision(dtype: torch.dtype) -> torch.dtype:

@@ -70,6 +70,9 @@ class Scales:
         for axis in _sliced_axes(relative):
             usual = _quantiles(_slices(relative, axis), max(fewest, _FEWEST_IN_A_SLICE))
             np.maximum(levels, _along(usual, axis, relative.ndim), out=levels)
+        if relative.ndim > 2:  # a token of a batch, whose noise a norm scales together
+            rows = _quantiles(relative.reshape(-1, relative.shape[-1]), _FEWEST_IN_A_CROWD)
+            np.maximum(levels, rows.reshape(*relative.shape[:-1], 1), out=levels)
         return levels
 
 

@@ -42,7 +42,7 @@ def check_calls(
             for function in (twin[name], eager[name]):
                 args, kwargs = exporting.copied(exporting.as_tensors(arguments))
                 function(*args, **kwargs)
-    return Report(outputs, kernels, report.notes)
+    return Report(outputs, kernels, report.notes, report.layers)
 
 
 def _step(call: Any, program: Program, models: Mapping[str, Any]) -> tuple[str, Any, Any]:

@@ -14,17 +14,15 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.lowering.array import Array, emit
-from npucc.passes.precision import rounding
-from npucc.passes.precision.products import Candidates, Layer
-from npucc.passes.precision.rounding import SIGNED, UNSIGNED, Bytes
+from npucc.passes.precision.products import Candidates, Layer, Statistics
+from npucc.passes.precision.rounding import SIGNED, UNSIGNED, Bytes, through_bytes
 
-_WIDEST_BALANCE = 256.0  # between the largest channel's range and any other's
 _MAY_GIVE_NAN = "sqrt", "log", "log1p", "pow", "rem"
 
 
 @dataclass(frozen=True)
 class _Fixed:
-    """An image as `levels * steps + poison`, of which all three can be broadcast to its shape.
+    """An image as `levels * steps + poison`, with a step for each channel and poison by sample.
 
     Bytes cannot hold a NaN or an infinity, so `poison` is NaN for a sample that had one, else zero.
     """
@@ -39,12 +37,12 @@ class Convolutions:
 
     def __init__(self, graph: Graph, found: Candidates, form: Bytes) -> None:
         self._graph, self._found, self._form = graph, found, form
-        self._ranges: dict[Tensor, dict[Layer, Tensor]] = defaultdict(dict)
+        self._calibrated: dict[Tensor, dict[Layer, Statistics]] = defaultdict(dict)
         for layer in (each for each in found.layers.values() if each.is_convolution):
             image, dim = layer.activation.tensor, _channel_dim(layer)
             ranges = None if dim is None else found.statistics(layer, image.shape[dim])
-            if ranges and all(_channel_dim(each) == dim for each in self._ranges[image]):
-                self._ranges[image][layer] = ranges
+            if ranges and all(_channel_dim(each) == dim for each in self._calibrated[image]):
+                self._calibrated[image][layer] = ranges
         self._fixed: dict[Tensor, _Fixed] = {}
         self._poisons: dict[Tensor, Array] = {}
         """For each tensor that is made from bytes alone: which samples were not finite before."""
@@ -52,17 +50,27 @@ class Convolutions:
     def product(self, layer: Layer) -> Stage:
         activation, weight = layer.activation, layer.weight
         image, filters = (Array.reading(each.tensor) for each in (activation, weight))
-        if layer in self._ranges[activation.tensor]:
-            fixed = self._fixed_form(activation.tensor)
-            image = (fixed.levels * (_by_sample(fixed.poison, image) + 1).stored()).stored()
-            steps = scalar.substitute(activation.from_tensor(fixed.steps), _axes_in(layer))
-            filters = Array.of(filters.shape, filters.value * steps).stored()
-            self._poisons[layer.stage.result] = fixed.poison
-        else:
-            form = self._form_of(activation.tensor)
-            image = rounding.through_bytes(image, activation.summed_dims, form)
-        filters = rounding.through_bytes(filters, weight.summed_dims, SIGNED)
-        return layer.multiplying(activation.from_tensor(image), weight.from_tensor(filters))
+        if layer not in self._calibrated[activation.tensor]:
+            image = through_bytes(image, activation.summed_dims, self._form_of(activation.tensor))
+            filters = through_bytes(filters, weight.summed_dims, SIGNED)
+            return layer.multiplying(activation.from_tensor(image), weight.from_tensor(filters))
+
+        def by_filter(channels: Array) -> Array:
+            value = activation.from_tensor(
+                self._by_channel(channels, activation.tensor).broadcast(image.shape)
+            )
+            return Array.of(filters.shape, scalar.substitute(value, _axes_in(layer)))
+
+        fixed = self._fixed_form(activation.tensor)
+        self._poisons[layer.stage.result] = fixed.poison
+        levels = (fixed.levels * (_by_sample(fixed.poison, image) + 1).stored()).stored()
+        exact = (filters * by_filter(fixed.steps)).stored()
+        rounded = through_bytes(exact, weight.summed_dims, SIGNED)
+        # An image's mean is seldom zero, so rounding its weights would shift every result.
+        means = (self._calibrated[activation.tensor][layer].means / fixed.steps).stored()
+        shift = ((exact - rounded) * by_filter(means)).sum(weight.summed_dims)
+        operands = activation.from_tensor(levels), weight.from_tensor(rounded)
+        return layer.multiplying(*operands, weight.from_tensor(shift))
 
     def other(self, stage: Stage) -> Stage:
         """Between convolutions, a stage such as a residual sum reads their bytes too."""
@@ -73,48 +81,44 @@ class Convolutions:
         if stage.kind is not Kind.MAP or stage in self._found.kept:
             return stage
         for tensor in stage.operands:
-            if self._ranges[tensor] and tensor in self._poisons and tensor.dtype is DType.F32:
+            if self._calibrated[tensor] and tensor in self._poisons and tensor.dtype is DType.F32:
                 fixed = self._fixed_form(tensor)
                 poison = _by_sample(fixed.poison, fixed.levels)
-                copy = (fixed.levels * fixed.steps + poison).stored().tensor
+                copy = (
+                    (fixed.levels * self._by_channel(fixed.steps, tensor) + poison).stored().tensor
+                )
                 stage = _reading(stage, tensor, copy or tensor)
         return stage
 
     def _fixed_form(self, tensor: Tensor) -> _Fixed:
         if tensor not in self._fixed:
             image, form = Array.reading(tensor), self._form_of(tensor)
-            steps = self._steps(tensor, form)
+            ranges = (each.spreads for each in self._calibrated[tensor].values())
+            steps = (reduce(Array.maximum, ranges) / form.highest).stored()
             poison = self._poisons.get(tensor)
             if poison is None:
                 poison = (image - image).sum(range(1, image.rank)).reshape(image.shape[:1])
-            stored = self._stored(tensor, (1 / steps).stored(), form)
-            self._fixed[tensor] = _Fixed(form.levels(stored), steps.broadcast(image.shape), poison)
+            stored = self._stored(tensor, self._by_channel((1 / steps).stored(), tensor), form)
+            self._fixed[tensor] = _Fixed(form.levels(stored), steps, poison)
         return self._fixed[tensor]
 
-    def _steps(self, image: Tensor, form: Bytes) -> Array:
-        """Each channel's range is halfway, by ratio, between its own and the largest.
-
-        That leaves small channels room to grow, and shares their imbalance with the weights.
-        """
-        layers = self._ranges[image]
-        ranges = reduce(Array.maximum, map(Array.reading, layers.values())).stored()
-        top = ranges.max().maximum(rounding.TINY)
-        steps = (ranges / top).maximum(1 / _WIDEST_BALANCE).sqrt() * top / form.highest
-        after = image.rank - 1 - (_channel_dim(next(iter(layers))) or 0)
-        return steps.stored().reshape((*steps.shape, *[1] * after))
+    def _by_channel(self, values: Array, image: Tensor) -> Array:
+        after = image.rank - 1 - (_channel_dim(next(iter(self._calibrated[image]))) or 0)
+        return values.reshape((*values.shape, *[1] * after))
 
     def _stored(self, tensor: Tensor, factors: Array, form: Bytes) -> Array:
         """Rounding keeps order, so a max pool can take bytes."""
         pool = self._graph.producers.get(tensor)
         if pool is not None and _is_max_pool(pool) and factors.rank == tensor.rank - 1:
             (read,) = pool.reads
-            if self._graph.consumers[read.tensor] == [pool] and not self._ranges[read.tensor]:
+            if self._graph.consumers[read.tensor] == [pool] and not self._calibrated[read.tensor]:
                 before = self._stored(read.tensor, factors, form)[read.indices]
                 fields = {"reduced": pool.reduced, "combiner": pool.combiner, "where": pool.where}
                 pooled = emit(pool.kind, tensor.shape, DType.I32, before, **fields)
                 return pooled.cast(form.dtype).stored()
         levels = Array.reading(tensor) * factors
-        return form.stored(levels.maximum(form.lowest).minimum(form.highest), tensor.name)
+        name = tensor.name if factors.rank == tensor.rank - 1 else None  # for `check`, by channel
+        return form.stored(levels.maximum(form.lowest).minimum(form.highest), name)
 
     def _inherited_poison(self, stage: Stage) -> Array | None:
         """That of its operands, if it keeps samples apart and finite values finite."""
@@ -153,7 +157,9 @@ def _channel_dim(layer: Layer) -> int | None:
     by_sample = (image.indices[0], image.tensor.shape[0]) == (stage.axes[0], stage.extents[0])
     if len(dims) != 1 or not by_sample or image.indices[dims[0]].stride(channel) != 1:
         return None
-    return dims[0] if image.indices[dims[0]].axes <= _axes_in(layer).keys() else None
+    own = _axes_in(layer).keys()
+    is_dense = own >= layer.weight.access.axes  # unlike a transposed convolution with strides
+    return dims[0] if is_dense and image.indices[dims[0]].axes <= own else None
 
 
 def _axes_in(layer: Layer) -> dict[int, Index]:

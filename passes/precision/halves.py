@@ -10,7 +10,7 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
-from npucc.passes.lowering.array import Array
+from npucc.passes.lowering.array import Array, emit
 from npucc.passes.precision.products import Layer, Operand
 
 _FEWEST_USES = 32  # of each element of an activation, to repay rounding both operands
@@ -44,7 +44,9 @@ class Halves:
     def _rounded(self, access: Access) -> Access:
         tensor = access.tensor
         if tensor.dtype is DType.F32 and tensor not in self._copies:
-            self._copies[tensor] = Array.reading(tensor).cast(self._dtype).stored().tensor or tensor
+            value = Array.reading(tensor).value
+            copy = emit(Kind.MAP, tensor.shape, self._dtype, value, name=tensor.name)
+            self._copies[tensor] = copy.value.detail.tensor
         return replace(access, tensor=self._copies.get(tensor, tensor))
 
     def _is_cache(self, tensor: Tensor) -> bool:

@@ -7,13 +7,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Index
-from npucc.dialects.stage import Kind, Stage
-from npucc.dialects.tensor import Access, Tensor
-from npucc.passes.lowering.array import Array, as_array, contract, where
+from npucc.dialects.stage import Stage
+from npucc.dialects.tensor import Access
+from npucc.passes.lowering.array import Array, as_array, where
 from npucc.passes.lowering.indexing import lookup
 from npucc.passes.precision import rounding
-from npucc.passes.precision.products import Candidates, Layer
+from npucc.passes.precision.products import Candidates, Layer, Statistics
 from npucc.passes.precision.rotation import rotated
 from npucc.passes.precision.rounding import SIGNED, Bytes
 
@@ -26,7 +25,7 @@ class _Scheme:
 
     activation: Hashable
     nibbles: bool
-    statistics: Tensor | None
+    statistics: Statistics | None
 
     @property
     def rotates(self) -> bool:
@@ -58,7 +57,7 @@ class Matrices:
             (depth,), is_table = layer.stage.reduced, layer.weight.tensor in tables
             in_nibbles = nibbles and not is_table and depth % rounding.GROUP == 0
             scheme = _Scheme(_identity(layer.activation.rows), in_nibbles, None)
-            if not is_table and (statistics := found.statistics(layer, 2, depth)):
+            if not is_table and (statistics := found.statistics(layer, depth)):
                 scheme = first.setdefault(scheme, replace(scheme, statistics=statistics))
             self._schemes[layer] = scheme
             self._layers[scheme].append(layer)
@@ -76,12 +75,10 @@ class Matrices:
         else:
             weight = rounding.through_bytes(rows / given.balance, [-1], SIGNED)
         operands = layer.activation.from_rows(given.rounded), layer.weight.from_rows(weight)
-        stage = layer.multiplying(*operands)
-        if given.centre is None:
-            return stage
-        sums = contract(stage.result.shape, stage.reduced, *stage.values)
-        missing = layer.weight.from_rows((rows * given.centre).sum(-1))
-        return Stage(Kind.MAP, stage.result, (sums.value + missing,), origins=stage.origins)
+        missing = None if given.centre is None else (rows * given.centre).sum(-1)
+        return layer.multiplying(
+            *operands, None if missing is None else layer.weight.from_rows(missing)
+        )
 
     def lookup(self, stage: Stage, access: Access) -> Stage:
         """It reads the bytes that a product with the same table reads, and rotates them back."""
@@ -100,7 +97,7 @@ class Matrices:
             if scheme.nibbles or scheme.statistics:
                 balance = _halfway(_squares(layers))
             if scheme.statistics and balance is not None:
-                centre, spread = (_row(Array.reading(scheme.statistics), n) for n in (0, 1))
+                centre, spread = scheme.statistics.means, scheme.statistics.spreads
                 rows, balance = rows - centre, (balance / _halfway(spread * spread)).stored()
             rows = rows if balance is None else rows * balance
             rows = rotated(rows) if scheme.rotates else rows.stored()
@@ -116,10 +113,6 @@ class Matrices:
 
 def _identity(rows: Array) -> Hashable:
     return rows.shape, rows.value
-
-
-def _row(matrix: Array, number: int) -> Array:
-    return matrix.view(matrix.shape[1:], lambda column: (Index.of(number), column))
 
 
 def _squares(layers: Sequence[Layer]) -> Array:

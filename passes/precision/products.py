@@ -15,7 +15,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.roles import plain_operands
-from npucc.passes.lowering.array import Array
+from npucc.passes.lowering.array import Array, contract
 
 SHALLOWEST = 16
 """A shorter sum gains nothing from narrow operands."""
@@ -81,9 +81,34 @@ class Layer:
     def is_convolution(self) -> bool:
         return len(self.stage.reduced) > 1 or bool(self.stage.where)
 
-    def multiplying(self, activation: Scalar, weight: Scalar) -> Stage:
+    def multiplying(self, activation: Scalar, weight: Scalar, plus: Scalar | None = None) -> Stage:
+        """The stage that gives its result from these operands, with `plus` added to the sums."""
+        stage = self.stage
         values = (weight, activation) if self.activation.side else (activation, weight)
-        return replace(self.stage, values=values)
+        if plus is None:
+            return replace(stage, values=values)
+        sums = contract(stage.result.shape, stage.reduced, *values, stage.where)
+        return Stage(Kind.MAP, stage.result, (sums.value + plus,), origins=stage.origins)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What calibration found of each channel that a weight multiplies."""
+
+    tensor: Tensor
+
+    @property
+    def means(self) -> Array:
+        return self._row(0)
+
+    @property
+    def spreads(self) -> Array:
+        """Ranges for a convolution, and standard deviations for a matrix."""
+        return self._row(1)
+
+    def _row(self, number: int) -> Array:
+        rows = Array.reading(self.tensor)
+        return rows.view(rows.shape[1:], lambda channel: (Index.of(number), channel))
 
 
 class Candidates:
@@ -130,10 +155,10 @@ class Candidates:
             if access.tensor.shape[-1].hint >= SHALLOWEST and stage.term.op == "read"
         }
 
-    def statistics(self, layer: Layer, *shape: Index | int) -> Tensor | None:
-        """What calibration found of the layer's input, if it has this shape."""
+    def statistics(self, layer: Layer, channels: Index) -> Statistics | None:
+        """What calibration found of the layer's input, if that had this many channels."""
         found = map(self._statistics.get, self.sources[layer.weight.tensor])
-        return next((each for each in found if each is not None and each.shape == shape), None)
+        return next((Statistics(x) for x in found if x and x.shape == (2, channels)), None)
 
     def _is_weight(self, tensor: Tensor) -> bool:
         sources = self.sources.get(tensor, ())

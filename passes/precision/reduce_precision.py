@@ -35,8 +35,8 @@ class ReducePrecision(GraphPass):
 
     `weights` are the positions of the constant inputs. `kept` names modules to leave as they are.
     `statistics` holds pairs of positions: a weight, and the input that describes the channels that
-    it multiplied in calibration. That has a row of greatest magnitudes for a convolution, and for a
-    matrix a row of means and one of standard deviations.
+    it multiplied in calibration. That has a row of means, and then one of ranges for a convolution
+    or of standard deviations for a matrix.
     """
 
     target: Target
