@@ -94,13 +94,14 @@ class Matrices:
         if scheme not in self._inputs:
             layers = self._layers[scheme]
             rows, centre, balance = layers[0].activation.rows, None, None
+            rows = layers[0].activation.stored_rows() if scheme.rotates else rows
             if scheme.nibbles or scheme.statistics:
                 balance = _halfway(_squares(layers))
             if scheme.statistics and balance is not None:
                 centre, spread = scheme.statistics.means, scheme.statistics.spreads
                 rows, balance = rows - centre, (balance / _halfway(spread * spread)).stored()
             rows = rows if balance is None else rows * balance
-            rows = rotated(rows) if scheme.rotates else rows.stored()
+            rows = rotated(rows, is_pinned=balance is not None) if scheme.rotates else rows.stored()
             rounded = rounding.through_bytes(rows, [-1], self._form)
             self._inputs[scheme] = _Input(rounded, centre, balance)
         return self._inputs[scheme]

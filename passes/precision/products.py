@@ -15,7 +15,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.roles import plain_operands
-from npucc.passes.lowering.array import Array, contract
+from npucc.passes.lowering.array import Array, contract, emit
 
 SHALLOWEST = 16
 """A shorter sum gains nothing from narrow operands."""
@@ -47,6 +47,15 @@ class Operand:
         shape = tuple(self.stage.extents[position] for position in positions)
         value = scalar.substitute(scalar.load(self.access), dict(zip(positions, axes_of(shape))))
         return Array(shape, self.tensor.dtype, value)
+
+    def stored_rows(self) -> Array:
+        """If they are all of the tensor in its order they take its name, by which `check` goes."""
+        rows, whole = self.rows, Array.reading(self.tensor)
+        is_whole = rows.count() == whole.count() and whole.reshape(rows.shape).value is rows.value
+        name = self.tensor.name if is_whole else None
+        return (
+            rows if rows.tensor else emit(Kind.MAP, rows.shape, rows.dtype, rows.value, name=name)
+        )
 
     def from_rows(self, rows: Array) -> Scalar:
         return rows[[self.stage.axes[position] for position in sorted(self.access.axes)]]

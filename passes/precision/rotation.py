@@ -13,14 +13,16 @@ _MOST_MIXED = 64
 _RADICES = 4, 4, 4, 2, 3, 3, 5, 5
 
 
-def rotated(rows: Array) -> Array:
+def rotated(rows: Array, is_pinned: bool = False) -> Array:
     """The map is its own inverse, and two rotated rows have the dot product that they had before.
 
     It sees a row as a tensor with a few short dims, and reflects it along each of them. So it
     takes a few additions for each element, and only between whole runs of elements.
+
+    With `is_pinned`, what `rows` reads stays stored too.
     """
     *outer, depth = rows.shape
-    mixed, turned = 1, rows.cast(DType.F32).stored()
+    mixed, turned = 1, _pinned(rows, len(outer)) if is_pinned else rows.cast(DType.F32).stored()
     for radix in _RADICES:
         if depth % (mixed * radix) == 0 and mixed * radix <= _MOST_MIXED:
             runs = turned.reshape((*outer, mixed, radix, depth // (mixed * radix)))
