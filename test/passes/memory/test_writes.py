@@ -270,11 +270,17 @@ def test_a_profile_waits_for_a_call_in_another_thread_and_borrows_no_buffer(cach
     assert not program._state._lent
 
 
-def test_a_value_that_is_copied_into_an_input_keeps_a_place_of_its_own():
-    def function(x, y):
-        return y.copy_((x[:, None] - x).abs().sum(1))[0] * 1
+def test_a_value_that_is_copied_into_a_buffer_keeps_a_place_of_its_own():
+    class Distances(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("sums", torch.zeros(2000))
 
-    ours, theirs = ([torch.arange(40.0), torch.zeros(40)] for _ in range(2))
-    program = npucc.compile(function, ours)
+        def forward(self, x):
+            return self.sums.copy_((x[:, None] - x).abs().sum(1))[0] * 1
+
+    model, x = Distances(), torch.arange(2000.0)
+    program = npucc.compile(model, (x,))
     assert all(len(set(each.results)) == len(each.results) for each in program.plan.launches)
-    torch.testing.assert_close((program(*ours), ours), (function(*theirs), theirs))
+    torch.testing.assert_close(program(x), model(x))
+    torch.testing.assert_close(torch.from_numpy(program.buffers["sums"]), model.sums)
