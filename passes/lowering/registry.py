@@ -45,6 +45,7 @@ def lowering(*names: str) -> Callable[[Function], Function]:
     The arguments come in the order of the op's schema: an `Array` for a tensor, an `Index` for a
     dynamic size, and otherwise Python values. It returns an `Array` for each result. The pass
     converts those to the declared dtype, and drops or broadcasts their dimensions of size one.
+    One from outside npucc replaces the op's earlier lowering.
     """
 
     def register(function: Function) -> Function:
@@ -101,5 +102,6 @@ def _in_16_bits(value: float, dtype: DType) -> float:
 def _add(names: tuple[str, ...], function: Callable[..., Any], source: Callable[..., Any]) -> None:
     for name in names:
         key = name.replace("::", ".") if "::" in name else f"aten.{name}"
-        assert key not in LOWERINGS, f"{key} has two lowerings"
+        is_ours = source.__module__.startswith(f"{__package__}.")
+        assert not (is_ours and key in LOWERINGS), f"{key} has two lowerings"
         LOWERINGS[key] = Lowering(function, family=source.__module__.rpartition(".")[2])
