@@ -37,6 +37,17 @@ FOUND = {
         [(70, 65), (132, 127), (7, 2)],
         dynamic=True,
     ),
+    "scales that are no weights, beside a ragged panel of levels that are": Case(
+        (
+            Input("x0", "f32", ((7, 64),)),
+            Input("x1", "i8", ((40, 64),), weight=True),
+            Input("x2", "f32", ((40, 4),)),
+        ),
+        ("v0 = F.linear(x0, x1.to(f32) * x2.repeat_interleave(16, -1))",),
+        ("v0",),
+        WIDE,
+        ahead_of_time=True,
+    ),
 }
 
 
@@ -55,6 +66,10 @@ def test_random_programs_on_cpus(campaign, first):
 def test_random_programs_on_the_simulator(campaign, first):
     reports = (campaign.report(seed, simulator=True) for seed in range(first, first + 20))
     assert not list(filter(None, reports))
+
+
+def test_random_programs_with_dequantized_operands(campaign):
+    assert not list(filter(None, (campaign.report(seed, focus="levels") for seed in range(1, 7))))
 
 
 def test_random_programs_that_sort_or_search(campaign):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from npucc.dialects import scalar
@@ -60,14 +60,24 @@ class RegisterBlock:
         `at` runs through a group of the depth with `LANE`, and `present` bounds a ragged one.
         """
         roles, earlier, instruction = self.product.roles, iter(sums), self._instruction
-        left, right = roles.factors
-        first = {position: at_lane(index, 0) for position, index in at.items()}
-        vectors = [
-            instruction.right(scalar.substitute(right, first | {roles.vector: slot.at}), present)
-            for slot in self.vectors
-        ]
+        left, first = roles.factors[0], {n: at_lane(index, 0) for n, index in at.items()}
+        vectors = [instruction.right(self._right(first, slot), present) for slot in self.vectors]
         rows = (instruction.left(scalar.substitute(left, at | row), present) for row in self.rows)
         return [instruction.add(next(earlier), row, vector) for row in rows for vector in vectors]
+
+    def _right(self, at: Axes, slot: CopyPlace) -> Scalar:
+        """The panels are padded to whole vectors, but a scale that lies elsewhere is not."""
+        roles = self.product.roles
+
+        def guarded(access: Access) -> Access:
+            return (
+                access
+                if access.tensor is roles.right.tensor
+                else replace(access, guards=slot.guards)
+            )
+
+        value = scalar.substitute(roles.factors[1], at | {roles.vector: slot.at})
+        return scalar.map_accesses(value, guarded) if slot.guards else value
 
     def fetch_ahead(self, at: Axes) -> None:
         """Ask for the panels' lines a fixed way beyond those that this step loads."""
