@@ -71,7 +71,8 @@ def volume(extents: Sequence[int], axes: Sequence[int]) -> int:
 def _levels(sketch: Sketch, axes: Sequence[int], target: Target) -> range:
     """The places in `axes` where a cut may fall. The axes inside it are taken whole."""
     assert sketch.product is not None
-    bounded = not target.memory(sketch.product.unit.operands_in).spills
+    # A shared loop can skip the turns that a mask hides only on a tile of a known size.
+    bounded = sketch.loop or not target.memory(sketch.product.unit.operands_in).spills
     must_cut = (n for n, axis in enumerate(axes) if bounded and axis in sketch.dynamic)
     flat = sketch.product.unit.takes_matrices and tuple(axes) == sketch.product.depth
     first = len(axes) - 1 if flat else max(must_cut, default=0)
