@@ -106,8 +106,10 @@ class PanelMaker:
         )
         own = axes_of(shape, self.first_axis)
         axes = {position: at * step for (position, step), at in zip(steps.items(), own)}
-        for position, more in (*zip(runs, own[len(steps) :]), *(offsets or {}).items()):
-            axes[position] = axes[position] + more
+        for position, at in zip(runs, own[len(steps) :]):
+            axes[position] += at
+        for position, offset in (offsets or {}).items():
+            axes[position] += offset
         others = roles.extents.keys() - axes.keys()
         ends = (roles.extents[position] - 1 - roles.axis(position) for position in steps)
         bounds = [c for c in self.where if c.axes.isdisjoint(others)]
