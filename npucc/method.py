@@ -83,7 +83,7 @@ class Method:
     ) -> None:
         self.compiled = compiled
         self.name, self.signature = compiled.name, compiled.signature
-        self.plans, self.plan = compiled.plans, compiled.plans[-1]
+        self.plans, self.plan = compiled.plans, compiled.plan
         self.linked, self.state, self._result_spec = linked, state, result_spec
         self.choose = by_size(functools.partial(_chosen, compiled, linked))
         """Gives the plan that some free sizes take, and all sizes. Raises InputError if none."""
@@ -163,7 +163,7 @@ class Method:
 def _chosen(
     method: CompiledMethod, linked: Sequence[LinkedPlan], free_sizes: tuple[int, ...]
 ) -> tuple[LinkedPlan, Evaluator]:
-    sizes = method.signature.checked_sizes(method.plans[-1], free_sizes)
+    sizes = method.signature.checked_sizes(method.plan, free_sizes)
     return next(each for each in linked if each.holds(free_sizes)), sizes
 
 

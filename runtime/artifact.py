@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -30,22 +30,28 @@ class StatePlace:
 
 @dataclass(frozen=True)
 class CompiledMethod:
-    """A call takes the first of `plans` whose ranges hold its sizes. The last is the general one.
+    """A call takes the first of `plans` whose ranges hold its sizes.
 
     All have the same free sizes, and the same inputs and outputs in the same layouts.
     """
 
     name: str
     signature: Signature
-    plans: tuple[Plan, ...]
+    plan: Plan
+    """The general one."""
     constants: tuple[tuple[int, ...], ...]
-    """For each plan, the key in the artifact's `constants` of each of its own."""
+    """For each of `plans`, the key in the artifact's `constants` of each of its own."""
     state: tuple[StatePlace, ...] = ()
     """For each of `signature.state`."""
+    narrower_plans: tuple[Plan, ...] = manifest.extension(())
     precision: str = manifest.extension("")
     """What it was reduced to, if it was: bf16, f16, int8 or int4."""
     kept_modules: tuple[str, ...] = manifest.extension(())
     """The names of those that were not."""
+
+    @property
+    def plans(self) -> tuple[Plan, ...]:
+        return *self.narrower_plans, self.plan
 
     def with_files(self, change: Callable[[str, Any], Any]) -> "CompiledMethod":
         """With `change(name, contents)` as the contents of each file of each kernel."""
@@ -58,15 +64,19 @@ class CompiledMethod:
                 for each in plan.kernels
             )
             plans.append(replace(plan, kernels=tuple(kernels)))
-        return replace(self, plans=tuple(plans))
+        return replace(self, plan=plans[-1], narrower_plans=tuple(plans[:-1]))
 
 
 @dataclass(frozen=True)
-class _Manifest:
-    methods: tuple[CompiledMethod, ...]
-    """The `files` of their kernels hold the names of entries in place of their bytes."""
+class _Rest:
+    """What a manifest has beside the fields of its first method.
+
+    There, the `files` of a kernel hold the names of entries in place of their bytes.
+    """
+
     zeros: Mapping[str, int]
     """The length of each entry that the file leaves out, since it has only zeros."""
+    other_methods: tuple[CompiledMethod, ...] = manifest.extension(())
     is_seeded: bool = manifest.extension(False)
 
 
@@ -108,11 +118,12 @@ class Artifact:
         def entry(name: str, code: bytes) -> str:
             return files.setdefault(code, f"kernels/{len(files)}/{name}")
 
-        methods = tuple(each.with_files(entry) for each in self.methods)
+        first, *others = (each.with_files(entry) for each in self.methods)
         data = {f"constants/{key}": each for key, each in sorted(self.constants.items())}
         data |= {f"state/{position}": each for position, each in enumerate(self.state)}
         zeros = {name: each.nbytes for name, each in data.items() if isinstance(each, Zeros)}
-        described = manifest.to_json(_Manifest(methods, zeros, self.is_seeded))
+        rest = _Rest(zeros, tuple(others), self.is_seeded)
+        described = manifest.to_json(first) | manifest.to_json(rest)
         entries: dict[str, bytes | np.ndarray] = {
             "manifest": json.dumps(described, separators=(",", ":"), sort_keys=True).encode(),
             **{name: code for code, name in files.items()},
@@ -127,9 +138,13 @@ class Artifact:
         code = functools.cache(lambda entry: entries[entry].tobytes())
         try:
             data = migrate(version, json.loads(entries["manifest"].tobytes()), entries)
-            described = manifest.from_json(_Manifest, data)
-            methods = [each.with_files(lambda _, at: code(at)) for each in described.methods]
-            found: dict[str, Contents] = {name: Zeros(n) for name, n in described.zeros.items()}
+            beside = {each.name: data.pop(each.name) for each in fields(_Rest) if each.name in data}
+            first, rest = (
+                manifest.from_json(CompiledMethod, data),
+                manifest.from_json(_Rest, beside),
+            )
+            methods = [x.with_files(lambda _, at: code(at)) for x in (first, *rest.other_methods)]
+            found: dict[str, Contents] = {name: Zeros(n) for name, n in rest.zeros.items()}
             found.update(entries)
             keys = {key for each in methods for some in each.constants for key in some}
             storages = {place.storage for each in methods for place in each.state}
@@ -137,7 +152,7 @@ class Artifact:
                 tuple(methods),
                 {key: found[f"constants/{key}"] for key in sorted(keys)},
                 tuple(found[f"state/{position}"] for position in range(len(storages))),
-                described.is_seeded,
+                rest.is_seeded,
             )
         except manifest.UnknownField as field:
             raise ArtifactVersionError(

@@ -15,11 +15,10 @@ def migrate(version: int, manifest: dict[str, Any], entries: dict[str, np.ndarra
 
         plan["spare_bytes"] = 32
         mark_overruns(plan, entries)
-    method = {
+    state = [{"storage": n, "offset": 0} for n in range(len(signature["state"]))]
+    return manifest | {
         "name": "forward",
-        "signature": signature,
-        "plans": [plan],
         "constants": [plan["constants"]],
-        "state": [{"storage": n, "offset": 0} for n in range(len(signature["state"]))],
+        "state": state,
+        "zeros": {},
     }
-    return {"methods": [method], "zeros": {}}

@@ -38,7 +38,7 @@ class StateLayout:
 
     def __init__(self, artifact: Artifact) -> None:
         lengths = [each.nbytes for each in artifact.state]
-        rooms = map(artifact.methods[0].plans[-1].room_for, lengths)
+        rooms = map(artifact.methods[0].plan.room_for, lengths)
         *starts, self.nbytes = itertools.accumulate(rooms, initial=0)
         self.spans = [slice(start, start + nbytes) for start, nbytes in zip(starts, lengths)]
         self.views = {each.name: self._views(each) for each in artifact.methods}
@@ -90,7 +90,7 @@ class StateLayout:
         )
 
     def _views(self, method: CompiledMethod) -> dict[str, StateView]:
-        plan, names, values = method.plans[-1], method.signature.state, Evaluator(())
+        plan, names, values = method.plan, method.signature.state, Evaluator(())
         buffers = plan.inputs[len(plan.inputs) - len(names) :]
         return {
             name: StateView(

@@ -92,10 +92,12 @@ def compile(
             tuple(keys.setdefault(id(data[n]), (len(keys), data[n]))[0] for n in plan.constants)
             for plan, data in compiled
         )
-        plans = tuple(plan for plan, _ in compiled)
+        *narrower, plan = (plan for plan, _ in compiled)
         places = tuple(state.places[name][buffer] for buffer in signature.state)
         methods.append(
-            CompiledMethod(name, signature, plans, constants, places, precision or "", kept)
+            CompiledMethod(
+                name, signature, plan, constants, places, tuple(narrower), precision or "", kept
+            )
         )
     weights = {key: compacted(data) for key, data in keys.values()}
     specs = {name: each.exported.call_spec.out_spec for name, each in traced.items()}

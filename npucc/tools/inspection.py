@@ -28,7 +28,7 @@ def as_json(artifact: Artifact, method: str | None = None) -> dict[str, Any]:
     Byte counts are for the sizes that the program was compiled with.
     """
     methods = _methods(artifact, method)
-    plan = methods[0].plans[-1]
+    plan = methods[0].plan
     shared = {
         "target": plan.target,
         "machine": plan.machine and dataclasses.asdict(plan.machine),
@@ -54,7 +54,7 @@ def as_text(artifact: Artifact, method: str | None = None) -> str:
         if each.precision:
             but = f", but for {', '.join(each.kept_modules)}" if each.kept_modules else ""
             lines.append(f"reduced  to {each.precision}{but}")
-        lines += _size_lines(each.plans[-1].sizes)
+        lines += _size_lines(each.plan.sizes)
         lines += [f"input    {x['name']}: {_type(x)}" for x in general["inputs"]]
         lines += [f"output   {x['name']}: {_type(x)}" for x in general["outputs"]]
         lines += _plan_lines(general)

@@ -229,7 +229,7 @@ def test_a_call_takes_the_first_plan_that_holds_its_sizes():
     )
     few = both["few"].plan
     plans = replace(few, sizes=(replace(few.sizes[0], upper=2),)), both["any"].plan
-    method = replace(both.artifact.method("any"), plans=plans, constants=((), ()))
+    method = replace(both.artifact.method("any"), narrower_plans=plans[:1], constants=((), ()))
     program = npucc.Program(replace(both.artifact, methods=(method,)))
     for rows, op in [(1, "sin"), (3, "cos"), (2, "sin")]:
         for result in (program(X[:rows]), program(x=X[:rows])):

@@ -69,7 +69,7 @@ assert not {{"npucc.runtime.ascend", "npucc.runtime.simulator"}} & set(sys.modul
 def test_code_for_another_machine_is_refused(path, tmp_path, machine, message):
     artifact = Artifact.read(path)
     method = artifact.method()
-    method = replace(method, plans=(replace(method.plans[0], machine=machine),))
+    method = replace(method, plan=replace(method.plan, machine=machine))
     replace(artifact, methods=(method,)).save(tmp_path / "other.npu")
     with pytest.raises(IncompatibleHostError, match=message):
         npucc.load(tmp_path / "other.npu")

@@ -36,9 +36,7 @@ def path(tmp_path, monkeypatch):
     plan = Plan("abacus2", (), buffers, (0,), (1,), (), (), kernels, launches)
     parameters = Tree("dict", children=(Tree("array", "x"),))
     signature = Signature(parameters, 1, Tree("array", value=0), (), (), (), ())
-    Artifact((CompiledMethod("forward", signature, (plan,), ((),)),), {}).save(
-        tmp_path / "abacus.npu"
-    )
+    Artifact((CompiledMethod("forward", signature, plan, ((),)),), {}).save(tmp_path / "abacus.npu")
     return tmp_path / "abacus.npu"
 
 

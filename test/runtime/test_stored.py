@@ -45,7 +45,7 @@ def printed_json(capsys, *command):
 @pytest.mark.parametrize("version", VERSIONS)
 def test_keywords_nested_results_and_buffers(version):
     path = STORED / f"format-{version}.npu"
-    assert Artifact.read(path).method().plans[-1].sizes[0].range == "1..64"
+    assert Artifact.read(path).method().plan.sizes[0].range == "1..64"
     if not ON_X86:
         with pytest.raises(IncompatibleHostError):
             npucc.load(path)
@@ -100,7 +100,7 @@ def test_the_ascend_one_has_the_hivm_of_cube_and_vector_kernels(path, tmp_path):
 @products
 def test_products_are_profiled(path, capsys):
     kernels = printed_json(capsys, "profile", path)["kernels"]
-    assert len(kernels) == len(Artifact.read(path).method().plans[-1].launches)
+    assert len(kernels) == len(Artifact.read(path).method().plan.launches)
     assert all(kernel["microseconds"] > 0 for kernel in kernels)
     (second,) = [kernel for kernel in kernels if "aten.mm" in kernel["ops"]]
     assert second["bytes_read"] >= 4 * (16 * 40 + 40 * 20)

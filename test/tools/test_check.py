@@ -54,7 +54,7 @@ def test_a_corrupted_kernel_is_the_first_to_be_marked(x):
     corrupted = changed.index(True)
     kernels = list(right.plan.kernels)
     kernels[corrupted] = replace(kernels[corrupted], files=wrong.plan.kernels[corrupted].files)
-    method = replace(right.artifact.method(), plans=(replace(right.plan, kernels=tuple(kernels)),))
+    method = replace(right.artifact.method(), plan=replace(right.plan, kernels=tuple(kernels)))
     program = npucc.Program(replace(right.artifact, methods=(method,)))
 
     report = npucc.check(program, Chain(), (x,))
