@@ -19,6 +19,7 @@ from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.cpu.products.copy_operands import CopyOperands
 from npucc.passes.cpu.products.flip_signs import FlipSigns
+from npucc.passes.cpu.products.fold_rescaling import FoldRescaling
 from npucc.passes.cpu.products.matching import features_used
 from npucc.passes.cpu.products.pack_panels import PackPanels
 from npucc.passes.cpu.products.pack_weights import PackWeights
@@ -40,6 +41,7 @@ class CpuBackend(Backend):
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         return [
+            FoldRescaling(),
             FlipSigns(target),
             CopyOperands(target),
             TransposeFilters(),

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from npucc.dialects.dtypes import DType
-from npucc.passes.lowering.array import Array, Operand, apply, as_array, where
+from npucc.passes.lowering.array import Array, apply, as_array, where
 from npucc.passes.lowering.contractions import matmul
 from npucc.passes.lowering.registry import Out, lowering
+
+Number = Array | float
 
 F32 = DType.F32
 _VARIANTS = "", ".tensor", ".tensor2"
@@ -19,7 +21,7 @@ def _decomposed(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any
 
 
 def _levels(
-    x: Array, scale: Operand, zero: Operand, low: Operand, high: Operand, rounds_sum: bool = False
+    x: Array, scale: Number, zero: Number, low: Number, high: Number, rounds_sum: bool = False
 ) -> Array:
     """The ops differ in whether they add the zero point before rounding, which settles ties."""
     scaled, zero = x.cast(F32) * as_array(1 / scale, F32), as_array(zero, F32)
@@ -27,7 +29,7 @@ def _levels(
     return rounded.maximum(as_array(low, F32)).minimum(as_array(high, F32))
 
 
-def _values(levels: Array, scale: Operand, zero: Operand | None) -> Array:
+def _values(levels: Array, scale: Number, zero: Number | None) -> Array:
     values = levels.cast(F32)
     if isinstance(zero, Array) and zero.dtype.is_integer:
         values = (levels - zero).cast(F32)

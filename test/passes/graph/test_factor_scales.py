@@ -115,3 +115,19 @@ def test_a_scale_along_the_depth_stays_in_the_operand(sums):
     w, scale = levels(I8, 40, 8), torch.rand(40)
     assert_exact(lambda t, x: (x.to(t) * scale) @ w.to(t), levels(I8, 6, 40))
     assert sums == [DType.F32]
+
+
+def test_a_block_that_ends_in_bytes(sums):
+    """Powers of two make every step exact, whatever their order. Some factors are negative."""
+    w = levels(I8, 16, 8, 1, 1) // 16
+    gain, last = (
+        2.0 ** torch.randint(-3, 1, (16, 1, 1)) * torch.randn(16, 1, 1).sign() for _ in "ab"
+    )
+
+    def block(x, skip):
+        y = F.conv2d(x.float() / 4, w.float()) * gain + 3 * gain + skip.float() / 2
+        return (y.relu() * last).clamp(0, 255).round().to(U8)
+
+    args = levels(U8, 1, 8, 6, 6), levels(U8, 1, 16, 6, 6)
+    assert torch.equal(npucc.compile(block, args)(*args), block(*args))
+    assert sums == [DType.I32]
