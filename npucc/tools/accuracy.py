@@ -155,7 +155,9 @@ def _closely(
         KernelComparison(
             name,
             origin,
-            node and comparing(name, got, reference.values[node], reference.noise.get(node)),
+            comparing(name, got, reference.values[node], reference.noise.get(node))
+            if node
+            else None,
         )
         for name, origin, node, got in stored
     ]
@@ -174,7 +176,9 @@ def _roughly(
         if node and (node not in held or held[node].itemsize < got.itemsize):
             held[node] = Tensors().from_numpy(got.copy())
     errors = LayerErrors(method.compiled, reference, held)
-    kernels = [KernelComparison(name, at, x and errors.comparisons.get(x)) for name, at, x in rows]
+    kernels = [
+        KernelComparison(name, at, errors.comparisons.get(x) if x else None) for name, at, x in rows
+    ]
     return _Judgement(kernels, list(errors.ranked()), comparing, errors.noisy)
 
 

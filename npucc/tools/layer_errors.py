@@ -87,7 +87,7 @@ def _restored(held: torch.Tensor, exact: torch.Tensor) -> tuple[torch.Tensor, to
     """What a narrow tensor stands for, and the steps between the values that it can hold.
 
     The scales of bytes are folded into other constants, so each channel's is found by a fit. A
-    wrong one then shows in the layer that reads them.
+    wrong one then shows in the layer that reads them. Clipping counts as error, but is no fault.
     """
     if held.is_floating_point():
         return held.to(exact.dtype), held.abs().float() * torch.finfo(held.dtype).eps
@@ -95,9 +95,15 @@ def _restored(held: torch.Tensor, exact: torch.Tensor) -> tuple[torch.Tensor, to
     finite = exact.isfinite().flatten(1).all(1).view(-1, *[1] * (exact.ndim - 1))
     mean = functools.partial(torch.nanmean, dim=others, keepdim=True)
     levels, values = (x.double().where(finite, math.nan) for x in (held, exact))
-    levels -= mean(levels)
-    steps = (mean(levels * values) / mean(levels * levels)).nan_to_num(0, 0, 0)
-    return (levels * steps + mean(values)).to(exact.dtype), steps.float()
+    is_clipped = (levels >= 255) | (levels.abs() == 127) | ((levels == 1) & (values < 0))
+    fitted, values = (x.where(~is_clipped, math.nan) for x in (levels, values))
+    levels, fitted = levels - mean(fitted), fitted - mean(fitted)
+    steps = (mean(fitted * values) / mean(fitted * fitted)).nan_to_num(0, 0, 0)
+    restored = levels * steps + mean(values)
+    restored = restored.where(restored.isfinite(), exact)  # there was nothing to fit
+    return restored.to(exact.dtype), steps.where(
+        ~is_clipped, (restored - exact).abs() + steps
+    ).float()
 
 
 def compare_roughly(
@@ -128,10 +134,10 @@ def compare_roughly(
     relative, largest = float(_typical(errors)) / size, float(errors.abs().max())
     if tolerance is None:
         floor = TOLERANCES[expected.dtype] * size
-        usual = _typical(noise).clamp(min=floor / _MARGIN)
-        tolerance = float(_MARGIN * usual) / size
+        usual = max(float(_typical(noise)), floor / _MARGIN)
+        tolerance = _MARGIN * usual / size
         for dims in _slicings(errors):
-            allowed = _SLICE_MARGIN * _typical(noise, dims).maximum(usual)
+            allowed = _SLICE_MARGIN * _typical(noise, dims).clamp(min=usual)
             if (excess := float((_typical(errors, dims) / allowed).max())) > 1:
                 tolerance = min(tolerance, relative / excess)
     return Comparison(name, largest, relative, tolerance)

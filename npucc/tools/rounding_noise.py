@@ -1,5 +1,6 @@
 """Runs eager with about as much noise in its products as a reduced precision brings."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from torch.fx import Node
 from npucc.aot.following import CONVOLUTION, Follower, operand_places
 from npucc.capture import nodes
 from npucc.passes.precision.products import is_within
+from npucc.torch_internals.pytree import tree_map_only
 
 _ATEN = torch.ops.aten
 _ATTENTION = _ATEN._scaled_dot_product_flash_attention_for_cpu.default
@@ -24,7 +26,12 @@ _NIBBLE_STEP = 0.3  # in typical weights
 
 
 def rounds(node: Node) -> bool:
-    return bool(operand_places(node)) or node.target in (_ATTENTION, _EMBEDDING)
+    is_product = bool(operand_places(node)) or node.target in (_ATTENTION, _EMBEDDING)
+    return is_product or _hides_products(node)
+
+
+def _hides_products(node: Node) -> bool:
+    return nodes.op_name(node) == "npucc.recurrence"
 
 
 class NoisyRun(Follower):
@@ -42,6 +49,8 @@ class NoisyRun(Follower):
         self._generator = torch.Generator().manual_seed(0)
 
     def arguments(self, node: Node, args: list[Any]) -> list[Any]:
+        if _hides_products(node) and self._is_reduced(node):
+            return list(tree_map_only(torch.Tensor, functools.partial(self._matrix, node), args))
         places = range(3) if node.target is _ATTENTION else operand_places(node)
         if places and self._is_reduced(node):
             has_weight = any(args[place] in self.sources for place in places)
@@ -62,6 +71,11 @@ class NoisyRun(Follower):
 
     def _is_reduced(self, node: Node) -> bool:
         return self._precision is not None and not is_within(nodes.module_path(node), self._kept)
+
+    def _matrix(self, node: Node, value: torch.Tensor) -> torch.Tensor:
+        """Twice, for the operand that it meets out of sight."""
+        is_matrix = value in self.sources and value.ndim == 2
+        return self._rounded(node, self._rounded(node, value, -1), -1) if is_matrix else value
 
     def _rounded(self, node: Node, value: torch.Tensor, depth: int) -> torch.Tensor:
         if not value.is_floating_point() or not value.numel():

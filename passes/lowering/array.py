@@ -43,10 +43,9 @@ def recorded() -> list[Any]:
     return _stages.get()
 
 
-def emit(
-    kind: Kind, shape: Shape, dtype: DType, *values: Scalar, name: str | None = None, **fields: Any
-) -> Array:
-    stage = Stage(kind, Tensor(shape, dtype, name=name), values, **fields)
+def emit(kind: Kind, shape: Shape, dtype: DType, *values: Scalar, **fields: Any) -> Array:
+    """`fields` are the stage's, and its result's `name`."""
+    stage = Stage(kind, Tensor(shape, dtype, name=fields.pop("name", None)), values, **fields)
     recorded().append(stage)
     return Array.reading(stage.result)
 

@@ -131,7 +131,9 @@ class Candidates:
     ) -> None:
         inputs = [graph.inputs[position] for position in statistics]
         self._statistics = dict(zip(inputs[::2], inputs[1::2]))
-        self.sources = {graph.inputs[at]: (graph.inputs[at],) for at in weights}
+        self.sources: dict[Tensor, tuple[Tensor, ...]] = {
+            graph.inputs[at]: (graph.inputs[at],) for at in weights
+        }
         """For each tensor that no call changes, the weights that it is made from."""
         for stage in graph.stages:
             is_static = all(extent.constant is not None for extent in stage.extents)

@@ -75,7 +75,9 @@ class ReducePrecision(GraphPass):
         unit = self.target.unit([DType.U8, DType.I8], DType.I32)
         form = SHIFTED if unit and unit.mixed_signs else SIGNED
         convolutions = Convolutions(graph, found, form)
-        matrices = Matrices(found, form, nibbles=self.precision == "int4")
+        # A target that cannot unpack them would store four-bit weights as floats.
+        unpacks = any(each.unpacks for each in self.target.units)
+        matrices = Matrices(found, form, nibbles=self.precision == "int4" and unpacks)
 
         def reduced(stage: Stage) -> Stage:
             if layer := found.layers.get(stage):

@@ -81,3 +81,19 @@ def test_one_noisy_token_of_a_batch_is_judged_by_its_own_noise():
     assert compare("y", ours, eager, None, (eager - exact).abs()).passed
     ours[5, 7] *= 1.02
     assert not compare("y", ours, eager, None, (eager - exact).abs()).passed
+
+
+def test_the_products_inside_a_recurrent_layer_may_round():
+    model, x = nn.RNN(32, 32).requires_grad_(False), torch.randn(20, 2, 32)
+    assert npucc.check(npucc.compile(model, x, precision="int8"), model, x)
+
+
+def test_clipping_is_ranked_and_fails_only_the_result_that_it_spoils():
+    model = nn.Sequential(nn.Conv2d(16, 16, 1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1))
+    x, *samples = torch.randn(9, 1, 16, 16, 16)
+    program = npucc.compile(model, x, precision="int8", calibration=samples)
+    assert npucc.check(program, model, x)
+    x[0, :, 3, 3] = model[0].weight[5].flatten().sign().detach() * 1.7
+    report = npucc.check(program, model, x)
+    assert not report and report.layers[0].modules == ("0",)
+    assert all(each.comparison.passed for each in report.layers)

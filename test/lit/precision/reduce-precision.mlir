@@ -2,7 +2,8 @@
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=x86-64-v3 precision=bf16 weights=1" | FileCheck %s --check-prefix=WEIGHTS
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int8 weights=1" --simplify --factor-scales=target=ascend910b | FileCheck %s --check-prefix=INT8
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int8 weights=1,2 statistics=1,2" | FileCheck %s --check-prefix=CALIBRATED
-// RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int4 weights=1" | FileCheck %s --check-prefix=INT4
+// RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=armv8-a precision=int4 weights=1" | FileCheck %s --check-prefix=INT4
+// RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int4 weights=1" --simplify --factor-scales=target=ascend910b | FileCheck %s --check-prefix=INT8
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int8" | FileCheck %s --check-prefix=NO-WEIGHT
 // RUN: not npucc-opt %s --reduce-precision=precision=fp8 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 
