@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from npucc.aot import exporting
 from npucc.aot.boundary import Boundary
-from npucc.aot.channels import Image, Rows
+from npucc.aot.channels import ImageInput, MatrixInput
 from npucc.aot.following import CONVOLUTION, Follower, operand_places
 from npucc.capture import nodes
 from npucc.runtime.errors import InputError, NpuccError, OptionError
@@ -58,7 +58,7 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self._channels: dict[Hashable, Image | Rows] = {}
+        self._channels: dict[Hashable, ImageInput | MatrixInput] = {}
         self._keys: dict[torch.Tensor, Hashable] = {}
 
     def statistics_for(self, weight: torch.Tensor) -> torch.Tensor | None:
@@ -91,7 +91,7 @@ class Calibration:
         if not number:
             raise OptionError("calibration has no samples")
 
-    def add(self, weight: torch.Tensor, seen: Image | Rows) -> None:
+    def add(self, weight: torch.Tensor, seen: ImageInput | MatrixInput) -> None:
         if weight not in self._keys:
             self._keys[weight] = _contents(weight)
         before = self._channels.get(key := self._keys[weight])
@@ -116,7 +116,7 @@ class _Observer(Follower):
             if not left.isfinite().all():
                 place = nodes.module_path(node) or nodes.op_name(node)
                 raise InputError(f"it gives {place} an input that is not finite")
-            seen = Image.of(left) if convolves else Rows.of(left)
+            seen = ImageInput.of(left) if convolves else MatrixInput.of(left)
             for weight in self.sources[right]:
                 self._calibration.add(weight, seen)
 

@@ -15,7 +15,7 @@ _MOST_LOSS = 3.0  # how many times coarser a row's levels may be for saving its 
 
 
 @dataclass(frozen=True)
-class Image:
+class ImageInput:
     """For each input channel of a convolution, its greatest magnitude and the sum of its values."""
 
     peaks: torch.Tensor
@@ -23,17 +23,17 @@ class Image:
     count: int
 
     @staticmethod
-    def of(image: torch.Tensor) -> Image:
+    def of(image: torch.Tensor) -> ImageInput:
         others = [0, *range(2, image.ndim)]
         sums = image.sum(others, dtype=torch.float64)
-        return Image(image.abs().amax(others).float(), sums, image.numel() // len(sums))
+        return ImageInput(image.abs().amax(others).float(), sums, image.numel() // len(sums))
 
-    def joined(self, other: Image | Rows) -> Image:
+    def joined(self, other: ImageInput | MatrixInput) -> ImageInput:
         """Nothing is known of a weight that is used in several shapes."""
-        if not isinstance(other, Image) or other.peaks.shape != self.peaks.shape:
-            return Image(torch.zeros(0), torch.zeros(0), 0)
+        if not isinstance(other, ImageInput) or other.peaks.shape != self.peaks.shape:
+            return ImageInput(torch.zeros(0), torch.zeros(0), 0)
         peaks = self.peaks.maximum(other.peaks)
-        return Image(peaks, self.sums + other.sums, self.count + other.count)
+        return ImageInput(peaks, self.sums + other.sums, self.count + other.count)
 
     @property
     def statistics(self) -> torch.Tensor | None:
@@ -51,7 +51,7 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Rows:
+class MatrixInput:
     """For each input channel of a matrix product, the `sums` of its values to the powers 0 to 2."""
 
     sums: torch.Tensor
@@ -59,15 +59,15 @@ class Rows:
     """A few of the rows themselves."""
 
     @staticmethod
-    def of(values: torch.Tensor) -> Rows:
+    def of(values: torch.Tensor) -> MatrixInput:
         rows = values.reshape(-1, values.shape[-1]).double()
         sums = [torch.full_like(rows[0], len(rows)), rows.sum(0), rows.square().sum(0)]
-        return Rows(torch.stack(sums), rows[:: -(-len(rows) // _ROWS_A_CALL)].float())
+        return MatrixInput(torch.stack(sums), rows[:: -(-len(rows) // _ROWS_A_CALL)].float())
 
-    def joined(self, other: Image | Rows) -> Rows:
-        if not isinstance(other, Rows) or other.sums.shape != self.sums.shape:
-            return Rows(torch.zeros(3, 0), torch.zeros(0, 0))
-        return Rows(self.sums + other.sums, torch.cat([self.some, other.some])[:_MOST_ROWS])
+    def joined(self, other: ImageInput | MatrixInput) -> MatrixInput:
+        if not isinstance(other, MatrixInput) or other.sums.shape != self.sums.shape:
+            return MatrixInput(torch.zeros(3, 0), torch.zeros(0, 0))
+        return MatrixInput(self.sums + other.sums, torch.cat([self.some, other.some])[:_MOST_ROWS])
 
     @property
     def statistics(self) -> torch.Tensor | None:

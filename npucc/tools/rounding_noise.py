@@ -13,9 +13,8 @@ from npucc.capture import nodes
 from npucc.passes.precision.products import is_within
 from npucc.torch_internals.pytree import tree_map_only
 
-_ATEN = torch.ops.aten
-_ATTENTION = _ATEN._scaled_dot_product_flash_attention_for_cpu.default
-_EMBEDDING = _ATEN.embedding.default
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_EMBEDDING = torch.ops.aten.embedding.default
 _HALVES = {"bf16": torch.bfloat16, "f16": torch.float16}
 
 EVEN_NOISE = 1 / math.sqrt(12)
