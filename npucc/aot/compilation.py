@@ -15,6 +15,7 @@ from npucc.aot.branches import Branches
 from npucc.aot.calibration import Calibration, Samples, by_method
 from npucc.aot.one_token import OneToken
 from npucc.aot.sharing import SharedState
+from npucc.aot.tied_tables import tables_in_part
 from npucc.aot.written_strides import keep_written_strides
 from npucc.capture import Captured, capture, nodes
 from npucc.compiler.driver import Constants, compile_to_plan
@@ -82,11 +83,12 @@ def compile(
         with misuse.naming(name, models):
             measured.observe(imported[name].exported, imported[name].boundary, some)
     store, methods = Weights(), []
+    tables = tables_in_part([each.exported for each in traced.values()])
     keys: dict[int, tuple[int, np.ndarray]] = {}  # by the identity of each distinct constant
     for name in models:
         with misuse.naming(name, models):
             signature, compiled = _compiled(
-                imported[name], chosen, reduced, measured, store, progress
+                imported[name], chosen, reduced, measured, store, tables, progress
             )
         constants = tuple(
             tuple(keys.setdefault(id(data[n]), (len(keys), data[n]))[0] for n in plan.constants)
@@ -150,12 +152,14 @@ def _compiled(
     precision: Precision | None,
     measured: Calibration,
     store: Weights,
+    tables: Container[int],
     progress: Progress,
 ) -> tuple[Signature, list[tuple[Plan, Constants]]]:
     """A method's signature and its plans, of which the last is the general one."""
     exported, captured, boundary, conditions, one_token = imported
     position = {spec.arg.name: at for at, spec in enumerate(boundary.tensors)}
     weights = {position[x.arg.name]: exporting.weight(exported, x) for x in boundary.weights}
+    tied = [at for at, x in weights.items() if x.ndim == 2 and x.data_ptr() in tables]
     if precision:
         found = {at: measured.statistics_for(weight) for at, weight in weights.items()}
         precision = replace(
@@ -163,7 +167,9 @@ def _compiled(
         )
 
     def planned(captured: Captured) -> tuple[Plan, Signature, Constants]:
-        plan, constants = compile_to_plan(captured, target, weights, progress, store, precision)
+        plan, constants = compile_to_plan(
+            captured, target, weights, progress, store, precision, tied
+        )
         plan = provenance.with_value_keys(plan, exported.graph)
         return *boundary.attach(plan, conditions), constants
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import pkgutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from npucc.compiler.linking import FusedPiece, link
 from npucc.compiler.options import Precision
 from npucc.compiler.planning import buffer_of, plan_of
 from npucc.compiler.progress import Progress, silently
+from npucc.compiler.tables import with_both_uses, with_own_uses
 from npucc.compiler.weights import Data, Weights
 from npucc.compiler.zero_points import with_uniform_zero_points
 from npucc.dialects.caches import end_compile
@@ -47,11 +48,13 @@ def compile_to_plan(
     progress: Progress = silently,
     store: Weights | None = None,
     precision: Precision | None = None,
+    tables: Collection[int] = (),
 ) -> tuple[Plan, Constants]:
     """The plan takes the graph's inputs, less those whose positions are in `weights`.
 
     `weights`, even if empty, asks for a plan that can be saved: whatever does not depend on a call
     is computed now, and the back end packages the kernels. Plans with one `store` share constants.
+    `tables` are the weights that some of those plans look up and others multiply.
     """
     sizes = [
         DynamicSize(each.symbol, each.lower, each.upper, each.expression) for each in captured.sizes
@@ -65,7 +68,11 @@ def compile_to_plan(
         for position, values in precision.statistics.items() if precision else ():
             tensor = Tensor(shape := as_shape(values.shape), DType.F32, dense_strides(shape))
             statistics[lowered.inputs[position]], known[tensor] = tensor, values
-        graphs = {x: _optimized(x, known, target, precision, statistics) for x in pieces_of(whole)}
+        tied = {lowered.inputs[position] for position in tables}
+        graphs = {
+            piece: _optimized(piece, known, tied, target, precision, statistics)
+            for piece in pieces_of(whole)
+        }
         if weights is None:
             return _fuse_and_plan(lowered.inputs, whole, graphs, target, sizes, progress), {}
     data = {tensor: bytes_of(weight, buffer_of(tensor)) for tensor, weight in known.items()}
@@ -86,6 +93,7 @@ def compile_to_plan(
 def _optimized(
     piece: Piece,
     weights: Mapping[Tensor, torch.Tensor],
+    tables: Collection[Tensor],
     target: Target,
     precision: Precision | None,
     statistics: Mapping[Tensor, Tensor],
@@ -102,9 +110,11 @@ def _optimized(
         passes.insert(0, ReducePrecision(target, precision.name, positions, precision.kept, pairs))
     graph = replace(piece.graph, inputs=(*piece.graph.inputs, *own.values()))
     values = {graph.inputs[at]: weights[operands[at]] for at in positions}
-    optimized = as_unit(run_passes(with_uniform_zero_points(graph, values), passes))
+    tied = [at for at, tensor in enumerate(operands) if tensor in tables]
+    graph = with_both_uses(with_uniform_zero_points(graph, values), tied)
+    optimized = as_unit(run_passes(graph, passes))
     assert isinstance(optimized, Graph)
-    return optimized, operands
+    return with_own_uses(optimized, tied), operands
 
 
 def _without_weights(

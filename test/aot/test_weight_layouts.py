@@ -27,6 +27,19 @@ def test_a_table_is_looked_up_in_its_panels(rows, dtype):
     assert len(program.plan.constants) == 1
 
 
+@pytest.mark.parametrize(("target", "precision"), [*zip(TARGETS, [None] * 2), ("cpu", "int8")])
+def test_a_table_that_one_method_looks_up_and_another_multiplies(target, precision):
+    table, head = torch.nn.Embedding(3000, 128), torch.nn.Linear(128, 3000, bias=False)
+    head.weight = table.requires_grad_(False).weight
+    calls = {"embed": (table, (torch.tensor([2999, 0, 70]),)), "score": (head, (noise(5, 128),))}
+    methods = {name: torch.export.export(*call) for name, call in calls.items()}
+    program = npucc.compile(methods, target=target, precision=precision)
+    for name, (module, args) in calls.items():
+        error = (program[name](*args) - module(*args)).norm() / module(*args).norm()
+        assert error < (0.02 if precision else 1e-6)
+    assert program.artifact.weight_bytes < table.weight.nbytes * (0.3 if precision else 1.01)
+
+
 SLICES = {
     "last": lambda x, w: (x @ w).softmax(-1)[:, -1],
     "tail": lambda x, w: (x.cumsum(1) @ w).relu()[0, -2:],
