@@ -25,8 +25,8 @@ class DotProduct:
     nibbles: bool = False
     """If so, it adds only pairs of products, in 16 bits that saturate. So it takes only an
     unsigned operand of four bits, and `pmaddwd` finishes the sums of a group."""
-    longest_group: int = 2**15
-    """The most products of bytes that its sums are sure to hold."""
+    longest_group: int = 2**13
+    """The most products that its sums are sure to hold, of bytes less their zero points."""
 
 
 _EVERY_X86 = {"x86-64-v2": "ssse3", "x86-64-v3": "avx2", "x86-64-v4": "avx512bw"}

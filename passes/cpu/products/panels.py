@@ -126,7 +126,8 @@ class PanelMaker:
 
 def factors_of(op: Computation, roles: Roles) -> list[Access]:
     """What a product reads for each column besides its right operand, such as scales."""
-    return [x for x in dict.fromkeys(op.reads) if roles.vector in x.axes and x != roles.right]
+    plain = (node.detail for node in op.nodes if scalar.is_plain(node))
+    return [access for access in plain if roles.vector in access.axes and access != roles.right]
 
 
 def _by_run(condition: Index, runs: dict[int, int], axes: dict[int, Index]) -> Index:

@@ -114,6 +114,23 @@ def test_weights_that_may_change_are_packed_in_each_call(both):
         module.weight.levels.random_()
 
 
+def test_data_may_choose_the_weight():
+    def expert(x, levels, scales, choice):
+        weight = levels[choice].float() * scales[choice]
+        return F.linear((x.float() * scales[0, :7]).flatten(-2), weight[0].flatten(-2))
+
+    x, levels = (torch.randint(-128, 128, shape).char() for shape in [(7, 2, 32), (3, 20, 2, 32)])
+    inputs = x, levels, 2.0 ** torch.randint(2, (3, 20, 2, 1)), torch.tensor([2])
+    assert torch.equal(npucc.compile(expert, inputs)(*inputs), expert(*inputs))
+
+
+def test_the_longest_group_cannot_overflow():
+    weight = Levels(16, 2**15, "uint8", 2**14, -256, fill=255)
+    module = Linear(weight, Levels(2, 2**15, "uint8", 2**14, -256, fill=255))
+    x = module.activations.levels.clone()
+    assert_right(npucc.compile(module, (x,))(x), module, x)
+
+
 def test_a_convolution_pads_its_image_and_not_its_levels():
     class Convolution(Linear):
         def forward(self, x):
