@@ -29,7 +29,8 @@ class Levels(torch.nn.Module):
         super().__init__()
         (low, high), groups = LIMITS[kind], (rows, -(-depth // group))
         levels = torch.randint(low, high + 1, (rows, depth // 2 if kind == "int4" else depth))
-        levels = levels if fill is None else levels.fill_(fill)
+        if fill is not None:
+            levels.view(-1)[1:] = fill  # a weight of one value would be imported as a number
         self.kind, self.group, self.depth = kind, group, depth
         self.register_buffer("levels", levels.to(torch.int8 if low else torch.uint8))
         self.register_buffer("scale", (torch.rand(groups) + 0.5).half())
