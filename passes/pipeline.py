@@ -51,6 +51,12 @@ _REMEMBERED_KERNELS = 512
 _SMALLEST_ROOM = 16
 
 
+class KernelTooLarge(CompileError):
+    """A kernel overfills a memory even with its smallest tiles."""
+
+    kernel: Graph
+
+
 def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     """From freshly lowered stages to few, large ones that all have layouts.
 
@@ -67,8 +73,8 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     ]
 
 
-def fusion_passes(target: Target) -> list[Pass]:
-    return [TieResults(target), Fuse(target)]
+def fusion_passes(target: Target, apart: tuple[str, ...] = ()) -> list[Pass]:
+    return [TieResults(target), Fuse(target, apart)]
 
 
 def tile_passes(target: Target, part: tuple[int, ...], strip: tuple[int, ...]) -> list[Pass]:
@@ -104,10 +110,12 @@ def lower_kernel(kernel: Graph, target: Target) -> tuple[ir.Module, TileKernel, 
                     nbytes * (min(0.75, math.sqrt(full.capacity / needed)) if helped else 0.5)
                 )
     memory = "scratchpad" if full == target.scratchpad else full.name
-    raise CompileError(
+    error = KernelTooLarge(
         f"kernel {kernel.name} needs {needed} bytes of {memory} with its smallest tiles, "
         f"and the target has {full.capacity}"
     )
+    error.kernel = kernel
+    raise error
 
 
 def compile_kernel(kernel: Graph, target: Target) -> KernelCode:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from npucc.capture import Captured
-from npucc.compiler.linking import FusedPiece, link
+from npucc.compiler.linking import link
 from npucc.compiler.options import Precision
 from npucc.compiler.planning import buffer_of, plan_of
 from npucc.compiler.progress import Progress, silently
@@ -29,7 +29,7 @@ from npucc.passes.backend import backend_of
 from npucc.passes.control.cut_pieces import Piece, cut, pieces_of
 from npucc.passes.lowering.array import as_shape
 from npucc.passes.lowering.torch_to_npu import TorchToNpu
-from npucc.passes.pipeline import fusion_passes, graph_passes
+from npucc.passes.pipeline import KernelTooLarge, fusion_passes, graph_passes
 from npucc.passes.precision.reduce_precision import ReducePrecision
 from npucc.passes.runner import as_unit, run_passes
 from npucc.runtime.executors import executor_for
@@ -139,15 +139,27 @@ def _fuse_and_plan(
     progress: Progress,
 ) -> Plan:
     """`graphs` has what each piece has become, and what that takes."""
-    fused: dict[Piece, FusedPiece] = {}
-    with context():
-        for piece, (graph, operands) in graphs.items():
-            launches = as_unit(run_passes(graph, fusion_passes(target)))
-            assert isinstance(launches, FusedGraph)
-            fused[piece] = launches, operands
-        plan = plan_of(link(inputs, whole, fused), target, sizes, progress)
-    end_compile()
-    return plan
+    apart = dict.fromkeys(graphs, tuple[str, ...]())
+    while True:
+        with context():
+            fused = {x: (_fused(y, target, apart[x]), takes) for x, (y, takes) in graphs.items()}
+            try:
+                plan = plan_of(link(inputs, whole, fused), target, sizes, progress)
+            except KernelTooLarge as error:  # fusion goes by an estimate
+                if len(error.kernel.stages) == 1:
+                    raise
+                for piece, (graph, _) in fused.items():
+                    same = (k for k in graph.kernels if k.fingerprint == error.kernel.fingerprint)
+                    apart[piece] += tuple(kernel.name for kernel in same)
+                continue
+        end_compile()
+        return plan
+
+
+def _fused(graph: Graph, target: Target, apart: tuple[str, ...]) -> FusedGraph:
+    fused = as_unit(run_passes(graph, fusion_passes(target, apart)))
+    assert isinstance(fused, FusedGraph)
+    return fused
 
 
 def _evaluate(graph: Graph, data: Data, progress: Progress) -> Data:

@@ -28,27 +28,30 @@ class Fuse(UnitPass):
         %m = reduce<4> max over 8 { %x[d0, d1] }         %y = launch @softmax_0(%x)
         %y = map<4x8> { %x[d0, d1] - %m[d0] }       ->   func @softmax_0 {shared = 1} { ... }
 
-    Each kernel's shared axes come first, and identical kernels become one function.
+    Each kernel's shared axes come first, and identical kernels become one function. `apart`
+    names those that a back end could not fit, whose stages then each get a kernel.
     """
 
     takes = (GRAPH,)
     target: Target
+    apart: tuple[str, ...] = ()
 
     def apply(self, unit: Unit) -> list[Unit]:
         if not isinstance(unit, Graph) or unit.shared is not None:
             return [unit]
-        alone: set[Stage] = set()
+        alone, names = set[Stage](), list(self.apart)
         while True:
             launches = dict(self._launches(unit, alone))
             kernels = {launch.kernel for launch in launches.values()}
-            crowded = {each for each in kernels if not product_fusion.fits(each, self.target)}
-            if not crowded:
+            if crowded := {each for each in kernels if not product_fusion.fits(each, self.target)}:
+                members = (s for g, x in launches.items() if x.kernel in crowded for s in g.members)
+                alone.update(stage for stage in members if stage.kind is Kind.CONTRACT)
+            elif names:
+                name = names.pop(0)
+                alone.update(*(g.members for g, x in launches.items() if x.kernel.name == name))
+            else:
                 fused = tuple(launches.values())
                 return [FusedGraph(unit.inputs, fused, unit.outputs, unit.sizes, unit.name)]
-            members = (
-                s for g, each in launches.items() if each.kernel in crowded for s in g.members
-            )
-            alone.update(stage for stage in members if stage.kind is Kind.CONTRACT)
 
     def _launches(self, unit: Graph, alone: Set[Stage]) -> Iterator[tuple[Group, Launch]]:
         grouping = Grouping(unit, self.target, alone)

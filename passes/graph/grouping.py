@@ -173,7 +173,7 @@ class Grouping:
         if len(members) > _MOST_STAGES or looping > _MOST_LOOPING_STAGES:
             return "the kernel would be too long"
         if not self.alone.isdisjoint(members):
-            return "a product's kernel had no room for what it was fused with"
+            return "their kernel had no room"
         if self._waits_through_another(first, second) or self._waits_through_another(second, first):
             return "another kernel must run between them"
         if refusal := tied_fusion.refusal(members) or sorts.fusion_refusal(members, target):

@@ -29,6 +29,12 @@ FOUND = {
     "a dilated window with as many taps as its row has elements": case(
         "F.max_pool1d(x0, 3, 3, 0, 2, ceil_mode=True)", [(20, 3)]
     ),
+    "a fused kernel that no tile makes fit": case(
+        "F.conv1d(x0.long()[0] * x0.long()[1] + 1, x1.long(), None, 2, 1, 1, 2).tanh()",
+        [(2, 1, 130, 3)],
+        [(34, 65, 3)],
+        target="ascend910b,scratchpad_bytes=16384",
+    ),
     "a ragged panel of a product": case("x0 @ x1", [(13, 64)], [(64, 65)], target=WIDE),
     "a product smaller than its example": case(
         "x2 * (x0 @ x1)",
