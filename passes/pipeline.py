@@ -64,7 +64,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     """
     inlining: list[Pass] = [UnrollWindows(target.core.window_taps), InlineMaps(weights)]
     return [
-        *(FindUpdates(), TrimStages(), Simplify(), FactorScales(target)),
+        *(FindUpdates(), TrimStages(weights), Simplify(), FactorScales(target)),
         *(KeepLevels(target, weights), SinkLookups(weights)),
         *(*inlining, SplitAxes(), DeferScales(), ForwardCopies(), FoldPositions()),
         *(BoundMasks(), SplitKeys(target), StoreOperands(target), OrientContracts(target, weights)),

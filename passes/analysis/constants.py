@@ -15,6 +15,7 @@ from npucc.dialects.tensor import Tensor
 _FEW_BYTES = 1 << 10  # no more than this is a few numbers, and not a weight
 _TABLE_BYTES = 64 << 10  # a mask or a table of positions that is worth storing
 _MOST_PADDING = 4
+_FEW_READS = 3
 _ROUNDING_UP = 1.5  # below the doubling that any wider type brings
 _MOST_PASSING_GROWTH = 16  # for a step on the way to something smaller
 
@@ -51,7 +52,8 @@ def made_of_weights(graph: Graph, weights: Collection[int]) -> set[Tensor]:
     """What costs a call nothing: the inputs at these positions, and the results to be stored.
 
     Those depend on no other input, and are no bigger than the weights that they come from, but for
-    padding. So a weight that is widened, unpacked or broadcast is stored as it was.
+    padding and costly work such as a product. So a weight that is widened, unpacked or broadcast is
+    stored as it was.
     """
     return _from_weights(graph, weights)[0]
 
@@ -75,7 +77,8 @@ def _from_weights(graph: Graph, weights: Collection[int]) -> tuple[set[Tensor], 
             continue
         sources = frozenset[Tensor]().union(*(roots[tensor] for tensor in stage.operands))
         roots[stage.result], before = sources, _bytes(sources)
-        may_grow = known.issuperset(stage.operands) and (before <= _FEW_BYTES or _pads(stage))
+        is_exempt = before <= _FEW_BYTES or _pads(stage) or _mixes(stage)
+        may_grow = is_exempt and known.issuperset(stage.operands)
         grown = _MOST_PADDING * read + _TABLE_BYTES if may_grow else 0
         if size <= max(grown, _ROUNDING_UP * before + _FEW_BYTES):
             known.add(stage.result)
@@ -99,6 +102,12 @@ def _pads(stage: Stage) -> bool:
     moves = all(node.op in ("read", "const", "holds", "and", "select") for node in stage.nodes)
     moves = moves and all(node.op != "and" or not node.dtype.is_integer for node in stage.nodes)
     return moves and [a.tensor.dtype for a in stage.reads] == [stage.result.dtype]
+
+
+def _mixes(stage: Stage) -> bool:
+    """Whether each float that it makes comes from many, as in a product or an interpolation."""
+    floats = [access for access in stage.reads if access.tensor.dtype.is_float]
+    return stage.result.dtype.is_float and (len(floats) > _FEW_READS or bool(stage.reduced))
 
 
 def _indices(stage: Stage) -> Iterator[Index]:

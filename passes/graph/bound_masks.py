@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import Index, axes_of, within
+from npucc.dialects.index import Index, axes_of, product, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.bias import Scores, scores_of
-from npucc.passes.analysis.softmax import seen_through
+from npucc.passes.analysis.softmax import seen_through, unrounded
 from npucc.passes.base import GraphPass
 from npucc.passes.schedule.attention import Attention
 
@@ -41,15 +41,27 @@ class BoundMasks(GraphPass):
             top, scores = attention.weights.top, scores_of(attention.weights.top, graph.producers)
             is_long = (attention.keys.limit or math.inf) > _FEW_KEYS
             is_new = not attention.weights.is_masked
-            if scores and is_long and is_new and _has_data(scores.bias, top.result.rank, graph):
-                marked[top] = list(_Counter(top, scores, known).stages())
+            if scores and is_long and is_new:
+                bias = scalar.rewrite(scores.bias, lambda node: seen_through(node, graph.producers))
+                if _is_worth_counting(bias, top, scores):
+                    marked[top] = list(_Counter(top, scores, known).stages(_only_hides(bias)))
         return graph.with_stages(new for old in graph.stages for new in marked.get(old, [old]))
 
 
-def _has_data(bias: Scalar, key: int, graph: Graph) -> bool:
-    """A mask made of positions alone bounds the loop without being counted."""
-    nodes = scalar.walk(scalar.rewrite(bias, lambda node: seen_through(node, graph.producers)))
-    return key in scalar.axes_used(nodes) and any(node.op == "read" for node in nodes)
+def _is_worth_counting(bias: Scalar, top: Stage, scores: Scores) -> bool:
+    """A mask of positions alone needs no counts, and a float for each of many scores is no mask."""
+    nodes = scalar.walk(bias)
+    tensors = [node.detail.tensor for node in nodes if node.op == "read"]
+    is_dense = any(each.dtype.is_float and each.volume == top.volume for each in tensors)
+    has_many_rows = product(top.extents[position] for position in scores.rows).hint > _ROWS
+    varies = top.result.rank in scalar.axes_used(nodes)
+    return bool(tensors) and varies and not (is_dense and has_many_rows)
+
+
+def _only_hides(bias: Scalar) -> bool:
+    """Whether it is a choice of zero or -inf, so that no row's best is needed."""
+    choices = unrounded(bias).args[1:] if unrounded(bias).op == "select" else [bias]
+    return all(each.op == "const" and each.detail in (0, -math.inf) for each in choices)
 
 
 @dataclass(frozen=True)
@@ -59,12 +71,13 @@ class _Counter:
     known: dict[Hashable, Stage]
     """What has been counted already, since layers share their mask."""
 
-    def stages(self) -> Iterator[Stage]:
+    def stages(self, only_hides: bool) -> Iterator[Stage]:
         top, bias, before = self.top, self.scores.bias, len(self.known)
         key, keys = top.axes[-1], top.reduced[0]
         dims = sorted(scalar.axes_used(scalar.walk(bias)) - {top.result.rank})
-        best = self._reduced(bias, Combiner.MAX, dims, None)
-        is_hidden = (bias < best - _HIDING) | bias.eq(-math.inf)
+        is_hidden = bias.eq(-math.inf)
+        if not only_hides:
+            is_hidden |= bias < self._reduced(bias, Combiner.MAX, dims, None) - _HIDING
         rows = (dim for dim in dims if dim in self.scores.rows)
         longest = max(rows, key=lambda dim: top.extents[dim].limit or math.inf, default=None)
         score, everything = top.term, scalar.index_value(keys)

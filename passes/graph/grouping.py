@@ -17,6 +17,7 @@ from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.locality import points, touched
 from npucc.passes.analysis.roles import product_of
 from npucc.passes.graph import product_fusion, tied_fusion
+from npucc.passes.graph.mask_fusion import MaskedAttention
 from npucc.passes.schedule import footprint, search, sorts
 from npucc.passes.schedule.cycles import Tiling
 from npucc.passes.schedule.sketch import sketch
@@ -82,7 +83,7 @@ class Grouping:
         self.places = {stage: place for place, stage in enumerate(graph.stages)}
         self.groups: dict[Tensor, Group] = {}
         self._tilings: dict[Group, Tiling] = {}
-        self._waits = tied_fusion.waits(graph)
+        self._waits, self._masked = tied_fusion.waits(graph), MaskedAttention(graph)
         self._awaited_by: dict[Tensor, list[Tensor]] = defaultdict(list)
         for later, earlier in self._waits.items():
             for tensor in earlier:
@@ -178,7 +179,7 @@ class Grouping:
             return "another kernel must run between them"
         if refusal := tied_fusion.refusal(members) or sorts.fusion_refusal(members, target):
             return refusal
-        if refusal := _spoils_bounds(merged):
+        if refusal := self._masked.refusal(members):
             return refusal
         if any(product_of(stage, target) for stage in members):
             return product_fusion.refusal(members, target)
@@ -219,17 +220,6 @@ class Grouping:
 
     def _last(self, group: Group) -> int:
         return self.places[next(reversed(group.members))]
-
-
-def _spoils_bounds(group: Group) -> str | None:
-    """Why attention in this group could not skip the keys that a mask of data hides."""
-    for stage, shared in group.members.items():
-        counts = [node.args[1] for node in stage.nodes if node.op == "masked"]
-        if counts and len(shared) < stage.result.rank:
-            return "a masked softmax could not be tiled by rows"
-        if any(count.op == "read" and count.detail.tensor in group.results for count in counts):
-            return "a loop's bounds must be in memory before its kernel starts"
-    return None
 
 
 def _looks_up_unbounded(stage: Stage) -> bool:

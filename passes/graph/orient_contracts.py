@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
@@ -45,21 +45,20 @@ class OrientContracts(GraphPass):
         replacements, constant = Replacements(), made_of_weights(graph, self.weights)
         # Levels are stored once they are packed again.
         levels = {x for x in made_on_the_way(graph, self.weights) if x.dtype.is_integer}
-        matrices = constant | levels
+        large = {each for each in constant | levels if each.volume.hint >= _LARGE_MATRIX}
         stages: list[Stage] = []
         for stage in graph.stages:
-            is_large = (t.volume.hint >= _LARGE_MATRIX for t in matrices & {*stage.operands})
-            has_matrix = bool(self.weights) and stage.result not in constant and any(is_large)
-            stages += self._oriented(replacements.update(stage), has_matrix, replacements)
+            matrices = large if self.weights and stage.result not in constant else set()
+            stages += self._oriented(replacements.update(stage), matrices, replacements)
         return replacements.finish(graph, stages)
 
     def _oriented(
-        self, stage: Stage, has_matrix: bool, replacements: Replacements
+        self, stage: Stage, matrices: Set[Tensor], replacements: Replacements
     ) -> Iterator[Stage]:
         result = stage.result
         if stage.kind is not Kind.CONTRACT:
             yield stage
-        elif (order := self._order(stage, has_matrix)) is None:
+        elif (order := self._order(stage, matrices)) is None:
             yield self._as_sum(stage)
         elif result.strides is None:
             yield replacements.restride(stage, dense_strides(result.shape, order))
@@ -79,7 +78,7 @@ class OrientContracts(GraphPass):
             return replace(total, values=(operands[0] * operands[1],), where=())
         return total
 
-    def _order(self, stage: Stage, has_matrix: bool) -> list[int] | None:
+    def _order(self, stage: Stage, matrices: Set[Tensor]) -> list[int] | None:
         """The result's dims, slowest first, if the stage is a product of matrices."""
         operands, unit = operands_of(stage), unit_of(stage, self.target)
         if operands is None or unit is None:
@@ -89,7 +88,7 @@ class OrientContracts(GraphPass):
         choices = [
             (self._cost(stage, dim, unit) * handicap, dim, right, left)
             for right, left, handicap in ((second, first, 1), (first, second, _SWAP_HANDICAP))
-            if has_matrix or any(dim in left.axes - right.axes for dim in dims)
+            if right.tensor in matrices or any(dim in left.axes - right.axes for dim in dims)
             for dim in reversed(dims)
             if dim in right.axes - left.axes
             and (stage.extents[dim].constant or _FEWEST_COLUMNS) >= _FEWEST_COLUMNS

@@ -37,7 +37,9 @@ class SplitKeys(GraphPass):
     def transform(self, graph: Graph) -> Graph:
         stages = list(graph.stages)
         for attention in filter(None, (Attention.around(stage, graph) for stage in graph.stages)):
-            if part := self._part(attention, graph):
+            own = (attention.weights.top, attention.weights.stage, *attention.sums)
+            # Two softmaxes may share their maximum, which the first has then replaced.
+            if (part := self._part(attention, graph)) and all(each in stages for each in own):
                 stages = _in_parts(attention, part, stages)
         if tuple(stages) == graph.stages:
             return graph

@@ -10,6 +10,7 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.index import ONE, ZERO, Index, axis
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access, Tensor
+from npucc.passes.analysis.constants import made_of_weights
 from npucc.passes.base import GraphPass
 
 Reader = tuple[Stage, Access]
@@ -23,15 +24,19 @@ class TrimStages(GraphPass):
         %z = map<50> { %y[8, d0] }                     ->    %x[8, d2], %w }
                                                            %z = map<50> { %y[0, d0] }
 
-    So a language model that returns its last token's logits computes no others.
+    So a language model that returns its last token's logits computes no others. What can be
+    computed once from `weights`, the positions of the constant inputs, stays whole.
     """
+
+    weights: tuple[int, ...] = ()
 
     def transform(self, graph: Graph) -> Graph:
         readers: dict[Tensor, list[Reader]] = defaultdict(list)
         trimmed: dict[Tensor, tuple[Tensor, list[int]]] = {}
-        outputs, stages = set(graph.outputs), []
+        folded = made_of_weights(graph, self.weights) if self.weights else ()
+        whole, stages = {*graph.outputs, *folded}, []
         for stage in reversed(graph.stages):
-            is_free = stage.result not in outputs and stage.kind is not Kind.SCATTER
+            is_free = stage.result not in whole and stage.kind is not Kind.SCATTER
             slices = _slices(stage, readers[stage.result]) if is_free else {}
             # A check must see every element, as it does in eager.
             if slices and not stage.may_fail and (part := _part(stage, slices, readers)):

@@ -31,7 +31,7 @@ def _steps(index: Index, divisor: int) -> list[tuple[Axis, int]]:
     found = []
     for atom, scale in index.parts.items():
         if isinstance(atom, Axis):
-            found.append((atom, divisor if scale == 1 else 1))
+            found.append((atom, divisor if scale == 1 and not index.quotients else 1))
         elif atom is not None:
             found += _steps(atom.dividend, atom.divisor.constant or 1)
     return found

@@ -110,3 +110,43 @@ def test_one_row_and_many_share_their_weights_on_the_cube(after, dtype):
     assert len(program.artifact.constants) == 2
     for kernel in program["one"].plan.kernels:
         vendor.accepted(kernel)
+
+
+class OnWeights(torch.nn.Module):
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function = function
+        self.weights = torch.nn.ParameterList(noise(*shape) / 8 for shape in shapes)
+
+    def forward(self, x):
+        return self.function(x, *self.weights)
+
+
+ONE_LAUNCH = {
+    "a depthwise filter": (
+        lambda x, w: F.conv2d(x, w, padding=1, groups=512),
+        (2, 512, 6, 6),
+        [(512, 1, 3, 3)],
+    ),
+    "a dynamic slice of a table": (
+        lambda x, p, w: x + ((p @ w).tanh() @ w)[: x.shape[0]],
+        (8, 64),
+        [(64, 64)] * 2,
+    ),
+    "factors of low rank": (lambda x, u, v: x @ (u @ v), (2, 256), [(256, 48), (48, 256)]),
+    "resized positions": (
+        lambda x, p: x + F.interpolate(p, size=(20, 20), mode="bicubic"),
+        (2, 96, 20, 20),
+        [(1, 96, 14, 14)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ONE_LAUNCH)
+def test_work_on_weights_costs_a_call_nothing(name):
+    function, shape, shapes = ONE_LAUNCH[name]
+    model, x = OnWeights(function, *shapes).requires_grad_(False), noise(*shape)
+    program = npucc.compile(model, (x,), dynamic_shapes=({0: torch.export.Dim("n", max=60)},))
+    torch.testing.assert_close(program(x), model(x))
+    (launch,) = program.plan.launches
+    assert len(launch.operands) == 2

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from agreement import TARGETS, assert_same, compiled, noise
 
+import npucc
+
 LOWEST = torch.finfo().min
 
 
@@ -58,3 +60,23 @@ def test_one_compile_serves_any_rows_and_keys(target):
     for rows, keys in (5, 300), (33, 40), (70, 515):
         args = noise(2, 3, rows, 16), *noise(2, 2, 3, keys, 16), window([0, 130], rows, keys)
         assert_same(function(*args), by_hand(*args))
+
+
+@pytest.mark.parametrize("rows", [20, 200])
+@pytest.mark.parametrize("function", [attend, by_hand])
+@pytest.mark.parametrize("is_float", [False, True])
+def test_a_mask_as_large_as_the_scores_leaves_them_unstored(is_float, function, rows):
+    mask = window([50], rows, 1000)
+    args = noise(1, 1, rows, 16), *noise(2, 1, 1, 1000, 16)
+    args += (torch.where(mask, noise(1000), LOWEST) if is_float else mask,)
+    program = npucc.compile(function, args)
+    assert_same(program(*args), function(*args))
+    assert program.plan.layout().arena_bytes < rows * 1000
+
+
+def test_two_softmaxes_that_share_their_maximum():
+    def both(q, k, v):
+        return attend(q, k, v, None) + (q @ k.mT * 0.25).softmax(-1) @ k
+
+    args = noise(1, 1, 3, 16), *noise(2, 1, 1, 1024, 16)
+    assert_same(compiled(both, "cpu,cores=2")(*args), both(*args))
