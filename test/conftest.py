@@ -1,6 +1,7 @@
 """The IR is verified after every pass, and every simulated kernel must also build for a card."""
 
 import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -39,3 +40,9 @@ def kernels_build_for_a_card(simulated_kernels):
         vendor.fake_hivmc()
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(vendor.built, kernels))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_interrupts():
+    """A shell starts a background job with it ignored, and endless loops would then never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
