@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from npucc.capture.assertions import WITH_MESSAGES, refuse_lost_assertions
 from npucc.capture.chosen_scales import narrow_chosen_scales
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.literals import without_literals
@@ -148,7 +149,12 @@ def functionalize(
         program = with_graph(program, graph, module)
     with used_before_autograd(decompositions()):
         program = program.run_decompositions(
-            composite_decompositions() | decompositions() | AS_LOOPS | (others or {})
+            composite_decompositions()
+            | decompositions()
+            | AS_LOOPS
+            | WITH_MESSAGES
+            | (others or {})
         )
+    refuse_lost_assertions(module, program.graph_module)
     narrow_chosen_scales(program.graph)
     return program

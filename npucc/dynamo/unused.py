@@ -9,6 +9,7 @@ import re
 import torch
 from torch.fx import Graph, Node
 
+from npucc.capture.assertions import DEFAULT_MESSAGE
 from npucc.dynamo import examples
 from npucc.torch_internals.operators import ASSERT, ASSERT_WITH_MESSAGE
 from npucc.torch_internals.tensor_kinds import is_transformed, storage_of, was_written
@@ -33,7 +34,7 @@ def keep_unused_effects(graph: Graph) -> int:
     seen_memory = set(map(storage_of, examples.tensors(graph.find_nodes(op="placeholder"))))
     for node in reversed(graph.nodes):
         if node.target is ASSERT:  # tracing keeps only those that have a message
-            node.target, node.args = ASSERT_WITH_MESSAGE, (*node.args, "an assertion failed")[:2]
+            node.target, node.args = ASSERT_WITH_MESSAGE, (*node.args, DEFAULT_MESSAGE)[:2]
         name = getattr(node.target, "__name__", str(node.target)).partition(".")[0].strip("_")
         holder = node.args[0] if name == "setitem" else node
         tensors = examples.tensors(holder)
