@@ -25,6 +25,7 @@ from npucc.capture.refusals import size_refusal
 from npucc.runtime.plan import DynamicSize
 from npucc.runtime.signature import Condition
 from npucc.torch_internals.size_expressions import Symbolic, Symbols, Values, expression_of
+from npucc.torch_internals.symbols import free_unbacked_symbols
 
 Choice = frozenset[tuple[sympy.Symbol, int | None]]
 """For some symbols, the value 0 or 1, or None for any larger one."""
@@ -125,10 +126,13 @@ def _differing_results(node: Node, values: Values) -> set[int] | None:
 
     def concrete(value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return torch.empty(list(map(concrete, value.shape)), dtype=value.dtype, device="meta")
+            shape = [int(expression_of(size).xreplace(values)) for size in value.shape]
+            return torch.empty(shape, dtype=value.dtype, device="meta")
         if isinstance(value, Symbolic):
             kind = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}[type(value)]
-            return kind(expression_of(value).xreplace(values))
+            # Kernels check numbers that are data. As an index, 0 fits whenever any other does.
+            data = dict.fromkeys(free_unbacked_symbols(value), sympy.Integer(0))
+            return kind(expression_of(value).xreplace({**data, **values}))
         return torch.device("meta") if isinstance(value, torch.device) else value
 
     target: Any = node.target

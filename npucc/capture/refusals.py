@@ -176,6 +176,12 @@ def _writes_view(view: Any) -> Callable[..., str | None]:
     return rule
 
 
+def _select_scatter(self: torch.Tensor, dim: int, **others: Any) -> str | None:
+    if _is_zero(self.shape[dim]):
+        return "it writes at an index of an empty dimension"
+    return _writes_view(aten.select.int)(self, dim=dim, **others)
+
+
 def _is_symbolic(value: Any) -> bool:
     return isinstance(value, Symbolic)
 
@@ -273,7 +279,7 @@ _SIZE_RULES: dict[Any, Callable[..., str | None]] = {
     **dict.fromkeys((aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d), _adaptive_pool),
     aten.index_select: _index_select,
     aten.slice_scatter: _writes_view(aten.slice.Tensor),
-    aten.select_scatter: _writes_view(aten.select.int),
+    aten.select_scatter: _select_scatter,
     aten.diagonal_scatter: _writes_view(aten.diagonal.default),
     aten._scaled_dot_product_flash_attention_for_cpu: _attention,
     aten.convolution: _convolution,

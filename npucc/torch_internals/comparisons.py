@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -27,20 +27,31 @@ Listener = Callable[[Relation, Any, Any], bool | None]
 _RELATIONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _LAYERS = _TORCH + "nn" + os.sep
+_DYNAMO = _TORCH + "_dynamo" + os.sep
 
 
 @contextlib.contextmanager
 def overheard(listener: Listener) -> Iterator[None]:
     """Only this thread's are heard, and not those inside torch's ops. Hold the tracing lock."""
-    thread = threading.get_ident()
+    thread, a_body_asked = threading.get_ident(), False
+
+    def is_for_model(code: CodeType) -> bool:
+        """Dynamo interprets the bodies of branches and loops with symbols of its own. If one asks
+        about those, only Dynamo's guard that each size is 2 or more shows which they stand for."""
+        nonlocal a_body_asked
+        file, name = code.co_filename, code.co_qualname
+        if file.startswith(_DYNAMO) and name.partition(".")[0] in ("run_node", "generic_jump"):
+            a_body_asked = True
+        if name == "___make_guard_fn.<locals>.guard":
+            return a_body_asked
+        return not file.startswith(_TORCH) or file.startswith(_LAYERS)
 
     def replacement(original: Callable[..., Any], relation: Relation) -> Callable[..., Any]:
         def compare(number: Any, *other: Any) -> Any:
-            file = sys._getframe(1).f_code.co_filename
-            is_models = not file.startswith(_TORCH) or file.startswith(_LAYERS)
+            is_models = threading.get_ident() == thread and is_for_model(sys._getframe(1).f_code)
             right = other[0] if other else 0
             is_number = isinstance(right, int | float | torch.SymInt | torch.SymFloat)
-            is_heard = is_models and is_number and threading.get_ident() == thread
+            is_heard = is_models and is_number
             answer = listener(relation, number, right) if is_heard else None
             return original(number, *other) if answer is None else answer
 
