@@ -185,11 +185,13 @@ def _unless_nan(ordered: Array, place: Index) -> Array:
 
 def _of_all(x: Array, choose: Callable[[Array, Array], Array]) -> Array:
     """`choose` gets the elements as one row, and that row in order."""
+    # For integers, this is what eager's conversion of NaN gives on x86-64.
+    of_none = math.nan if x.dtype.is_float else x.dtype.lowest * (x.dtype.bits > 16)
     if x.count() == 0:
-        # For integers, this is what eager's conversion of NaN gives on x86-64.
-        return as_array(math.nan if x.dtype.is_float else x.dtype.lowest * (x.dtype.bits > 16))
+        return as_array(of_none)
     row = x.reshape([x.count()])
-    return choose(row, sorted_values(row))
+    chosen = choose(row, sorted_values(row))
+    return Array.of(chosen.shape, scalar.guarded([x.count() - 1], chosen.value, of_none))
 
 
 @lowering("mode")

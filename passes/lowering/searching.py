@@ -132,5 +132,6 @@ def isin(out: Out, x: Operand, tests: Operand, unique: bool, invert: bool) -> Ar
         if table.dtype.is_float:  # a search goes on past a NaN
             searched = where(table.isnan(), table.dtype.highest, table)
         nearest = places_in(searched, x, right=False).minimum(as_array(count - ONE, DType.I32))
-        found = Array.of(x.shape, lookup(table, [nearest.value]).eq(x.value))
+        is_nearest = lookup(table, [nearest.value]).eq(x.value)
+        found = Array.of(x.shape, scalar.guarded([count - 1], is_nearest, False))
     return ~found if invert else found
