@@ -49,7 +49,7 @@ class State:
         self._fill(start or artifact)
         self._is_seeded = (start or artifact).is_seeded
         self._draw_a_seed()
-        _states.add(self)
+        _states.add(weakref.ref(self, _states.discard))
 
     def copy(self) -> "State":
         """It has the values that this has now, and resets to the same ones."""
@@ -226,8 +226,13 @@ def _require_writable(
                 raise InputError(f"the model writes to {name}, which overlaps {other_name}")
 
 
+def _live_states() -> list[State]:
+    """Copying a plain set is one step, which no other thread's new state can interrupt."""
+    return [state for each in _states.copy() if (state := each()) is not None]
+
+
 def _wait_for_kernels() -> None:
-    for state in list(_states):
+    for state in _live_states():
         (lock := state.running).acquire()
         _forking.locks.append(lock)
 
@@ -239,7 +244,7 @@ def _let_kernels_run() -> None:
 
 def _recover_from_fork() -> None:
     _forking.locks.clear()
-    for state in _states:
+    for state in _live_states():
         state.recover_from_fork()
 
 
@@ -248,7 +253,7 @@ class _Forking(threading.local):
         self.locks: list[Any] = []
 
 
-_states: weakref.WeakSet[State] = weakref.WeakSet()
+_states: set[weakref.ref[State]] = set()
 _forking = _Forking()
 os.register_at_fork(
     before=_wait_for_kernels, after_in_parent=_let_kernels_run, after_in_child=_recover_from_fork
