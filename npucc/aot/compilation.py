@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from npucc.aot import exporting, misuse, provenance
+from npucc.aot.assignments import refuse_shared_assignments
 from npucc.aot.boundary import Boundary, plan_results
 from npucc.aot.branches import Branches
 from npucc.aot.calibration import Calibration, Samples, by_method
@@ -69,6 +70,7 @@ def compile(
         for name, each in models.items():
             with misuse.naming(name, models):
                 traced[name] = _traced(each, args, kwargs or {}, dynamic_shapes)
+        refuse_shared_assignments({name: each.original for name, each in traced.items()})
         state = SharedState({name: each.exported for name, each in traced.items()})
         for name in models:
             with misuse.naming(name, models):
@@ -142,7 +144,7 @@ def _imported(traced: _Traced, target: Target, state: Container[str]) -> _Import
     original, exported, branches = traced
     captured = capture(exported.graph, target, results := plan_results(exported))
     boundary = Boundary(original, exported, captured, state)
-    one_token = OneToken.of(exported.graph, results, captured)
+    one_token = OneToken.of(exported.graph, results, captured, target)
     return _Imported(exported, captured, boundary, boundary.conditions(branches), one_token)
 
 

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from npucc.capture import Captured, nodes
 from npucc.capture.importer import Result, import_graph
 from npucc.compiler.pinning import pin_at_one
+from npucc.dialects.targets import Target
 from npucc.runtime.errors import InputError
 from npucc.runtime.plan import Plan
 from npucc.runtime.signature import Signature
@@ -27,7 +28,9 @@ class OneToken:
     captured: Captured
 
     @staticmethod
-    def of(graph: Graph, results: Sequence[Result], general: Captured) -> "OneToken | None":
+    def of(
+        graph: Graph, results: Sequence[Result], general: Captured, target: Target
+    ) -> "OneToken | None":
         """None unless a size counts attention's queries but not its keys, as with a cache."""
         votes = Counter(
             expression_of(queries)
@@ -37,7 +40,8 @@ class OneToken:
         symbols = [each for each, _ in votes.most_common() if each in general.free_symbols]
         if not symbols:
             return None
-        number, captured = general.free_symbols.index(symbols[0]), import_graph(graph, results)
+        number = general.free_symbols.index(symbols[0])
+        captured = import_graph(graph, target, results)
         pin_at_one(captured, number)
         return OneToken(number, captured)
 

@@ -5,6 +5,7 @@ needs no torch: strides, symbolic shapes, FX names, and the module and source li
 """
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,7 @@ from npucc.capture.sizes import SizeSource, SizeTable
 from npucc.capture.support import DTYPES, describe, import_obstacle, is_ignored
 from npucc.dialects.attributes import Spelling, write_origins, write_sizes, write_writes
 from npucc.dialects.context import context
+from npucc.dialects.dtypes import DType
 from npucc.dialects.index import Index
 from npucc.dialects.stage import Origin
 from npucc.dialects.targets import Target
@@ -62,10 +64,10 @@ def capture(graph: Graph, target: Target, results: Sequence[Result] | None = Non
     found += [(node, _RETURNS_DATA) for node in returned]
     if obstacles := [(node, reason) for node, reason in found if reason]:
         raise UnsupportedError(f"npucc cannot compile these ops:\n{describe(obstacles)}")
-    return import_graph(graph, results)
+    return import_graph(graph, target, results)
 
 
-def import_graph(graph: Graph, results: Sequence[Result] | None = None) -> Captured:
+def import_graph(graph: Graph, target: Target, results: Sequence[Result] | None = None) -> Captured:
     """Import a graph whose ops are known to have lowerings. `results` default to its own.
 
     What is asserted of numbers that are data follows the results, since only those are computed.
@@ -78,13 +80,24 @@ def import_graph(graph: Graph, results: Sequence[Result] | None = None) -> Captu
     results = [*results, *((node, None) for node in assertions if not is_ignored(node, sizes.data))]
     with context() as current:
         importer = FxImporter(context=current)
-        _Importer(importer, graph, sizes).run(results)
+        _Importer(importer, graph, sizes, float_dtype(graph, target)).run(results)
         write_sizes(importer.module.operation, sizes.sizes)
     return Captured(importer.module, tuple(sizes.sources), sizes.free_symbols, sizes.expression)
 
 
-def float_dtype(graph: Graph) -> torch.dtype:
-    """The type for Python floats that vary: float32, unless the graph already uses float64."""
+def float_dtype(graph: Graph, target: Target) -> torch.dtype:
+    """The type that holds Python floats that vary. Those that meet data need Python's own."""
+    data = numbers.data_symbols(graph.nodes)
+    if data and DType.F64 not in target.refused_dtypes:
+        on_data = (node for node in control.all_nodes(graph) if numbers.is_data(node, data))
+        terms = (x for node in on_data for x in nodes.leaves(nodes.values((node, node.args))))
+        if any(isinstance(each, float | torch.SymFloat) for each in terms):
+            return torch.float64
+    return _operand_dtype(graph)
+
+
+def _operand_dtype(graph: Graph) -> torch.dtype:
+    """The type in which ops on tensors take them: float32, unless the graph uses float64."""
     found = (tensor.dtype for node in control.all_nodes(graph) for tensor in nodes.tensors(node))
     return torch.float64 if torch.float64 in found else torch.float32
 
@@ -108,8 +121,10 @@ def _list(kind: str, items: Iterable[ir.Value]) -> ir.Value:
 
 
 class _Importer(NodeImporter):
-    def __init__(self, importer: FxImporter, graph: Graph, sizes: SizeTable) -> None:
-        self._graph, self._sizes = graph, sizes
+    def __init__(
+        self, importer: FxImporter, graph: Graph, sizes: SizeTable, floats: torch.dtype
+    ) -> None:
+        self._graph, self._sizes, self._float = graph, sizes, floats
         self._spelling = Spelling(sizes.sizes)
         self._constants: dict[Any, ir.Value] = {}
         super().__init__(importer)
@@ -200,10 +215,21 @@ class _Importer(NodeImporter):
         if not numbers.is_data(node, self._sizes.data):
             return name, [*(self._import_argument(location, x) for x in terms), *rest], False
         operands = list(map(self._as_tensor, terms))
+        divides = target in (operator.truediv, operator.floordiv, operator.mod)
+        if divides and isinstance(nodes.value(node), torch.SymFloat):
+            operands[1] = self._divisor(operands[1])
         while target is torch.sym_sum and len(operands) > 2:
             types = [self._type(nodes.value(node))]
             operands[:2] = self._create(name, types, [*operands[:2], *rest], {}).results
         return name, [*operands, *rest], False
+
+    def _divisor(self, number: ir.Value) -> ir.Value:
+        """Python raises for zero, where a tensor's division gives infinity or NaN."""
+        truth, one = [self._type(True)], self._as_tensor(1)
+        holds = self._create("aten.ne.Tensor", truth, [number, self._as_tensor(0)], {}).result
+        message, token = map(self._import_constant, ("ZeroDivisionError", None))
+        holds = self._create(ASSERTION, truth, [holds, message, token], {}).result
+        return self._create("aten.where.self", [number.type], [holds, number, one], {}).result
 
     def _import_body(self, region: ir.Region, body: Graph, call: control.ControlCall) -> None:
         inputs = body.find_nodes(op="placeholder")
@@ -261,6 +287,10 @@ class _Importer(NodeImporter):
         wants_tensor = isinstance(expected, torch.TensorType) and value is not None
         if self._is_held(argument):
             tensor = self.resolve_node_value(argument)
+            is_float_operand = isinstance(value, torch.SymFloat) and expected is not None
+            if is_float_operand and self._float != self._float_operand:
+                types = [self.types.get_vtensor_type((), self._float_operand)]
+                tensor = self._create("aten.clone", types, [tensor], {}).result
             if wants_tensor or expected is None:
                 return tensor
             kind = "Float" if isinstance(value, torch.SymFloat) else "Int"
@@ -301,8 +331,8 @@ class _Importer(NodeImporter):
         return ir.ArrayAttr.get([ir.StringAttr.get(name) for name in names])
 
     @functools.cached_property
-    def _float(self) -> torch.dtype:
-        return float_dtype(self._graph)
+    def _float_operand(self) -> torch.dtype:
+        return _operand_dtype(self._graph)
 
     def _holder(self, value: Any) -> tuple[Sequence[Any], torch.dtype]:
         """The shape and dtype of a tensor, or of the one that holds a number."""

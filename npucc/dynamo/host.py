@@ -119,7 +119,7 @@ class _Host:
         in_place = self._writes if are_the_only_ways_in(written, operands) else set()
         olds = (inputs[nodes.parent(x)] if x in in_place else None for x in region.results)
         returned: Any = graph.output_node().args[0]
-        captured = import_graph(graph, list(zip(returned, olds)))
+        captured = import_graph(graph, self._target, list(zip(returned, olds)))
         arguments = [self._operand(node, graph) for node in operands]
         arguments += [self._number(symbol) for symbol in captured.free_symbols]
         results = self._call(compile_region(captured, self._target), *arguments)
@@ -168,7 +168,7 @@ class _Host:
         if nodes.is_tensor(node):
             return self._copies[node]
         number = (self._fetch(node),)
-        options: dict[str, Any] = {"dtype": float_dtype(region), "device": "cpu"}
+        options: dict[str, Any] = {"dtype": float_dtype(region, self._target), "device": "cpu"}
         return self._graph.call_function(torch.scalar_tensor, number, options)
 
     def _fetch(self, node: Node) -> Any:
