@@ -16,6 +16,7 @@ from npucc.aot import misuse
 from npucc.aot.aliases import without_aliases
 from npucc.aot.distributions import DISTRIBUTIONS
 from npucc.aot.generator import with_generator
+from npucc.aot.inner_assignments import with_inner_assignments
 from npucc.capture import functionalize, nodes
 from npucc.capture.indices import IndexByItem
 from npucc.capture.recurrent import KeepLoops
@@ -57,7 +58,12 @@ def export(
         args, kwargs = copied(as_tensors((tuple(args), dict(kwargs))))
         with KeepLoops(), IndexByItem(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* self.*_flat_weights")  # torch's own, in an LSTM
-            return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+            return with_inner_assignments(
+                module,
+                lambda: torch.export.export(
+                    module, tuple(args), dict(kwargs), dynamic_shapes=dynamic_shapes
+                ),
+            )
 
 
 def as_tuple(args: Any) -> tuple[Any, ...]:

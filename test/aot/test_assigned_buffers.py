@@ -52,3 +52,29 @@ def test_methods_share_an_assigned_buffer_only_as_one_attribute():
     model.step = lambda self, x: self.h + x
     program = npucc.compile({"step": step, "read": export(model, (X,))})
     assert [program[name](X)[0] for name in ("step", "read")] == [1, 2]
+
+
+def swap(self, x):
+    self.h, self.c = self.c + x, self.h
+    return self.h * 2
+
+
+@pytest.mark.parametrize("step", [assign, add_in_place, swap])
+def test_an_assignment_in_a_submodule_is_kept(step):
+    model = torch.nn.Sequential(Holder(step, h=torch.zeros(3), c=torch.full((3,), 5.0)))
+    program = npucc.compile(model, (X,))
+    assert npucc.check(program, model, (X,)).passed
+    for _ in range(3):
+        assert program(X).equal(model(X))
+
+
+def test_a_submodule_may_neither_grow_a_buffer_nor_assign_to_a_shared_one():
+    def grow(self, x):
+        self.h = torch.cat([self.h, x])
+        return self.h.sum()
+
+    zeros = torch.zeros(3)
+    with pytest.raises(UnsupportedError, match="another shape or dtype to its buffer 0.h"):
+        npucc.compile(torch.nn.Sequential(Holder(grow, h=zeros)), (X,))
+    with pytest.raises(UnsupportedError, match="clone"):
+        npucc.compile(torch.nn.Sequential(Holder(assign, h=zeros, start=zeros)), (X,))
