@@ -92,7 +92,7 @@ def _in_float64(case, call, noise):
     torch.set_default_dtype(torch.float64)
     try:
         with _Noisy(noise):
-            values = [x.to(wide[each.dtype], copy=True) for each, x in zip(case.inputs, values)]
+            values = [each.laid_out(x.to(wide[each.dtype])) for each, x in zip(case.inputs, values)]
             return [x.double() for x in observe(case.function(wide), values, case.gradients)]
     finally:
         torch.set_default_dtype(torch.float32)

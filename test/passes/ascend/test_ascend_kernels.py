@@ -1,5 +1,6 @@
 """What Ascend kernels promise: little traffic, no scalar loops, any size, and clear errors."""
 
+import math
 import subprocess
 import sys
 
@@ -51,7 +52,9 @@ def test_memory_is_read_about_once_and_nothing_is_a_scalar_loop(name):
 def test_work_spreads_over_all_cores_in_double_buffered_tiles(chip, cores):
     program, _ = checked(torch.exp, noise(2_000_000), chip=chip)
     (kernel,) = program.plan.kernels
-    assert kernel.properties["cores"] == cores
+    tiles = math.ceil(2_000_000 / math.prod(kernel.properties["tile_sizes"]))
+    assert math.ceil(tiles / kernel.properties["cores"]) == math.ceil(tiles / cores)  # rounds
+    assert 0.9 * cores < kernel.properties["cores"] <= cores
     assert kernel.files["hivm.mlir"].count(b"hivm.multi_buffer") == 2
 
 

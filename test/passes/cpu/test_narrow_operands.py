@@ -133,7 +133,7 @@ def test_a_target_with_more_units_is_named_by_its_text():
 def test_the_code_has_the_instruction_and_the_plan_names_its_feature(
     target, dtype, opcode, features
 ):
-    x, w = torch.ones(6, 64, dtype=dtype), torch.ones(64, 16, dtype=dtype)
+    x, w = torch.ones(6, 64, dtype=dtype), torch.randint(-99, 99, (64, 16)).to(dtype)
     plan = npucc.compile(Product(torch.mm, w), (x,), target=target).plan
     code = b"".join(kernel.files["kernel.o"] for kernel in plan.kernels)
     assert len(re.findall(opcode, code, re.DOTALL)) >= 6  # once for each row
