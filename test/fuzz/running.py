@@ -32,13 +32,19 @@ def failure(case):
                     if found := reference.difference(case, call, got):
                         return found
     except Exception as error:
-        if not _is_traceable(case):
+        if _refuses_gaps(case, error) or not _is_traceable(case):
             return None
         error = getattr(error, "inner_exception", error)
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     finally:
         logging.disable(logging.NOTSET)
     return None
+
+
+def _refuses_gaps(case, error):
+    """As the manual says, a model that sees an argument's layout takes none with gaps."""
+    has_gaps = case.ahead_of_time and any(each.gaps for each in case.inputs)
+    return has_gaps and isinstance(error, InputError) and "must have no gaps" in str(error)
 
 
 def _is_traceable(case):
