@@ -103,6 +103,8 @@ class _Draw:
             return case  # torch leaves a write through a view that overlaps itself undefined
         if "pixel" in line and any(0 in sizes for sizes in x.sizes):
             return case  # eager gives an empty tensor back in its old shape
+        if "group_norm" in line and case.gradients and any(0 in sizes for sizes in x.sizes):
+            return case  # eager's gradient of the weight is NaN, for a sum of nothing
         used = [each for each in self.inputs if each in case.inputs or each.name in names_in(line)]
         kept = [v for v in case.outputs if case.lines and (v != x.name or self.chance(0.2))]
         longer = replace(case, inputs=tuple(used), lines=(*case.lines, line), outputs=(name, *kept))
