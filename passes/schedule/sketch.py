@@ -164,13 +164,16 @@ def sketch(
 
 def _finishes(
     products: Mapping[Stage, tuple[Roles, MatrixUnit]],
-    stages: Collection[Stage],
+    stages: Mapping[Stage, Sequence[int]],
     local: Collection[Tensor],
 ) -> Iterator[tuple[Stage, tuple[Stage, Finish]]]:
     """Each product whose unit does the work of the one map that reads it."""
     for stage, following in itertools.pairwise(stages):
         if stage in products and stage.result in local and following.extents == stage.result.shape:
             alone = sum(stage.result in each.operands for each in stages) == 1
+            # Each would cut a dynamic side of its own, and so they would keep all the sums.
+            own = (x for dim, x in enumerate(stage.result.shape) if dim not in stages[stage])
+            alone = alone and all(extent.constant is not None for extent in own)
             if alone and (finish := finish_of(following, stage.write, *products[stage])):
                 yield stage, (following, finish)
 

@@ -35,6 +35,15 @@ FOUND = {
         [(34, 65, 3)],
         target="ascend910b,scratchpad_bytes=16384",
     ),
+    "rounded sums with a dynamic side of their own": case(
+        "(x0.half() @ x1.half().mT).float().softmax(-1).half() @ x2.half()",
+        [(8, 17), (6, 3)],
+        [(257, 17), (257, 3)],
+        [(257, 17), (257, 3)],
+        target="ascend910b",
+        dynamic=True,
+        gradients=True,
+    ),
     "a ragged panel of a product": case("x0 @ x1", [(13, 64)], [(64, 65)], target=WIDE),
     "a product smaller than its example": case(
         "x2 * (x0 @ x1)",
