@@ -123,7 +123,10 @@ class VectorOps:
 
     def _store(self, op: TileOp, value: Value, address: Index) -> None:
         frame = self._frame(transfers.memory_order(address, _parallel_extents(op)))
-        lanes = frame.in_rows(narrowed(frame, frame.in_rows(value), op.result.dtype))
+        rows, dtype = frame.in_rows(value), op.result.dtype
+        if not dtype.is_float and dtype.bytes < 4 and rows.strides.keys() != frame.extents.keys():
+            rows = frame.dense(rows, frame.extents)  # a cast would pack this column for good
+        lanes = frame.in_rows(narrowed(frame, rows, dtype))
         result = self._arguments[op.result]
         transfers.transfer("ascend.store", frame, lanes, result, address, ragged_edges(op))
 

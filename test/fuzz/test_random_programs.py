@@ -44,6 +44,17 @@ FOUND = {
         dynamic=True,
         gradients=True,
     ),
+    "a column of bytes with gaps, stored at a position": Case(
+        (
+            Input("x0", "i8", ((16, 2), (5, 64))),
+            Input("x1", "i64", ((1,), (1,)), below=(2, 64)),
+            Input("x2", "i8", ((16, 1), (5, 1)), gaps=(1,)),
+        ),
+        ("v0 = x0.index_copy_(1, x1, x2)",),
+        ("v0",),
+        "ascend910b",
+        dynamic=True,
+    ),
     "a ragged panel of a product": case("x0 @ x1", [(13, 64)], [(64, 65)], target=WIDE),
     "a product smaller than its example": case(
         "x2 * (x0 @ x1)",
