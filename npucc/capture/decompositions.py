@@ -17,6 +17,7 @@ from npucc.capture.nodes import lowering_name
 from npucc.capture.packed_int4 import PACKED_INT4
 from npucc.capture.recurrent import AS_LOOPS
 from npucc.capture.refusals import hidden_refusal
+from npucc.capture.tensor_lists import for_lists
 from npucc.passes.lowering import LOWERINGS
 from npucc.runtime.errors import UnsupportedError
 from npucc.torch_internals.decomposition_tables import (
@@ -83,7 +84,7 @@ def decompositions() -> Decompositions:
     table[aten.native_group_norm_backward.default] = _without_channels
     table[aten.index_select.default] = _check_idle_index
     table[aten.embedding.default] = lambda x, index, *_: _check_idle_index(x, 0, index)
-    table |= PACKED_INT4
+    table |= PACKED_INT4 | for_lists()
     table |= {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
     return table | {op: functools.partial(_in_default_dtype, op) for op in _COMPARISONS}
 

@@ -1,20 +1,28 @@
-"""Keep what the backward pass reads safe from the forward graph's writes.
-
-The partitioner may save an input, to recompute from it, although the call overwrites that input.
-Autograd then refuses the backward pass or, if the write came before the saving, notices nothing.
-"""
+"""What the forward graph saves for the backward pass, once the partitioner has chosen it."""
 
 import torch
 from torch.fx import Graph, Node
 
 from npucc.capture import nodes
 from npucc.dynamo.partition import is_write
+from npucc.dynamo.saved_images import save_channels_last
 
 
-def copy_overwritten(graph: Graph, result_count: int, written_later: set[Node]) -> None:
+def revise_saved(
+    forward: Graph, backward: Graph, result_count: int, written_later: set[Node]
+) -> None:
     """A forward graph's outputs are its results, and then what it saves.
 
     `written_later` are the inputs that AOTAutograd writes once the graph has returned.
+    """
+    save_channels_last(forward, backward, result_count)
+    _copy_overwritten(forward, result_count, written_later)
+
+
+def _copy_overwritten(graph: Graph, result_count: int, written_later: set[Node]) -> None:
+    """The partitioner may save an input, to recompute from it, although the call overwrites it.
+
+    Autograd then refuses the backward pass or, if the write came first, notices nothing.
     """
     writes = list(filter(is_write, graph.nodes))
     written = written_later | set(map(nodes.parent, writes))

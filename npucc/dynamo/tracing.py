@@ -11,11 +11,12 @@ from torch.fx import Graph, GraphModule
 
 from npucc.capture import nodes
 from npucc.capture.decompositions import decompositions
+from npucc.capture.fused_optimizers import spell_out_optimizers
 from npucc.dialects.targets import Target
 from npucc.dynamo import custom_ops
 from npucc.dynamo.backward import compile_backward
 from npucc.dynamo.host import compile_with_host
-from npucc.dynamo.saved import copy_overwritten
+from npucc.dynamo.saved import revise_saved
 from npucc.dynamo.writes import view_inputs_directly
 from npucc.tensors.overlap import writes_interleave, writes_overlap
 from npucc.torch_internals.aot_autograd import Effects, mark_dynamic, separate_inputs, trace
@@ -58,6 +59,7 @@ def compile_module(
 
     Without `in_place`, all inputs are read before any is written, even if they overlap.
     """
+    spell_out_optimizers(module)
     written: frozenset[int] = frozenset()
     bare = None
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
@@ -89,9 +91,7 @@ def compile_module(
     backward = functools.partial(compile_backward, target=target, fallback=fallback)
     interleave = is_plain and writes_interleave(inputs, range(len(inputs)))
     with separate_inputs() if interleave else nullcontext():  # its own test is not exact
-        wrapped = trace(
-            module, inputs, decompositions(), compile_forward, backward, copy_overwritten
-        )
+        wrapped = trace(module, inputs, decompositions(), compile_forward, backward, revise_saved)
     return Traced(bare or wrapped, written)
 
 

@@ -59,7 +59,7 @@ def trace(
     decompositions: Mapping[Any, Function],
     compile_forward: Callable[[GraphModule, Effects], Function],
     compile_backward: Callable[[GraphModule], Function],
-    protect_saved: Callable[[Graph, int, set[Node]], None],
+    revise_saved: Callable[[Graph, Graph, int, set[Node]], None],
 ) -> Function:
     """The module as a function over its compiled graphs, which end with their writes to inputs."""
 
@@ -83,8 +83,9 @@ def trace(
             graphs = min_cut_rematerialization_partition(joint, *args, **options)
         inputs = graphs[0].graph.find_nodes(op="placeholder")
         written_later = {node for node in inputs if node.meta.get("desc") in written}
-        protect_saved(graphs[0].graph, options["num_fwd_outputs"], written_later)
-        graphs[0].recompile()
+        revise_saved(graphs[0].graph, graphs[1].graph, options["num_fwd_outputs"], written_later)
+        for graph in graphs:
+            graph.recompile()
         return graphs
 
     # By default it traces the backward pass under the autocast of the forward one, unlike eager.

@@ -16,6 +16,7 @@ __all__ = [
     "ASSERT",
     "ASSERT_WITH_MESSAGE",
     "OpOverload",
+    "aten_ops_named",
     "is_custom",
     "is_random",
     "overloads",
@@ -41,6 +42,12 @@ def overloads(function: Any) -> list[OpOverload]:
     if isinstance(function, OpOverloadPacket):
         return [getattr(function, name) for name in function.overloads()]
     return [function] if isinstance(function, OpOverload) else []
+
+
+def aten_ops_named(prefix: str) -> list[OpOverload]:
+    """The out-of-place forms of torch's functions whose names start so."""
+    names = sorted({name.removesuffix("_") for name in dir(torch) if name.startswith(prefix)})
+    return [op for name in names for op in overloads(getattr(torch.ops.aten, name))]
 
 
 def is_random(op: Any) -> bool:

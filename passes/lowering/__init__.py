@@ -3,6 +3,7 @@
 from npucc.passes.lowering import (  # noqa: F401
     activations,
     attention,
+    blends,
     contractions,
     control,
     distances,

@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from agreement import compiled
+from agreement import assert_gradients_agree, assert_same, compiled, noise
 from torch import nn
+
+from npucc.runtime.errors import FallbackWarning
 
 
 def cnn():
@@ -83,3 +85,31 @@ def test_the_gradient_of_a_result_whose_elements_share_memory(function):
         result.backward(torch.arange(float(result.numel())).view(result.shape))
         gradients.append(x.grad)
     torch.testing.assert_close(*gradients)
+
+
+def convolved(x, first, second, gamma):
+    y = F.batch_norm(F.conv2d(x, first, padding=1), None, None, gamma, training=True).relu()
+    return F.conv2d(F.max_pool2d(y, 2), second).flatten(1)
+
+
+def test_images_are_saved_channels_last():
+    arguments, shapes = (noise(2, 3, 6, 8), noise(5, 3, 3, 3), noise(7, 5, 1, 1), noise(5)), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: shapes.append(x.shape) or x, lambda x: x
+    ):
+        compiled(convolved)(*(x.clone().requires_grad_() for x in arguments))
+    assert {(2, 6, 8, 5), (2, 3, 4, 5)} <= set(shapes)
+    assert {(2, 5, 6, 8), (2, 5, 3, 4)}.isdisjoint(shapes)
+    assert_gradients_agree(convolved, *arguments, dynamic=True)
+
+
+def test_an_op_in_eager_sees_a_saved_image_as_it_was_traced():
+    def function(x, weight):
+        return F.conv1d(x, weight).lgamma().view(2, -1).square()
+
+    arguments = noise(2, 3, 6).abs(), noise(4, 3, 2).abs().requires_grad_()
+    with pytest.warns(FallbackWarning):
+        got = torch.autograd.grad(
+            torch.compile(function, backend="npucc")(*arguments).sum(), arguments[1]
+        )
+    assert_same(got, torch.autograd.grad(function(*arguments).sum(), arguments[1]))
