@@ -4,6 +4,7 @@ Names are imported on first use, so that `import npucc` brings in neither torch 
 """
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
 from npucc.runtime import errors
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["Method", "NpuccError", "Program", "check", "compile", "errors", "load", "ops"]
+
+IMPORTED_AT = time.time_ns()
+"""The compile cache trusts no source file that is newer."""
 
 _HOMES = {
     "Method": "npucc.method",

@@ -81,6 +81,11 @@ def register_backend(backend: Backend) -> None:
     add_targets(backend.targets)
 
 
+def is_registered(name: str) -> bool:
+    """Whether the back end of this name comes from another package."""
+    return name in _registered
+
+
 def backend_of(target: Target) -> Backend:
     return _registered.get(target.backend) or _built_in(target.backend)
 

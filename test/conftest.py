@@ -11,6 +11,7 @@ import vendor
 from npucc.runtime.simulator.executor import Simulator
 
 os.environ.setdefault("NPUCC_VERIFY", "1")
+os.environ["NPUCC_CACHE"] = ""  # the tests of the cache have folders of their own
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ ASCEND_ONLY = ["npucc.dialects", "torch_mlir", "ascendnpuir"]
 ORDERS = {
     "npucc": """
         __main__ cli tools npu backend dynamo aot compiler capture program method ops tensors
-        torch_internals
+        progress torch_internals
     """,
     "passes": """
         named_pipelines pipeline ascend cpu backend runner verification upstream precision lowering

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.export import ExportedProgram
 
+from npucc import progress
 from npucc.aot import exporting, misuse, provenance
 from npucc.aot.assignments import refuse_shared_assignments
 from npucc.aot.boundary import Boundary, plan_results
@@ -21,7 +22,6 @@ from npucc.aot.written_strides import keep_written_strides
 from npucc.capture import Captured, capture, nodes
 from npucc.compiler.driver import Constants, compile_to_plan
 from npucc.compiler.options import Precision, chosen_precision, chosen_target, require_modules
-from npucc.compiler.progress import Progress, silently
 from npucc.compiler.weights import Weights
 from npucc.dialects.targets import Target
 from npucc.program import Program
@@ -33,6 +33,7 @@ from npucc.torch_internals.exported_programs import tracing_lock
 from npucc.torch_internals.operators import ASSERT_WITH_MESSAGE
 
 
+@progress.working("tracing")
 def compile(
     model: exporting.Model | Mapping[str, ExportedProgram],
     args: Sequence[Any] = (),
@@ -44,7 +45,6 @@ def compile(
     precision: str | None = None,
     calibration: Samples | Mapping[str, Samples] | None = None,
     keep_float32: Iterable[str] = (),
-    progress: Progress = silently,
 ) -> Program:
     """Compile a module or function for arguments like these, or compile an exported program.
 
@@ -60,7 +60,7 @@ def compile(
     several, from which convolutions take fixed scales.
     """
     args = exporting.as_tuple(args)
-    misuse.check_call(model, args, kwargs, dynamic_shapes, progress)
+    misuse.check_call(model, args, kwargs, dynamic_shapes)
     chosen = chosen_target(target, cpu)
     models: Mapping[str, Any] = model if misuse.is_methods(model) else {DEFAULT_METHOD: model}
     reduced = chosen_precision(precision, keep_float32, calibration is not None, chosen)
@@ -82,7 +82,7 @@ def compile(
         )
     measured = Calibration()
     for name, some in samples.items():
-        with misuse.naming(name, models):
+        with misuse.naming(name, models), progress.working("calibrating"):
             measured.observe(imported[name].exported, imported[name].boundary, some)
     store, methods = Weights(), []
     tables = tables_in_part([each.exported for each in traced.values()])
@@ -90,7 +90,7 @@ def compile(
     for name in models:
         with misuse.naming(name, models):
             signature, compiled = _compiled(
-                imported[name], chosen, reduced, measured, store, tables, progress
+                imported[name], chosen, reduced, measured, store, tables
             )
         constants = tuple(
             tuple(keys.setdefault(id(data[n]), (len(keys), data[n]))[0] for n in plan.constants)
@@ -155,7 +155,6 @@ def _compiled(
     measured: Calibration,
     store: Weights,
     tables: Container[int],
-    progress: Progress,
 ) -> tuple[Signature, list[tuple[Plan, Constants]]]:
     """A method's signature and its plans, of which the last is the general one."""
     exported, captured, boundary, conditions, one_token = imported
@@ -169,9 +168,7 @@ def _compiled(
         )
 
     def planned(captured: Captured) -> tuple[Plan, Signature, Constants]:
-        plan, constants = compile_to_plan(
-            captured, target, weights, progress, store, precision, tied
-        )
+        plan, constants = compile_to_plan(captured, target, weights, store, precision, tied)
         plan = provenance.with_value_keys(plan, exported.graph)
         return *boundary.attach(plan, conditions), constants
 

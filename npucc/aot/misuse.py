@@ -25,9 +25,7 @@ SHARED_AND_WRITTEN = (
 )
 
 
-def check_call(
-    model: Any, args: tuple[Any, ...], kwargs: Any, dynamic_shapes: Any, progress: Any
-) -> None:
+def check_call(model: Any, args: tuple[Any, ...], kwargs: Any, dynamic_shapes: Any) -> None:
     if kwargs is not None and not (
         isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)
     ):
@@ -36,7 +34,6 @@ def check_call(
             f"kwargs must map the names of the model's keyword arguments to examples, but is a "
             f"{type(kwargs).__name__}{hint}"
         )
-    check_progress(progress)
     if is_methods(model):
         _check_methods(model)
     if is_methods(model) or isinstance(model, ExportedProgram):
@@ -95,11 +92,6 @@ def naming(method: str, methods: Sized) -> Iterator[None]:
         if len(methods) > 1:
             error.args = (f"in the method {method!r}, {error}",)
         raise
-
-
-def check_progress(progress: Any) -> None:
-    if not callable(progress):
-        raise OptionError(f"progress must be a function, not {progress!r}")
 
 
 def _check_axes(shapes: Any, example: Any, path: str) -> None:

@@ -9,7 +9,6 @@ from urllib.parse import quote
 
 import npucc
 from npucc.cli import array_files
-from npucc.cli.progress_bar import with_bar
 from npucc.method import Method
 from npucc.runtime.artifact import Artifact
 from npucc.runtime.errors import OptionError
@@ -40,7 +39,6 @@ def compile_model(options: Namespace) -> None:
         cpu=options.cpu,
         precision=options.precision,
         keep_float32=options.keep_float32,
-        progress=with_bar,
     )
     program.save(output)
     plans = [plan for name in program for plan in program[name].plans]
@@ -69,9 +67,7 @@ def check(options: Namespace) -> int:
         args, kwargs = (), array_files.read_arguments(method, options.inputs)
     else:
         args, kwargs = exported.example_inputs or ((), made_up_arguments(method))
-    report = npucc.check(
-        method, exported, args, kwargs, tolerance=options.tolerance, progress=with_bar
-    )
+    report = npucc.check(method, exported, args, kwargs, tolerance=options.tolerance)
     print(report)
     return 0 if report.passed else 1
 
@@ -96,7 +92,7 @@ def profile(options: Namespace) -> None:
         arguments = array_files.read_arguments(method, options.inputs)
     else:
         arguments = made_up_arguments(method)
-    result = profiling.profile(method, (), arguments, with_bar)
+    result = profiling.profile(method, (), arguments)
     if options.trace:
         with atomic_write(options.trace) as file:
             file.write(json.dumps(result.as_trace()).encode())

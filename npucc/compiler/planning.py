@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from npucc import progress
+from npucc.compiler import cache
 from npucc.compiler.linking import Linked
-from npucc.compiler.progress import Progress
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import Index, product, total
 from npucc.dialects.stage import Combiner
@@ -28,9 +29,7 @@ from npucc.runtime.plan import (
 )
 
 
-def plan_of(
-    linked: Linked, target: Target, sizes: Sequence[DynamicSize], progress: Progress
-) -> Plan:
+def plan_of(linked: Linked, target: Target, sizes: Sequence[DynamicSize]) -> Plan:
     graph, controls = linked.graph, list(all_of(linked.controls))
     tests = [(linked.predicates[each.predicate], each.tested_at - 1) for each in controls]
     loops = [range(each.start, each.end) for each in controls if each.kind == "while"]
@@ -67,7 +66,7 @@ def plan_of(
             ties.append((buffer_at[new], operands[number]))
         kernel, results = kernel_at[launch.kernel], positions(launch.results)
         launches.append(PlannedLaunch(kernel, tuple(operands), results, origins, tuple(ties)))
-    binaries = [compile_kernel(each, target) for each in progress(graph.kernels, "compiling")]
+    binaries = [_code(each, target) for each in progress.counted(graph.kernels, "kernels")]
     features = (*target.features, *sorted({name for each in binaries for name in each.features}))
     return Plan(
         target=target.backend,
@@ -83,6 +82,12 @@ def plan_of(
         spare_bytes=target.spare_bytes,
         parts=tuple(parts),
         controls=tuple(map(planned, linked.controls)),
+    )
+
+
+def _code(kernel: Graph, target: Target) -> KernelCode:
+    return cache.remembered(
+        "kernel", target, lambda: kernel.fingerprint, lambda: compile_kernel(kernel, target)
     )
 
 

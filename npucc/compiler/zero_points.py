@@ -5,21 +5,28 @@ from collections.abc import Mapping
 import torch
 
 from npucc.dialects import scalar
-from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Tensor
 
-_ZERO_POINTS = DType.U8, DType.I8, DType.I16, DType.I32, DType.I64
+_BYTES = torch.uint8, torch.int8
+_ZERO_POINTS = *_BYTES, torch.int16, torch.int32, torch.int64
 
 
-def with_uniform_zero_points(graph: Graph, weights: Mapping[Tensor, torch.Tensor]) -> Graph:
+def uniform_zero_points(weights: Mapping[int, torch.Tensor]) -> dict[int, int]:
     """In a model with weights of bytes, a number for each integer weight that holds only that."""
-    if not any(tensor.dtype in (DType.I8, DType.U8) for tensor in weights):
+    if not any(weight.dtype in _BYTES for weight in weights.values()):
+        return {}
+    integers = {at: x for at, x in weights.items() if x.dtype in _ZERO_POINTS and x.numel()}
+    ends = {at: weight.aminmax() for at, weight in integers.items()}
+    return {at: int(low) for at, (low, high) in ends.items() if low == high}
+
+
+def with_numbers(graph: Graph, uniform: Mapping[Tensor, int]) -> Graph:
+    """With numbers in place of the reads of these tensors."""
+    if not uniform:
         return graph
-    integers = {t: data for t, data in weights.items() if t.dtype in _ZERO_POINTS and data.numel()}
-    ends = {tensor: data.aminmax() for tensor, data in integers.items()}
-    numbers = {t: scalar.const(int(low), t.dtype) for t, (low, high) in ends.items() if low == high}
+    numbers = {tensor: scalar.const(number, tensor.dtype) for tensor, number in uniform.items()}
 
     def known(node: Scalar) -> Scalar:
         return (

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from npucc import progress
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.indices import index_by_item
 from npucc.dialects.targets import Target
@@ -26,6 +27,7 @@ from npucc.torch_internals.tensor_kinds import in_dual_level, was_written
 Function = Callable[..., Any]
 
 
+@progress.working("tracing")
 def compile_dynamo_graph(
     module: GraphModule, inputs: Sequence[Any], target: Target, fallback: bool
 ) -> Function:

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from npucc import progress
 from npucc.capture import nodes
 from npucc.capture.importer import float_dtype, import_graph
 from npucc.capture.literals import without_literals
@@ -31,6 +32,7 @@ DEVICES: dict[str, Callable[..., Callable[..., Any]]] = {}
 """For each device whose memory is the host's: how it compiles a graph, given how the host does."""
 
 
+@progress.working("compiling")
 def compile_with_host(
     module: GraphModule, target: Target, fallback: bool, in_place: bool = False
 ) -> Callable[..., Any]:

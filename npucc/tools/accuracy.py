@@ -12,8 +12,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from npucc.aot import exporting, misuse, provenance
-from npucc.compiler.progress import Progress, silently
+from npucc import progress
+from npucc.aot import exporting, provenance
 from npucc.method import Method
 from npucc.program import Program, method_of
 from npucc.runtime.arrays import numpy_dtype
@@ -49,6 +49,7 @@ _REDUCED = (
 _OWN_BUFFERS = "the call starts from the model's buffers, and not from the program's"
 
 
+@progress.working("checking")
 def check(
     program: Program | Method,
     model: exporting.Model | Mapping[str, exporting.Model],
@@ -57,7 +58,6 @@ def check(
     *,
     calls: Sequence[Sequence[Any]] | None = None,
     tolerance: float | None = None,
-    progress: Progress = silently,
 ) -> Report:
     """Run `program` and `model` on the same arguments, and change none of the three.
 
@@ -74,11 +74,10 @@ def check(
     if calls is not None:
         if exporting.as_tuple(args) or kwargs:
             raise InputError("give either the arguments of one call, or calls, but not both")
-        check_one = functools.partial(check, tolerance=tolerance, progress=progress)
+        check_one = functools.partial(check, tolerance=tolerance)
         return check_calls(check_one, program, model, calls)
     _require_meaningful(program, model, kwargs, tolerance)
     assert not isinstance(model, Mapping) or callable(model)
-    misuse.check_progress(progress)
     method = method_of(program)
     arguments = _as_exported(method, exporting.as_tuple(args), kwargs or {})
     eager = model.module() if isinstance(model, ExportedProgram) else model
@@ -108,7 +107,7 @@ def check(
                 notes.append(_SAME_DRAWS)
                 with preserved(seeded := exported.module()):
                     theirs = eager_effects(seeded, method.signature, exporting.copied(arguments))
-        stored = kernel_results(memory, reference, nodes, progress)
+        stored = kernel_results(memory, reference, nodes)
         judge = judged_roughly if precision else judged_closely
         kernels, layers, comparing, noise = judge(method, reference, stored, tolerance)
         args, kwargs = exporting.copied(arguments)

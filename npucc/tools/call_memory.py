@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from npucc.compiler.progress import Progress, silently
+from npucc import progress
 from npucc.method import Method
 from npucc.program import Program, method_of
 from npucc.runtime.arrays import Form, numpy_dtype, viewed
@@ -51,9 +51,9 @@ class CallMemory:
         for buffer, data in self._unwritten.items():
             self._memory[buffer][:] = data
 
-    def launches(self, progress: Progress = silently, label: str = "") -> Iterator[int]:
+    def launches(self, activity: str = "running") -> Iterator[int]:
         """Their numbers, as the call takes them. Run each before asking for the next."""
-        bar, reached = iter(progress(self.plan.launches, label)), 0
+        bar, reached = progress.counted(self.plan.launches, activity), 0
         for number in follow(self.plan.steps, lambda predicate: self._memory[predicate][0]):
             for _ in range(reached, number + 1):
                 next(bar)

@@ -9,7 +9,6 @@ import torch
 from torch.fx import Node
 
 from npucc.aot import provenance
-from npucc.compiler.progress import Progress
 from npucc.method import Method
 from npucc.runtime.control import Control
 from npucc.runtime.plan import PlannedLaunch, SourceOp
@@ -77,7 +76,7 @@ def judged_roughly(
 
 
 def kernel_results(
-    memory: CallMemory, reference: Reference, nodes: Mapping[str, Node], progress: Progress
+    memory: CallMemory, reference: Reference, nodes: Mapping[str, Node]
 ) -> Iterator[KernelResult]:
     """A branch or a loop counts as one kernel, since eager's values inside it are not kept."""
     plan = memory.plan
@@ -100,7 +99,7 @@ def kernel_results(
 
     waiting = deque(plan.controls)
     unfinished = {buffer for control in waiting for buffer in made_in(control)}
-    for number in itertools.chain(memory.launches(progress, "checking"), [len(plan.launches)]):
+    for number in itertools.chain(memory.launches("checking"), [len(plan.launches)]):
         while waiting and number >= waiting[0].end:
             control = waiting.popleft()
             yield from rows(control.kind, made_in(control), plan.launches[control.tested_at - 1])

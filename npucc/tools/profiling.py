@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from npucc.compiler.progress import Progress, silently
+from npucc import progress
 from npucc.method import Method
 from npucc.program import Program
 from npucc.runtime.measurements import Estimator, Measurement
@@ -144,11 +144,11 @@ def _span(name: str, start: float, duration: float, track: Mapping[str, int]) ->
     return {"ph": "X", "name": name, "ts": float(start), "dur": float(duration), **track}
 
 
+@progress.working("profiling")
 def profile(
     program: Program | Method,
     args: Sequence[Any] = (),
     kwargs: Mapping[str, Any] | None = None,
-    progress: Progress = silently,
 ) -> Profile:
     """Measure each launch in its place in the graph: the median over runs, or an estimate.
 
@@ -159,7 +159,7 @@ def profile(
     plan, layout, launches = memory.plan, memory.layout, []
     measure = _estimates if isinstance(memory.executor, Estimator) else _medians
     measured = defaultdict(list)
-    for number, measurement in measure(memory, progress):
+    for number, measurement in measure(memory):
         measured[number].append(measurement)
     for number, runs in sorted(measured.items()):
         kernel = plan.kernels[(launch := plan.launches[number]).kernel]
@@ -179,31 +179,31 @@ def _total(runs: Sequence[Measurement]) -> Measurement:
     return replace(runs[0], **sums)
 
 
-def _estimates(memory: CallMemory, progress: Progress) -> Iterator[tuple[int, Measurement]]:
+def _estimates(memory: CallMemory) -> Iterator[tuple[int, Measurement]]:
     """Only the launches before the last decision need to be run."""
     assert isinstance(memory.executor, Estimator)
     estimate = memory.executor.estimator(memory.layout)
     decided = max((control.end for control in memory.plan.controls), default=0)
-    for number in memory.launches(progress, "profiling"):
+    for number in memory.launches("profiling"):
         if number < decided:
             memory.run(number)
         yield number, estimate(memory.plan.launches[number])
 
 
-def _medians(memory: CallMemory, progress: Progress) -> Iterator[tuple[int, Measurement]]:
+def _medians(memory: CallMemory) -> Iterator[tuple[int, Measurement]]:
     numbers: list[int] = []
 
-    def run(progress: Progress = silently) -> list[Measurement]:
+    def run() -> list[Measurement]:
         memory.rewind()
         numbers.clear()
         sizes, measure, found = memory.layout.sizes, memory.executor.measure, []
-        for number in memory.launches(progress, "profiling"):
+        for number in memory.launches("profiling"):
             launch = memory.plan.launches[number]
             numbers.append(number)
             found.append(measure(launch.kernel, memory.buffers(launch), sizes))
         return found
 
-    runs = [run(progress)]
+    runs = [run()]
     if not any(measurement.estimated for measurement in runs[0]):
         deadline = time.monotonic() + _SECONDS
         while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.monotonic() < deadline):

@@ -23,4 +23,7 @@ from npucc.passes.lowering import (  # noqa: F401
 )
 from npucc.passes.lowering.registry import LOWERINGS
 
-__all__ = ["LOWERINGS"]
+BUILT_IN = dict(LOWERINGS)
+"""The table before any user has added to it."""
+
+__all__ = ["BUILT_IN", "LOWERINGS"]

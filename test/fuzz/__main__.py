@@ -1,6 +1,7 @@
 """Draws random programs and compares them with eager. `make fuzz` runs it."""
 
 import argparse
+import os
 import random
 
 from fuzz.campaign import Campaign
@@ -26,6 +27,7 @@ if __name__ == "__main__":
         )
     parser.add_argument("--no-shrinking", action="store_true")
     options = parser.parse_args()
+    os.environ["NPUCC_CACHE"] = ""  # no program is ever drawn again
     seeds, failed = range(options.seed, options.seed + options.programs), 0
     print(f"seeds {seeds[0]} to {seeds[-1]}", flush=True)
     with Campaign() as campaign:

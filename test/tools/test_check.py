@@ -245,8 +245,6 @@ def test_wrong_buffers_are_found():
     (model := Tally(1))(x)
     assert npucc.check(programs[1], model, (x,)).passed
     assert (programs[1].buffers["total"] == 1).all()
-    with pytest.raises(OptionError, match="progress"):
-        npucc.check(programs[1], model, (x,), progress=3)
     with pytest.raises(InputError, match="buffer total, but the model has none"):
         npucc.check(programs[1], lambda x: x * 2, (x,))
 
