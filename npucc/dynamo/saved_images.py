@@ -12,7 +12,6 @@ import torch
 from torch.fx import Graph, Node
 
 from npucc.capture import nodes
-from npucc.passes.lowering import LOWERINGS
 from npucc.torch_internals.symbols import statically_known_true
 
 aten = torch.ops.aten
@@ -39,7 +38,7 @@ def save_channels_last(forward: Graph, backward: Graph, result_count: int) -> No
 
 
 def _images(graph: Graph) -> set[Node]:
-    """The results of convolutions, and what kernels make of them without changing the rank."""
+    """The results of convolutions, and what is made of them without changing the rank."""
     images: set[Node] = set()
     for node in graph.nodes:
         maker = nodes.parent(node) if nodes.is_getitem(node) else node
@@ -47,9 +46,8 @@ def _images(graph: Graph) -> set[Node]:
             continue
         keeps_dims = maker.target is aten.alias.default or not nodes.is_view(maker)
         ranks = (nodes.value(x).dim() for x in maker.all_input_nodes if x in images)
-        follows = keeps_dims and nodes.op_name(maker) in LOWERINGS
         if maker.target is aten.convolution.default or (
-            follows and nodes.value(node).dim() in ranks
+            keeps_dims and nodes.value(node).dim() in ranks
         ):
             images.add(node)
     return images
