@@ -62,7 +62,8 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
 
     `weights` are the positions of the inputs that are known at compile time.
     """
-    inlining: list[Pass] = [UnrollWindows(target.core.window_taps), InlineMaps(weights)]
+    unrolling = UnrollWindows(target.core.window_taps, in_registers=target.core.registers > 0)
+    inlining: list[Pass] = [unrolling, InlineMaps(weights)]
     return [
         *(FindUpdates(), TrimStages(weights), Simplify(), FactorScales(target)),
         *(KeepLevels(target, weights), SinkLookups(weights)),

@@ -62,6 +62,13 @@ def main_walk(stage: Stage, accesses: Sequence[Access]) -> Walk:
     return walk_of(largest.address)
 
 
+def sliding_axes(stage: Stage, accesses: Sequence[Access] | None = None) -> set[int]:
+    """The axes of the windows that it reads: sums of a parallel axis and a reduced one."""
+    indices = (index for access in accesses or stage.reads for index in access.indices)
+    windows = (x.axes for x in indices if x.axes and min(x.axes) < stage.result.rank <= max(x.axes))
+    return set[int]().union(*windows)
+
+
 def memory_order(stage: Stage) -> list[int]:
     """The result's dims in the main read's order, slowest first. Others keep their places."""
     rank = stage.result.rank

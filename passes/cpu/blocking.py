@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
 from npucc.dialects import scalar
-from npucc.dialects.index import Index
+from npucc.dialects.index import ZERO, Index
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Access
+from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.cost import instructions
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.lane_scans import scans_in_lanes
@@ -22,6 +23,7 @@ _FOLDED_INSTRUCTIONS = 700
 _LONG_CHAINS = 4  # long bodies that can run side by side in the registers
 _DEEP = 80  # dependent ops, past which a core no longer overlaps one step with the next
 _DEEP_STEP_INSTRUCTIONS = 1024
+_SLIDING_STEPS, _SLIDING_BODY = 8, 12  # of each side of a block, and instructions in its body
 _SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
 
 
@@ -44,6 +46,11 @@ class Blocking:
 
 def choose_blocking(nest: Nest, target: Target) -> Blocking:
     return _Planner(nest, target).blocking()
+
+
+def shortest_side(tensor: Tensor, lanes: int) -> float:
+    """How much of a square's contiguous side must be read to repay loading all of it with masks."""
+    return lanes // 2 if tensor.dtype.bytes >= 4 else math.inf
 
 
 class _Planner:
@@ -69,13 +76,20 @@ class _Planner:
         order.insert(len(order) if vector in nest.serial else len(nest.parallel) - 1, vector)
         if self.kind is Kind.SCAN:
             return Blocking(tuple(order), vector, {})
+        if (pair := self._sliding(vector)) is not None:
+            order.sort(
+                key=lambda position: position in nest.serial and position in (pair[1], vector)
+            )
+            copies = {n: _even_part(self.extents[n], _SLIDING_STEPS) for n in pair}
+            return Blocking(tuple(order), vector, copies)
         if nest.serial:
             plan = self._row_copies if vector in nest.serial else self._column_copies
             copies = plan(vector, order)
             turns = math.prod(copies.get(n, 1) for n in nest.serial if not nest.may_take_twice(n))
             return Blocking(tuple(order), vector, copies, turns)
         if (across := self._transposable(vector)) is not None:
-            return Blocking(tuple(order), vector, {across: self.lanes}, transposed=True)
+            side = min(self.lanes, nest.extents[across].constant or self.lanes)
+            return Blocking(tuple(order), vector, {across: side}, transposed=True)
         fields = {n: self.extents[n] for n in self._fields(nest.ops[-1].write, vector)}
         if fields:
             return Blocking(tuple(order), vector, fields, batch=math.prod(fields.values()))
@@ -215,6 +229,23 @@ class _Planner:
             (n for n in reversed(order) if n in self.nest.parallel and n not in walked), None
         )
 
+    def _sliding(self, vector: int) -> tuple[int, int] | None:
+        """A parallel and a serial axis that slide along one dim, so that a block shares loads."""
+        nest = self.nest
+        if self.kind is not Kind.REDUCE or self.body > _SLIDING_BODY:
+            return None
+        found = (
+            pair
+            for access in nest.reads
+            for pair in itertools.product(reversed(nest.parallel), reversed(nest.serial))
+            if vector not in pair
+            and self._is_whole(pair[1])
+            and min(map(self.extents.__getitem__, pair)) >= 3
+            if all(steps := [abs((access.address.stride(n) or ZERO).hint) for n in pair])
+            and max(steps) <= 2 * min(steps)
+        )
+        return next(found, None)
+
     def _transposable(self, vector: int) -> int | None:
         found = (self._across(access, vector) for access in self.nest.reads)
         return next((position for position in found if position is not None), None)
@@ -226,8 +257,9 @@ class _Planner:
             return None
         if self.body > _STEP_INSTRUCTIONS // 2:
             return None
-        long = (n for n in self.nest.parallel if self.extents[n] >= self.lanes)
-        return next((n for n in long if access.address.stride(n) == 1), None)
+        least = min(self.lanes, shortest_side(access.tensor, self.lanes))
+        long = (n for n in self.nest.parallel if self.extents[n] >= least)
+        return next((n for n in long if access.address.stride(n) in (1, -1)), None)
 
 
 def _depth(nest: Nest) -> int:
@@ -241,3 +273,7 @@ def _depth(nest: Nest) -> int:
 def _stride(address: Index, position: int) -> int | None:
     stride = address.stride(position)
     return None if stride is None else stride.constant
+
+
+def _even_part(extent: int, most: int) -> int:
+    return math.ceil(extent / math.ceil(extent / most))

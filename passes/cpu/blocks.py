@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial, reduce
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import axis, conditions
+from npucc.dialects.index import Index, axis, conditions, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind
-from npucc.dialects.tensor import Access
+from npucc.dialects.tensor import Access, Tensor
 from npucc.dialects.tile import TileOp
 from npucc.passes.cpu import shuffles
-from npucc.passes.cpu.blocking import Blocking
+from npucc.passes.cpu.blocking import Blocking, shortest_side
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter, given
 from npucc.passes.cpu.indices import LANE, at_lane
@@ -117,23 +118,28 @@ class BlockEmitter:
         return [(run, self.builder.shuffle(totals, totals, [*range(count), *padding]))]
 
     def _transposed(self, terms: Sequence[Scalar]) -> dict[Scalar, Value]:
-        """Reads that fill a square whose other side is contiguous: load it that way and turn it."""
-        nodes = scalar.walk(*terms) if self.blocking.transposed else []
-        reads = {
-            (node.detail.tensor, node.detail.address): node
-            for node in nodes
-            if node.op == "read" and not node.args and not node.detail.guards
-        }
+        """Reads that lie in a square whose other side is contiguous: load it that way and turn it.
+
+        What lies past an edge, or past a short side, is loaded too if it is within the tensor.
+        """
+        reads: dict[tuple[Tensor, Index], list[Scalar]] = defaultdict(list)
+        for node in scalar.walk(*terms) if self.blocking.transposed else []:
+            if node.op == "read" and not node.args:
+                reads[node.detail.tensor, node.detail.address].append(node)
         known: dict[Scalar, Value] = {}
-        for (tensor, address), node in reads.items():
-            square = [
-                reads[key] for n in range(self.lanes) if (key := (tensor, address + n)) in reads
-            ]
-            apart = address.stride(LANE) not in (0, 1, None)
-            if apart and len(square) == self.lanes and node not in known:
+        for tensor, address in sorted(reads, key=lambda key: key[1].offset):
+            square = [reads.get((tensor, address + n), []) for n in range(self.lanes)]
+            is_whole = all(nodes and not nodes[0].detail.guards for nodes in square)
+            apart = address.stride(LANE) not in (0, 1, None) and square[0][0] not in known
+            if apart and (is_whole or sum(map(bool, square)) >= shortest_side(tensor, self.lanes)):
                 runs = (at_lane(address, n) + axis(LANE, self.lanes) for n in range(self.lanes))
-                rows = [self.memory.load(flat_access(tensor, run), (), self.lanes) for run in runs]
-                known.update(zip(square, shuffles.transpose(self.builder, rows)))
+                rows = (
+                    flat_access(tensor, x, () if is_whole else within(x, tensor.span)) for x in runs
+                )
+                turned = shuffles.transpose(
+                    self.builder, [self.memory.load(row, (), self.lanes) for row in rows]
+                )
+                known |= {node: value for nodes, value in zip(square, turned) for node in nodes}
         return known
 
     def _prefetch(self, points: list[Point]) -> None:

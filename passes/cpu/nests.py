@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from npucc.dialects import scalar
 from npucc.dialects.index import ZERO, Index, axis, conditions
@@ -136,6 +136,7 @@ def _nest(ops: Sequence[TileOp], prefetches: Prefetches) -> Nest:
     while (pair := next(_mergeable(nest), None)) is not None:
         extents = {n: extent for n, extent in nest.extents.items() if n != pair[0]}
         extents[pair[1]] *= nest.extents[pair[0]]
+        nest = replace(nest, where=_in_points(nest, pair))
         merged = nest.substitute({pair[0]: ZERO, pair[1]: axis(pair[1], extents[pair[1]])})
         nest = replace(
             merged, extents=extents, serial=tuple(n for n in nest.serial if n != pair[0])
@@ -145,12 +146,25 @@ def _nest(ops: Sequence[TileOp], prefetches: Prefetches) -> Nest:
 
 def _mergeable(nest: Nest) -> Iterator[tuple[int, int]]:
     """Pairs of axes that every address and condition walks as one."""
-    indices = [*nest.where, *(op.write.address for op in nest.ops)]
+    indices = [op.write.address for op in nest.ops]
     indices += [access.address for access in nest.prefetches]
     indices += [index for access in nest.reads for index in (access.address, *access.guards)]
     indices += [index for node in nest.nodes if node.op != "read" for index in node.indices]
     ordered = nest.ops[0].kind is Kind.SCATTER
     serial = itertools.pairwise(nest.serial) if ordered else itertools.permutations(nest.serial, 2)
     for pair in (*itertools.permutations(nest.parallel, 2), *serial):
-        if all(evenly_spaced(index, pair, nest.extents[pair[1]]) for index in indices):
+        is_even = partial(evenly_spaced, pair=pair, inner_extent=nest.extents[pair[1]])
+        if all(map(is_even, indices)) and all(map(is_even, _in_points(nest, pair))):
             yield pair
+
+
+def _in_points(nest: Nest, pair: tuple[int, int]) -> tuple[Index, ...]:
+    """The conditions, with one that ends the outer axis counting the inner one's points instead."""
+    outer, inner = pair
+    extent = nest.extents[inner]
+    return tuple(
+        c * extent + extent - 1 - axis(inner, extent)
+        if extent.constant and (c.stride(outer), c.stride(inner)) == (-1, 0)
+        else c
+        for c in nest.where
+    )

@@ -18,14 +18,20 @@ def edges_of(stage: Stage, side: Sequence[int]) -> list[Index]:
 
 
 def dense_copy(
-    stage: Stage, access: Access, edges: Sequence[Index], dtype: DType
+    stage: Stage, access: Access, edges: Sequence[Index], dtype: DType, as_it_lies: bool = False
 ) -> tuple[Stage, Access] | None:
-    """A copy of what `access` reads, zero beyond `edges`, and where the stage reads that."""
+    """A copy of what `access` reads, zero beyond `edges`, and where the stage reads that.
+
+    Its depth is innermost. With `as_it_lies`, a depth that lies outside an image's channels stays
+    there, as the batch does for the gradient of a filter.
+    """
     windows = _windows(stage, access, edges)
     plain = slowest_first(access.axes.difference(*(window.axes for window in windows)), access)
     outer = [stage.axes[position] for position in plain if position < stage.result.rank]
     inner = [stage.axes[position] for position in plain if position >= stage.result.rank]
     dims = [*outer, *windows, *inner]
+    if as_it_lies and windows and inner and plain[-1] < stage.result.rank:
+        dims = [*inner, *windows, *outer]
     lows, highs = [dim.lower for dim in dims], [dim.upper for dim in dims]
     bounds = [(low, high) for low, high in zip(lows, highs) if low is not None and high is not None]
     if len(bounds) < len(dims):

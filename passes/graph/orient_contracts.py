@@ -14,7 +14,7 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.constants import made_of_weights, made_on_the_way
-from npucc.passes.analysis.locality import walk_of
+from npucc.passes.analysis.locality import sliding_axes, walk_of
 from npucc.passes.analysis.roles import operands_of, slowest_first, unit_of
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.reshaping import Replacements
@@ -71,9 +71,10 @@ class OrientContracts(GraphPass):
             yield Stage(Kind.MAP, result, (copy,), origins=stage.origins)
 
     def _as_sum(self, stage: Stage) -> Stage:
-        """A window that will be unrolled is padded with zeros, which its taps can then share."""
+        """Taps that are unrolled or held in registers share a window that is padded with zeros."""
         total = replace(stage, kind=Kind.REDUCE, values=(stage.term,))
-        is_padded = stage.where and is_small(total, self.target.core.window_taps)
+        core = self.target.core
+        is_padded = stage.where and (core.registers or is_small(total, core.window_taps))
         if is_padded and (operands := zero_padded(stage)):
             return replace(total, values=(operands[0] * operands[1],), where=())
         return total
@@ -84,11 +85,13 @@ class OrientContracts(GraphPass):
         if operands is None or unit is None:
             return None
         first, second = operands
+        if unit.panels and sliding_axes(stage, [second]) and not sliding_axes(stage, [first]):
+            first, second = second, first  # an image would be packed again for each tap
         dims = range(stage.result.rank)
         choices = [
             (self._cost(stage, dim, unit) * handicap, dim, right, left)
             for right, left, handicap in ((second, first, 1), (first, second, _SWAP_HANDICAP))
-            if right.tensor in matrices or any(dim in left.axes - right.axes for dim in dims)
+            if right.tensor in matrices or _is_reused(stage, right, left)
             for dim in reversed(dims)
             if dim in right.axes - left.axes
             and (stage.extents[dim].constant or _FEWEST_COLUMNS) >= _FEWEST_COLUMNS
@@ -113,10 +116,19 @@ class OrientContracts(GraphPass):
         return multiplying * padded + turned * unit.sums.bytes / self.target.bytes_per_cycle
 
 
+def _is_reused(stage: Stage, right: Access, left: Access) -> bool:
+    """Whether there are rows; for windows of a single channel, enough to repay packing them."""
+    rows = [stage.extents[n] for n in left.axes - right.axes if n < stage.result.rank]
+    depth = {n for n in right.axes if n >= stage.result.rank}
+    is_filter = bool(depth) and depth <= sliding_axes(stage, [right])
+    return bool(rows) and (not is_filter or product(rows).hint > _FEWEST_COLUMNS)
+
+
 def _is_group(stage: Stage, dim: int, right: Access, left: Access) -> bool:
     """Whether a dim belongs beside the columns, as groups of channels and attention heads do."""
     rank, walked = stage.result.rank, walk_of(right.address).axes
     if dim not in walked:
         return False
-    slides = any(i.axes and min(i.axes) < rank <= max(i.axes) for i in left.indices)
-    return slides or any(position >= rank for position in walked[walked.index(dim) :])
+    return bool(sliding_axes(stage, [left])) or any(
+        position >= rank for position in walked[walked.index(dim) :]
+    )

@@ -1,9 +1,13 @@
 """Matrix products and convolutions of any rank, and the gradients of convolution."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from npucc.dialects.index import Index
+from npucc.dialects import scalar
+from npucc.dialects.index import ZERO, Index, axes_of, within
 from npucc.dialects.tensor import Shape
 from npucc.passes.lowering.array import Array, Int, Operand, as_array, contract, loops
 from npucc.passes.lowering.registry import Out, lowering
@@ -59,11 +63,18 @@ def _direct(shape: Shape, image: Array, weight: Array, groups: Int, geometry: Ge
 def _transposed(
     shape: Shape, features: Array, weight: Array, groups: Int, geometry: Geometry
 ) -> Array:
-    """Each pixel gathers from the windows that cover it."""
+    """Each pixel gathers from the windows that cover it.
+
+    Pixels that lie a stride apart meet the same taps. So a pixel's place in its stride has an axis
+    of its own, and the result is a product for each place, with no zeros in it.
+    """
     windows = _windows(shape, features.shape, weight.shape, geometry)
+    phases = [_Phases.of(window) for window in windows]
     per_group = features.shape[1] // groups
+    split = (*shape[:2], *(extent for each in phases for extent in (each.steps, each.places)))
     reduced = (per_group, *(window.overlaps for window in windows))
-    (batch, channel, *pixel), (feature, *overlaps) = loops(shape, reduced)
+    (batch, channel, *own), (feature, *overlaps) = loops(split, reduced)
+    pixel = (each.pixel(*at) for each, *at in zip(phases, own[::2], own[1::2]))
     outputs, taps, inside = [], [], list[Index]()
     for window, position, overlap in zip(windows, pixel, overlaps):
         output, covers = window.covering(position, overlap)
@@ -74,7 +85,36 @@ def _transposed(
     feature += channel // weight.shape[1] * per_group
     left = features[(batch, feature, *outputs)]
     right = weight[(feature, channel % weight.shape[1], *taps)]
-    return contract(shape, reduced, left, right, inside)
+    sums = contract(split, reduced, left, right, inside)
+
+    batch, channel, *pixels = axes_of(shape)
+    at = [index for each, pixel in zip(phases, pixels) for index in each.place(pixel)]
+    covered = [c for index, extent in zip(at, split[2:]) for c in within(index, extent)]
+    return Array.of(shape, scalar.guarded(covered, sums[(batch, channel, *at)], 0))
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """The pixels along a dim, as `steps` of a stride from `first`, each with some `places`."""
+
+    first: Int
+    stride: Int
+    steps: Index
+    places: Index
+
+    @staticmethod
+    def of(window: Sliding) -> _Phases:
+        stride = Index.of(window.stride)
+        if window.overlaps == 1:  # what lies between the windows is zero
+            span = window.end(ZERO) - window.start(ZERO)
+            return _Phases(window.start(ZERO), stride, window.outputs, span)
+        return _Phases(0, stride, window.extent.ceil_div(stride), stride)
+
+    def pixel(self, step: Index, place: Index) -> Index:
+        return step * self.stride + place + self.first
+
+    def place(self, pixel: Index) -> tuple[Index, Index]:
+        return (pixel - self.first) // self.stride, (pixel - self.first) % self.stride
 
 
 def _correlate(

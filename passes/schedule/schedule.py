@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
-from npucc.passes.analysis.locality import main_walk
+from npucc.passes.analysis.locality import main_walk, sliding_axes
 from npucc.passes.base import GraphPass
 from npucc.passes.levels import KERNELS
 from npucc.passes.schedule.blocks import Sizes, block_sizes, round_up
@@ -123,6 +123,9 @@ def _in_row_order(stage: Stage, tile: Sequence[int], streams: int) -> Sizes:
     outer = [axis for axis in walked[first:] if axis >= rank]
     if stage.kind is not Kind.REDUCE or stage.loop or not outer or not streams:
         return {}
+    if outer[0] in sliding_axes(stage):  # a block of taps shares the loads along such a row
+        rest = outer[1:] if tile[outer[0]] > 2 * streams else []
+        return dict.fromkeys(rest, 1) | dict.fromkeys(rest[:1], streams)
     run = math.prod(tile[axis] for axis in walked[:first])
     width = math.prod(tile[axis] for axis in walked[first : walked.index(outer[0])])
     if run == 1 and width > _REGISTER_COLUMNS and tile[outer[0]] > 2 * streams:

@@ -17,6 +17,7 @@ from npucc.passes.schedule.cycles import Tiling, estimate
 from npucc.passes.schedule.footprint import locals_fit
 from npucc.passes.schedule.sketch import Sketch, Sketches, Use, sketch_kernel
 
+_SHORT_AXIS = 8
 _GRANULE = 32  # elements of a contiguous axis that a tile takes at the least
 
 
@@ -30,18 +31,23 @@ def choose(sketches: Sketches, target: Target) -> Tiling:
     if not products:
         return _grown(sketches, target)
     largest = max(products, key=lambda sketch: math.prod(sketch.extents))
-    tiles = _product_tiles(largest, _batch_axes(products), target)
+    tiles = _product_tiles(largest, _batch_axes(products, sketches[-1]), target)
     tilings = (estimate(sketches, sizes, target) for sizes in tiles)
     return min(tilings, key=lambda tiling: tiling.rank(target))
 
 
-def _batch_axes(products: Sequence[Sketch]) -> set[int]:
-    """The numbers of the shared axes that both operands of some product use."""
+def _batch_axes(products: Sequence[Sketch], last: Sketch) -> set[int]:
+    """The numbers of the shared axes that both operands of some product use.
+
+    A short one along which the last result is contiguous stays whole, so that stores are too.
+    """
+    fastest = [n for n in last.uses[-1].walk.axes[:1] if last.extents[n] <= _SHORT_AXIS]
     return {
         number
         for each in products
         for number, position in enumerate(each.shared)
         if each.product and position in each.product.batch
+        if each.product.unit.takes_matrices or last.shared[number] not in fastest
     }
 
 
@@ -97,7 +103,12 @@ def _granules(sketches: Sketches, target: Target) -> list[int]:
     heaviest = max(sketches, key=lambda sketch: math.prod(sketch.extents))
     fastest = {use.walk.axes[0] for use in heaviest.uses if _is_heavy(use, heaviest)}
     granule = max(target.scratchpad.alignment // 2, _GRANULE)
-    return [granule if position in fastest else 1 for position in heaviest.shared]
+    sizes = dict.fromkeys(fastest, granule)
+    for use in heaviest.uses:  # the taps of a filter's gradient share their loads
+        inside = {step for step, position in use.walk.steps if position not in heaviest.shared}
+        taps = (n for step, n in use.walk.steps if step in inside)
+        sizes |= {n: heaviest.extents[n] for n in taps if heaviest.extents[n] <= _SHORT_AXIS}
+    return [sizes.get(position, 1) for position in heaviest.shared]
 
 
 def _ladder(extent: int, granule: int) -> list[int]:

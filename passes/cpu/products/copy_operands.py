@@ -35,8 +35,9 @@ class CopyOperands(GraphPass):
         stages: list[Stage] = []
         copies: dict[Hashable, Stage] = {}
         for stage in graph.stages:
+            in_groups = (unit := unit_of(stage, self.target)) is not None and unit.k > 1
             for access, edges, dtype in self._wanted(stage):
-                if (found := dense_copy(stage, access, edges, dtype)) is not None:
+                if (found := dense_copy(stage, access, edges, dtype, not in_groups)) is not None:
                     copy, read = found
                     known = copies.setdefault((copy.values, copy.extents, dtype), copy)
                     stages += [copy] * (known is copy)

@@ -51,6 +51,14 @@ def transposed_convolution(rng: random.Random) -> Case:
     return convolution(rng, transposed=True)
 
 
+def depthwise(rng: random.Random) -> Case:
+    channels, taps = rng.choice([5, 16, 37]), rng.choice([3, 5, 7])
+    options = {"stride": rng.randint(1, 2), "padding": taps // 2, "groups": channels}
+    x = torch.randn(2, channels, rng.randint(3, 21), rng.randint(3, 40))
+    x = x.contiguous(memory_format=rng.choice([torch.channels_last, torch.contiguous_format]))
+    return lambda x, w: F.conv2d(x, w, **options), [x, torch.randn(channels, 1, taps, taps)]
+
+
 def attention(rng: random.Random) -> Case:
     batch, heads, sharing = rng.randint(1, 2), rng.randint(1, 3), rng.randint(1, 2)
     queries, keys, depth = size(rng), size(rng, 500), size(rng, 70)
@@ -92,7 +100,9 @@ def compiled(
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("draw", [product, convolution, transposed_convolution, attention])
+@pytest.mark.parametrize(
+    "draw", [product, convolution, transposed_convolution, depthwise, attention]
+)
 @torch.no_grad()
 def test_drawn_case_matches_eager(draw: Callable[[random.Random], Case], seed: int) -> None:
     rng = random.Random(f"{draw.__name__} {seed}")
@@ -148,16 +158,36 @@ def test_a_weight_changed_between_calls_is_seen() -> None:
     torch.testing.assert_close(function(x), layer(x))
 
 
-def test_gradients_of_a_convolution_match_eager() -> None:
-    torch.manual_seed(0)
-    x, w = torch.randn(2, 12, 10, 10).requires_grad_(), torch.randn(20, 12, 3, 3).requires_grad_()
+@pytest.mark.parametrize("seed", range(9))
+def test_a_convolution_and_its_gradients_match_eager(seed: int) -> None:
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    function, operands = (convolution, transposed_convolution, depthwise)[seed % 3](rng)
+    operands = [relaid(rng, operand).requires_grad_() for operand in operands]
+    wide = [operand.detach().double().requires_grad_() for operand in operands]
+    options = {"target": TARGETS[seed % len(TARGETS)], "fallback": False}
+    torch._dynamo.reset()
+    result = torch.compile(function, backend="npucc", options=options)(*operands)
+    exact, weights = function(*wide), torch.randn_like(result)
+    gradients = torch.autograd.grad(result, operands, weights)
+    for got, expected in zip(
+        (result, *gradients), (exact, *torch.autograd.grad(exact, wide, weights.double()))
+    ):
+        assert_close(got.detach(), expected.detach())
 
-    def loss(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
-        return F.conv2d(x, w, stride=2, padding=1).square().sum()
 
-    exact = torch.autograd.grad(loss(x.double(), w.double()), (x, w))
-    for gradient, expected in zip(torch.autograd.grad(compiled(loss)(x, w), (x, w)), exact):
-        assert_close(gradient, expected.double())
+@pytest.mark.parametrize("size, stride, side", [(3, 2, 9), (4, 2, 8), (1, 2, 7), (2, 3, 5)])
+def test_a_transposed_convolution_multiplies_no_zeros(size: int, stride: int, side: int) -> None:
+    """An infinite weight would make NaN of each zero that lies between the pixels."""
+    x, w = torch.ones(1, 16, side, side), torch.ones(16, 16, size, size)
+    w[..., 0, 0] = torch.inf
+
+    def inside(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        return F.conv_transpose2d(x, w, stride=stride)
+
+    middle = slice(size, -size)
+    result, expected = npucc.compile(inside, (x, w))(x, w), inside(x.double(), w.double()).float()
+    assert torch.equal(result[..., middle, middle], expected[..., middle, middle])
 
 
 @torch.no_grad()
