@@ -2,12 +2,13 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npucc.runtime.errors import InputError
+from npucc.runtime.executors import Span
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.memory import POOLED_BYTES, ArrayBlock, borrow
 from npucc.runtime.native.driver import driver
@@ -59,6 +60,9 @@ class Arrays(ABC):
     """How to check, allocate and find the memory of one kind of array."""
 
     address_of: Callable[[Any], int]
+    is_profiled: Callable[[], bool] = bool
+    """Whether the arrays' library is recording a profile, whose rows `span` makes."""
+    span: Span | None = None
 
     @abstractmethod
     def dtype_of(self, name: str, value: Any) -> str:
@@ -69,8 +73,11 @@ class Arrays(ABC):
         """Whether kernels can read `value` where it lies. Its dtype and shape are right."""
 
     @abstractmethod
-    def guard(self, values: Sequence[Any]) -> Callable[..., bool]:
-        """A quick test that accepts only arguments that are just like `values`, which fit."""
+    def guard(self, values: Sequence[Any], written: Sequence[int] = ()) -> Callable[..., bool]:
+        """A quick test that accepts only arguments that are just like `values`, which fit.
+
+        Those at the positions in `written` may also be changed.
+        """
 
     @abstractmethod
     def allocator(self, form: Form) -> Callable[[], Any]:
@@ -84,7 +91,7 @@ class Arrays(ABC):
         """Raises InputError if the array may not be changed."""
 
     @abstractmethod
-    def note_writes(self, values: Sequence[Any]) -> None:
+    def note_writes(self, values: Iterable[Any]) -> None:
         """Tell whatever watches these arrays that kernels write to them."""
 
     @abstractmethod
@@ -94,6 +101,10 @@ class Arrays(ABC):
     @abstractmethod
     def from_numpy(self, array: np.ndarray) -> Any:
         """The same memory."""
+
+    def are_plainly_apart(self, values: Sequence[Any], written: Sequence[int]) -> bool:
+        """A quick test that no written element is any other element too. False may be wrong."""
+        return False
 
     def require_dtype(self, name: str, value: Any, taken: str) -> None:
         if (dtype := self.dtype_of(name, value)) != taken:
@@ -129,8 +140,8 @@ class NumpyArrays(Arrays):
             and form.is_laid_out_as([stride / value.itemsize for stride in value.strides])
         )
 
-    def guard(self, values: Sequence[Any]) -> Callable[..., bool]:
-        return functools.partial(driver().arrays_match, *pattern_of(values))
+    def guard(self, values: Sequence[Any], written: Sequence[int] = ()) -> Callable[..., bool]:
+        return functools.partial(driver().arrays_match, *pattern_of(values, written))
 
     def allocator(self, form: Form) -> Callable[[], np.ndarray]:
         dtype, shape, address_of = numpy_dtype(form.dtype), form.shape, self.address_of
@@ -155,7 +166,7 @@ class NumpyArrays(Arrays):
         if isinstance(value, np.generic) or not value.flags.writeable:
             raise InputError(f"the model writes to {name}, which is read-only")
 
-    def note_writes(self, values: Sequence[Any]) -> None:
+    def note_writes(self, values: Iterable[Any]) -> None:
         """NumPy keeps no count of them."""
 
     def as_numpy(self, value: Any) -> np.ndarray:

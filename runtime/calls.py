@@ -37,31 +37,33 @@ def _call(executor: Executor, arrays: Arrays, free_sizes: tuple[int, ...]) -> Ca
     written = [position for position in sources if position is not None]
     run = executor.bind(layout, arrays.address_of)
     accepts: Callable[..., bool] = _accept_nothing
+    is_profiled, note_writes = arrays.is_profiled, arrays.note_writes
+    profiled = functools.cache(lambda: executor.bind(layout, arrays.address_of, arrays.span))
 
     def conformed(given: tuple[Any, ...]) -> tuple[Any, ...]:
         nonlocal accepts
+        for position in written:
+            arrays.require_writable(forms[position].name or "an input", given[position])
         inputs = [arrays.conformed(*pair) for pair in zip(given, forms, strict=True)]
         if any(inputs[position] is not given[position] for position in written):
             for position in (each for each in written if inputs[each] is given[each]):
                 inputs[position] = arrays.copied(given[position], forms[position])
-        accepts = arrays.guard(inputs)
+        accepts = arrays.guard(inputs, written)
         return tuple(inputs)
 
     def npucc_call(*inputs: Any) -> tuple[Any, ...]:
         if not accepts(*inputs):
             inputs = conformed(inputs)
         outputs = (*map(call, allocators),)
-        run(*inputs + outputs)
+        (profiled() if is_profiled() else run)(*inputs + outputs)
         return outputs
 
     def npucc_call_in_place(*inputs: Any) -> tuple[Any, ...]:
-        for position in written:
-            arrays.require_writable(forms[position].name or "an input", inputs[position])
         if not accepts(*inputs):
             inputs = conformed(inputs)
         outputs = [fresh() if n is None else inputs[n] for n, fresh in zip(sources, allocators)]
-        arrays.note_writes([inputs[position] for position in written])
-        run(*inputs, *outputs)
+        note_writes(map(inputs.__getitem__, written))
+        (profiled() if is_profiled() else run)(*inputs, *outputs)
         return tuple(outputs)
 
     return npucc_call_in_place if written else npucc_call

@@ -2,8 +2,8 @@
 
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,7 +14,10 @@ from npucc.runtime.errors import DeviceError, OptionError
 from npucc.runtime.interrupts import uninterrupted
 from npucc.runtime.measurements import Measurement
 from npucc.runtime.memory import aligned_bytes, bytes_at
-from npucc.runtime.plan import Layout, Plan
+from npucc.runtime.plan import Layout, Plan, PlannedLaunch
+
+Span = Callable[[str, Mapping[str, str]], AbstractContextManager[None]]
+"""Given a name and some facts, gives the context of one row of a profile."""
 
 
 class Executor(ABC):
@@ -22,6 +25,8 @@ class Executor(ABC):
 
     `constants` maps each of `plan.constants` to its bytes.
     """
+
+    _labels: list[tuple[str, dict[str, str]]] | None = None
 
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         self.plan = plan
@@ -52,22 +57,51 @@ class Executor(ABC):
 
     def run(self, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
         """Run the graph on its inputs and then its outputs. Once it writes, signals wait."""
+        self.run_in_spans(lambda *_: nullcontext(), layout, arguments)
+
+    def run_in_spans(self, span: Span, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
+        """Do as `run` does, with each launch in a span."""
         memory, first_write = self.memory(layout, arguments), self.plan.first_write
         with ExitStack() as stack:
             for number in follow(self.plan.steps, lambda predicate: memory[predicate][0]):
                 launch = self.plan.launches[number]
                 if number == first_write:
                     stack.enter_context(uninterrupted())
-                self.launch(launch.kernel, [memory[each] for each in launch.buffers], layout.sizes)
+                buffers = [memory[each] for each in launch.buffers]
+                with span(*self.labels[number]):
+                    self.launch(launch.kernel, buffers, layout.sizes)
 
-    def bind(self, layout: Layout, address_of: Callable[[Any], int]) -> Callable[..., object]:
+    def bind(
+        self, layout: Layout, address_of: Callable[[Any], int], span: Span | None = None
+    ) -> Callable[..., object]:
         """Return `run` as a function of tensors or arrays that are laid out as the plan says."""
         lengths = [layout.nbytes[buffer] for buffer in self.plan.inputs + self.plan.outputs]
 
         def run(*arguments: Any) -> None:
-            self.run(layout, list(map(bytes_at, map(address_of, arguments), lengths)))
+            memory = list(map(bytes_at, map(address_of, arguments), lengths))
+            if span is None:
+                self.run(layout, memory)
+            else:
+                self.run_in_spans(span, layout, memory)
 
         return run
+
+    @property
+    def labels(self) -> list[tuple[str, dict[str, str]]]:
+        """For each launch, what its span is given."""
+        if self._labels is None:
+            self._labels = [_label(self.plan, launch) for launch in self.plan.launches]
+        return self._labels
+
+
+def _label(plan: Plan, launch: PlannedLaunch) -> tuple[str, dict[str, str]]:
+    def joined(texts: Iterable[str], separator: str = ", ") -> str:
+        return separator.join(dict.fromkeys(filter(None, texts)))
+
+    kernel, origins = plan.kernels[launch.kernel].name, launch.origins
+    ops = joined((each.op.split(".")[:2][-1] for each in origins), "+")
+    modules, sources = joined(x.module for x in origins), joined(x.source for x in origins)
+    return f"npucc::{ops or kernel}", {"kernel": kernel, "modules": modules, "sources": sources}
 
 
 MakeExecutor = Callable[[Plan, Mapping[int, np.ndarray]], Executor]

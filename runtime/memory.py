@@ -58,9 +58,9 @@ class Block(ABC):
     def is_idle(self) -> bool:
         """Whether nothing but this block can reach the memory."""
 
-    def is_intact(self) -> bool:
-        """Whether the last borrower left it as it was made."""
-        return True
+    def is_ready(self) -> bool:
+        """Whether it is idle, and the last borrower left it as it was made."""
+        return self.is_idle()
 
 
 class ArrayBlock(Block):
@@ -88,7 +88,7 @@ def borrow(kind: type[Block], nbytes: int, view: Callable[[Any], View]) -> View:
     key = kind, nbytes
     blocks = _blocks.pop(key, [])
     for block in blocks:
-        if block.is_idle() and block.is_intact():
+        if block.is_ready():
             break
     else:
         blocks = [busy for busy in blocks if not busy.is_idle()][: _MOST_BLOCKS_OF_A_SIZE - 1]

@@ -118,7 +118,11 @@ class State:
         """For any plan that has state or writes an argument."""
         signature, count = packed.signature, len(given)
         mutated = [position for position, _ in signature.mutations if position < count]
-        if mutated or self._lent:
+        if mutated and not self._lent and arrays.are_plainly_apart(given, mutated):
+            for position in mutated:
+                name = packed.plan.buffers[packed.plan.inputs[position]].name
+                arrays.require_writable(name, given[position])
+        elif mutated or self._lent:
             as_numpy = _as_numpy(arrays, packed, given)
             self._require_apart(packed, as_numpy)
             _require_writable(arrays, given, as_numpy, mutated)

@@ -1,9 +1,8 @@
 """Torch tensors as the arguments and results of a compiled call."""
 
 import functools
-import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from npucc.runtime.arrays import Arrays, Form, viewed
 from npucc.runtime.errors import InputError
 from npucc.runtime.memory import POOLED_BYTES, Block, borrow, bytes_at
 from npucc.tensors.overlap import span
+from npucc.torch_internals import native_tensors, profiler
 from npucc.torch_internals import storage as native
 from npucc.torch_internals.tensor_kinds import is_dense, is_lazy_zero
 
@@ -21,49 +21,40 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _alike(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    if len(set(map(id, tensors))) == len(tensors):
-        return native.guard(*tensors)
-    each = list(map(native.guard, tensors))  # torch's guard refuses a tensor that it sees twice
-    return lambda *arguments: all(map(operator.call, each, arguments))
-
-
 class _TensorBlock(Block):
     """An ordinary storage of exactly the right size, so that results are just like eager's."""
 
     def __init__(self, nbytes: int) -> None:
         self._storage = torch.UntypedStorage(nbytes, device="cpu")
         self._handle, self.address = native.handle(self._storage), self._storage.data_ptr()
-        self._nbytes = nbytes
-        self._templates: dict[torch.dtype, torch.Tensor] = {}
-        self._own_references = 0
+        self._fields = native.fields_of(self._storage)
+        self.templates: dict[torch.dtype, torch.Tensor] = {}
+        self._own_references, self._fields_at_rest = 0, b""
 
-    def view(self, dtype: torch.dtype, form: Form) -> torch.Tensor:
-        if dtype not in self._templates:
-            with native.without_dispatch_modes(), torch.inference_mode(False):
-                template = native.empty_strided((0,), (1,), dtype).set_(self._storage)
-            self._templates[dtype] = template
-            self._own_references = sys.getrefcount(self._storage)
-        return native.reinterpret(self._templates[dtype], form.shape, form.strides, 0)
+    def add_template(self, dtype: torch.dtype) -> None:
+        with native.without_dispatch_modes(), torch.inference_mode(False):
+            self.templates[dtype] = native.empty_strided((0,), (1,), dtype).set_(self._storage)
+        self._own_references = sys.getrefcount(self._storage)
+        self._fields_at_rest = self._fields.raw
 
     def is_idle(self) -> bool:
         return (
-            native.use_count(self._handle) == 1 + len(self._templates)
+            native.use_count(self._handle) == 1 + len(self.templates)
             and sys.getrefcount(self._storage) == self._own_references
         )
 
-    def is_intact(self) -> bool:
+    def is_ready(self) -> bool:
         """A borrower may have resized the storage, or moved it to memory that others map."""
-        storage = self._storage
         return (
-            storage.data_ptr() == self.address
-            and storage.nbytes() == self._nbytes
-            and storage.resizable()
+            self._fields.raw == self._fields_at_rest
+            and sys.getrefcount(self._storage) == self._own_references
         )
 
 
 class Tensors(Arrays):
-    address_of = staticmethod(torch.Tensor.data_ptr)
+    def __init__(self) -> None:
+        self.address_of = native_tensors.builtins().address
+        self.is_profiled, self.span = profiler.is_on, profiler.span
 
     def dtype_of(self, name: str, value: Any) -> str:
         if not isinstance(value, torch.Tensor):
@@ -83,29 +74,29 @@ class Tensors(Arrays):
         is_plain = not (value.is_neg() or is_lazy_zero(value))
         return is_plain and form.is_laid_out_as(value.stride())
 
-    def guard(self, values: Sequence[Any]) -> Callable[..., bool]:
-        alike = _alike(values)
-        extents = [(n, x.itemsize, span(x)) for n, x in enumerate(values) if x.numel()]
+    def guard(self, values: Sequence[Any], written: Sequence[int] = ()) -> Callable[..., bool]:
+        pattern = native_tensors.pattern_of(values, list(map(span, values)))
+        match = functools.partial(native_tensors.builtins().match, *pattern)
+        if any(values[position].is_inference() for position in written):
+            return lambda *arguments: torch.is_inference_mode_enabled() and match(*arguments)
+        return match
 
-        def accepts(*arguments: Any) -> bool:
-            for x in arguments:
-                if getattr(x, "is_nested", True):  # torch's guard would abort the process
-                    return False
-            if not alike(*arguments):
-                return False
-            for position, itemsize, nbytes in extents:  # a storage can be freed under its tensor
-                x = arguments[position]
-                if x.untyped_storage().nbytes() < x.storage_offset() * itemsize + nbytes:
-                    return False
-            return True
-
-        return accepts
+    def are_plainly_apart(self, values: Sequence[Any], written: Sequence[int]) -> bool:
+        return native_tensors.builtins().apart(written, *values) and all(
+            isinstance(values[n], torch.Tensor) and values[n].is_contiguous() for n in written
+        )
 
     def allocator(self, form: Form) -> Callable[[], torch.Tensor]:
         dtype = getattr(torch, form.dtype)
         if form.nbytes not in POOLED_BYTES:
             return functools.partial(native.empty_strided, form.shape, form.strides, dtype)
-        view = functools.partial(_TensorBlock.view, dtype=dtype, form=form)
+        shape, strides, reinterpret = form.shape, form.strides, native.reinterpret
+
+        def view(block: _TensorBlock) -> torch.Tensor:
+            if dtype not in block.templates:
+                block.add_template(dtype)
+            return reinterpret(block.templates[dtype], shape, strides, 0)
+
         return functools.partial(borrow, _TensorBlock, form.nbytes, view)
 
     def assign(self, destination: Any, source: Any) -> None:
@@ -121,8 +112,8 @@ class Tensors(Arrays):
         if is_lazy_zero(value):
             raise InputError(f"the model writes to {name}, which is read-only")
 
-    def note_writes(self, values: Sequence[Any]) -> None:
-        torch.autograd.graph.increment_version(values)
+    def note_writes(self, values: Iterable[Any]) -> None:
+        native.increment_versions(values)
 
     def as_numpy(self, value: Any) -> np.ndarray:
         # Not by `.numpy()`, after which a tensor can never be resized.

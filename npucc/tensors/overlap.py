@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from npucc.runtime.overlap import Elements, may_share
+from npucc.torch_internals.native_tensors import builtins
 from npucc.torch_internals.tensor_kinds import inner_tensors, is_dense
 
 _START = operator.itemgetter(0)
@@ -14,7 +15,7 @@ _START = operator.itemgetter(0)
 
 def writes_overlap(inputs: Sequence[Any], written: Container[int]) -> bool:
     """Whether a written input has a byte in common with another input."""
-    return any(overlapping(inputs, written))
+    return not builtins().apart(written, *inputs) and any(overlapping(inputs, written))
 
 
 def overlapping(inputs: Sequence[Any], written: Container[int]) -> Iterator[tuple[int, int]]:

@@ -1,24 +1,29 @@
-"""The guards and allocators of Inductor's wrappers, which bypass the dispatcher."""
+"""The allocators of Inductor's wrappers, which bypass the dispatcher."""
 
-from collections.abc import Callable
+import ctypes
 from typing import Any
 
 import torch
 
 from npucc.torch_internals import relying_on
 
-with relying_on("tensor guards and allocators"):
+_FIELD_BYTES = 64  # of a StorageImpl, up to its allocator
+
+with relying_on("allocators"):
     _native: Any = torch._C
-    _TensorGuards = _native._dynamo.guards.TensorGuards
     empty_strided = _native._dynamo.guards._empty_strided_cpu
     reinterpret = _native._dynamo.guards._reinterpret_tensor
     without_dispatch_modes = _native._DisableTorchDispatch
+    increment_versions = _native._increment_version
     use_count = _native._storage_Use_Count
 
 
-def guard(*tensors: torch.Tensor) -> Callable[..., bool]:
-    """A test for tensors of the same types, dispatch keys, dtypes, shapes and strides."""
-    return _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+def fields_of(storage: torch.UntypedStorage) -> ctypes.Array[ctypes.c_char]:
+    """A live view of its counts of users, its address, its length and whether it may be resized.
+
+    Comparing these bytes takes a tenth of the time that asking for each does.
+    """
+    return (ctypes.c_char * _FIELD_BYTES).from_address(handle(storage))
 
 
 def handle(storage: torch.UntypedStorage) -> int:

@@ -18,7 +18,7 @@ from npucc.runtime.ascend.early_kernels import OVERRUNS_L0B
 from npucc.runtime.ascend.status import new_status, raise_on_failure
 from npucc.runtime.control import follow
 from npucc.runtime.errors import DeviceError
-from npucc.runtime.executors import Executor
+from npucc.runtime.executors import Executor, Span
 from npucc.runtime.interrupts import uninterrupted
 from npucc.runtime.measurements import Measurement
 from npucc.runtime.mirrors import DeviceMemory, Mirror, mirror_of
@@ -87,6 +87,11 @@ class Device(Executor):
                     else:
                         form = Form.of(plan, layout, buffer)
                         self._download(addresses[buffer], given[buffer], form)
+
+    def run_in_spans(self, span: Span, layout: Layout, arguments: Sequence[np.ndarray]) -> None:
+        """The host does not wait for each launch, so it can time only all of them."""
+        with span("npucc::card", {}):
+            self.run(layout, arguments)
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         launch = next(each for each in self.plan.launches if each.kernel == kernel)

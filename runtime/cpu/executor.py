@@ -1,7 +1,9 @@
 """Runs a plan's native kernels on this machine."""
 
+import copy
 import functools
 import operator
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ import numpy as np
 from npucc.runtime.cpu import host
 from npucc.runtime.cpu.rows import Rows
 from npucc.runtime.errors import KernelError
-from npucc.runtime.executors import Executor
+from npucc.runtime.executors import Executor, Span
 from npucc.runtime.expressions import Evaluator
 from npucc.runtime.measurements import BusySpan, Measurement
 from npucc.runtime.memory import ArrayBlock, borrow
@@ -30,7 +32,6 @@ _CYCLES_PER_AWAKE_THREAD = 8_000
 _LONG_CALL = 1_000_000  # cycles, in which the team stays awake
 _LEAST_CYCLES_PER_BITE = 6_000
 _MOST_CYCLES_PER_BITE = 100_000_000  # Ctrl-C is noticed between bites
-_STACK_BYTES = 64 << 10
 
 _BASE, _OFFSET = range(2)  # the columns of `places`, which says where each buffer starts
 
@@ -53,14 +54,19 @@ class CpuExecutor(Executor):
         for buffer, data in constants.items():
             self._places[buffer] = Base.ABSOLUTE, data.ctypes.data
 
-    def bind(self, layout: Layout, address_of: Callable[[Any], int]) -> Callable[..., object]:
+    def bind(
+        self, layout: Layout, address_of: Callable[[Any], int], span: Span | None = None
+    ) -> Callable[..., object]:
         places = self._places.copy()
         places[_integers(layout.offsets), _OFFSET] = _integers(layout.offsets.values())
         parts = _integers(layout.parts)
         wholes, offsets = _integers(chain(*layout.parts.values())).reshape(-1, 2).T
         places[parts] = places[wholes]
         places[parts, _OFFSET] += offsets
-        return _Table(self, self._rows, places, layout.values, layout.arena_bytes).bind(address_of)
+        table = _Table(self, self._rows, places, layout.values, layout.arena_bytes)
+        if span is None:
+            return table.bind(address_of)
+        return functools.partial(table.run_in_spans, address_of, span)
 
     def launch(self, kernel: int, buffers: Sequence[np.ndarray], sizes: Sequence[int]) -> None:
         self._single(kernel, buffers, sizes).bind(driver().array_address)()
@@ -145,8 +151,6 @@ class _Table:
 
         work = each("work")
         self._cycles = sum(map(operator.mul, work, rows.kernels.values()))
-        self._arena_bytes = arena_bytes
-        self._scratch_bytes = aligned(max(each("scratch_bytes"), default=0))
         least = _CYCLES_PER_AWAKE_THREAD if self._cycles > _LONG_CALL else _CYCLES_PER_THREAD
         shares = [_shared_out(*pair, least) for pair in zip(each("tiles"), work)]
         self.words = rows.table(
@@ -156,25 +160,25 @@ class _Table:
         self.words[Header.MOST_THREADS] = max((share[1] for share in shares), default=1)
         self.words[Header.SIZES] = self._sizes.ctypes.data
         self.words[Header.ARENA_BYTES] = arena_bytes
-        self.words[Header.SCRATCH_BYTES] = self._scratch_bytes
+        self.words[Header.SCRATCH_BYTES] = aligned(max(each("scratch_bytes"), default=0))
 
     def bind(self, address_of: Callable[[Any], int]) -> Callable[..., object]:
         native = driver()
-        run = functools.partial(native.run, self.words.ctypes.data, address_of, self._fail)
         is_brief = not self._rows.loops and self._cycles < 2 * _CYCLES_PER_THREAD
-        if is_brief and self._arena_bytes + self._scratch_bytes <= _STACK_BYTES:
-            return functools.partial(run, 0, 1, 0)
+        team = None if is_brief else teams.finder(native.worker, "torch" in sys.modules)
+        table = self.words.ctypes.data
+        return functools.partial(native.run, table, address_of, self._fail, team, _workspace)
 
-        def run_on_team(*arguments: Any) -> None:
-            team, threads = teams.current(native.worker)
-            nbytes = self._arena_bytes + threads * self._scratch_bytes
-            if nbytes <= _STACK_BYTES:
-                run(team, threads, 0, *arguments)
-            else:
-                _owner, workspace = borrow(ArrayBlock, _size_class(nbytes), _held_address)
-                run(team, threads, workspace, *arguments)
-
-        return run_on_team
+    def run_in_spans(self, address_of: Callable[[Any], int], span: Span, *arguments: Any) -> None:
+        """It is the same native call as ever. Threads may share no span, so each has a table."""
+        table, marks = copy.copy(self), np.zeros(len(self.words), object)
+        for place, label in zip(self._rows.kernel_at, self._executor.labels, strict=True):
+            context = span(*label)
+            marks[place] = context.__enter__
+            marks[place + 1] = functools.partial(context.__exit__, None, None, None)
+        table.words = self.words.copy()
+        table.words[Header.MARKS] = marks.ctypes.data
+        table.bind(address_of)(*arguments)
 
     def _fail(self, place: int, check: int) -> NoReturn:
         kernel = self._executor.plan.kernels[self._rows.kernel_at[place]]
@@ -191,10 +195,10 @@ def _shared_out(tiles: int, cycles: int, for_a_thread: int) -> tuple[int, int, i
     return tiles, threads, most if threads == 1 else least, most
 
 
-def _size_class(nbytes: int) -> int:
+def _workspace(nbytes: int) -> tuple[np.ndarray, int]:
     """Round up by at most a quarter, so that programs and shapes share workspaces."""
     step = 1 << (nbytes.bit_length() - 3)
-    return -(-nbytes // step) * step
+    return borrow(ArrayBlock, -(-nbytes // step) * step, _held_address)
 
 
 def _held_address(block: ArrayBlock) -> tuple[np.ndarray, int]:

@@ -8,24 +8,27 @@ A row with no kernel is a jump. If it has a buffer, it is taken only when the bo
 The driver is generated once per process, so that artifacts depend neither on it nor on CPython.
 """
 
-import ctypes
 import functools
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from llvmlite import ir
 
 from npucc.runtime.native import ndarrays, teams
-from npucc.runtime.native.emitter import WORD_BYTES, Emitter, object_code
-from npucc.runtime.native.jit import Linker
+from npucc.runtime.native.emitter import WORD_BYTES, Emitter
+from npucc.runtime.native.objects import METH_FASTCALL, METH_O, builtin, linked_forever
 
 Header = IntEnum(
     "Header",
-    "END FIRST_WRITE MOST_BUFFERS MOST_THREADS SIZES ARENA_BYTES SCRATCH_BYTES CLOCKS",
+    "END FIRST_WRITE MOST_BUFFERS MOST_THREADS SIZES ARENA_BYTES SCRATCH_BYTES CLOCKS MARKS",
     start=0,
 )
-"""`END` and `FIRST_WRITE` are places in the table, in words from its start."""
+"""`END` and `FIRST_WRITE` are places in the table, in words from its start.
+
+If `MARKS` is an address, it has two Python functions at the place of each launch's row. They are
+called before and after that launch, and must not raise.
+"""
 Row = IntEnum("Row", "KERNEL TILES THREADS LEAST_BITE MOST_BITE BUFFERS", start=0)
 Base = IntEnum("Base", "ABSOLUTE ARENA", start=0)
 
@@ -37,29 +40,32 @@ CLOCK_WORDS = 4
 _Job = IntEnum("_Job", "TABLE BASES SCRATCH THREADS SHARES FAILURE FLOAT_MODES", start=0)
 _Caller = IntEnum("_Caller", "TEAM THREAD_STATE LAST_LOOK PLACE", start=16)  # in its own cache line
 _Share = IntEnum("_Share", "NEXT END", start=0)
-_Argument = IntEnum("_Argument", "TABLE ADDRESS_OF FAIL TEAM THREADS WORKSPACE", start=0)
+_Argument = IntEnum("_Argument", "TABLE ADDRESS_OF FAIL TEAM WORKSPACE", start=0)
 
+_STACK_BYTES = 64 << 10
 _SHARE_WORDS = 16  # so that no two threads' shares lie in one pair of cache lines
 _BITES_PER_SHARE = 4
 _CLOCK_MONOTONIC, _CLOCK_MONOTONIC_COARSE = 1, 6
 _NANOSECONDS_BETWEEN_LOOKS = 100_000_000
 _INTERRUPTED = 1 << 32  # a failure above that of any check
-_METH_O, _METH_FASTCALL = 0x08, 0x80
 
 
 class Driver(NamedTuple):
     run: Callable[..., int]
-    """run(table, address_of, fail, team, threads, workspace, *arguments)
+    """run(table, address_of, fail, team, workspace, *arguments)
 
-    `table`, `team` and `workspace` are addresses. The workspace is the arena followed by each
-    thread's scratch; 0 puts it on the stack. With no team, the GIL stays held. When a kernel's
-    check fails, the result is that of `fail(place of its row, check)`. Signal handlers run during a
-    long call until the row at `Header.FIRST_WRITE`, and one that raises ends it.
+    `table` is an address, and `team()` gives one. If `team` is None, the GIL stays held. Unless the
+    arena and each thread's scratch fit the stack, `workspace(nbytes)` gives a pair: what owns
+    their memory, and its address.
+
+    When a kernel's check fails, the result is that of `fail(place of its row, check)`. Signal
+    handlers run during a long call until the row at `Header.FIRST_WRITE`, and one that raises ends
+    it.
     """
     array_address: Callable[[object], int]
     """The data pointer of what must be a NumPy array."""
     arrays_match: Callable[..., bool]
-    """Takes `ndarrays.pattern_of(arrays)`, and then as many values as it has arrays."""
+    """Takes `ndarrays.pattern_of(arrays, written)`, and then as many values as it has arrays."""
     worker: int
 
 
@@ -71,65 +77,64 @@ def driver() -> Driver:
     _emit_locate(Emitter(module, "locate", 3))
     _emit_look_for_signals(Emitter(module, "look_for_signals", 1))
     _emit_launch(Emitter(module, "launch", 4))
+    _emit_mark(Emitter(module, "mark", 2))
     _emit_walk(Emitter(module, "walk", 2))
     _emit_run(Emitter(module, "run", 3))
     ndarrays.emit(module)
-    linker = Linker()
-    symbols = "run", "array_address", "arrays_match", "worker"
-    *functions, worker = linker.link(object_code(module), *symbols)
-    linker.keep_forever()
-    run, address, match = map(_builtin, functions, (_METH_FASTCALL, _METH_O, _METH_FASTCALL))
+    *functions, worker = linked_forever(module, "run", "array_address", "arrays_match", "worker")
+    run, address, match = map(builtin, functions, (METH_FASTCALL, METH_O, METH_FASTCALL))
     return Driver(run, address, match, worker)
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = [
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    ]
-
-
-def _builtin(address: int, flags: int) -> Callable[..., Any]:
-    definition = _MethodDefinition(b"npucc_driver", address, flags, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # it must outlive the builtin
-    signature = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)
-    new_function = signature(("PyCFunction_NewEx", ctypes.pythonapi))
-    return new_function(ctypes.addressof(definition), None, None)
 
 
 def _emit_run(f: Emitter) -> None:
     _, objects, count = f.arguments
 
-    def number(position: int) -> ir.Value:
-        return f.call("PyLong_AsVoidPtr", f.load(objects, position))
+    def checked(result: ir.Value) -> ir.Value:
+        with f.when(f.compare(result, "==", 0)):
+            f.ret(0)
+        return result
 
-    table, team, threads = map(number, (_Argument.TABLE, _Argument.TEAM, _Argument.THREADS))
+    def taken(number: ir.Value) -> ir.Value:
+        value = f.call("PyLong_AsVoidPtr", checked(number))
+        f.call("Py_DecRef", number)
+        return value
+
+    table = f.call("PyLong_AsVoidPtr", f.load(objects, _Argument.TABLE))
     arguments = f.sub(count, len(_Argument))
     bases = f.stack(f.add(arguments, len(Base)))
     with f.each(arguments) as position:
         argument = f.load(objects, f.add(position, len(_Argument)))
         address = f.call("PyObject_CallOneArg", f.load(objects, _Argument.ADDRESS_OF), argument)
-        with f.when(f.compare(address, "==", 0)):
-            f.ret(0)
-        f.store(f.call("PyLong_AsVoidPtr", address), bases, f.add(position, len(Base)))
-        f.call("Py_DecRef", address)
+        f.store(taken(address), bases, f.add(position, len(Base)))
 
-    given = number(_Argument.WORKSPACE)
-    on_stack = f.compare(given, "==", 0)
+    job, lease = f.stack(max(_Caller) + 1), f.stack(1)
+    f.store(0, job, _Caller.TEAM)
+    f.store(1, job, _Job.THREADS)
+    with f.when(f.compare(f.load(objects, _Argument.TEAM), "!=", id(None))):
+        team = taken(f.call("PyObject_CallNoArgs", f.load(objects, _Argument.TEAM)))
+        f.store(team, job, _Caller.TEAM)
+        f.store(
+            f.min(teams.size_of(f, team), f.load(table, Header.MOST_THREADS)), job, _Job.THREADS
+        )
+    team, threads = f.load(job, _Caller.TEAM), f.load(job, _Job.THREADS)
+
     scratch_bytes = f.mul(threads, f.load(table, Header.SCRATCH_BYTES))
-    words = f.div(f.add(f.load(table, Header.ARENA_BYTES), scratch_bytes), WORD_BYTES)
+    nbytes = f.add(f.load(table, Header.ARENA_BYTES), scratch_bytes)
+    is_large = f.compare(nbytes, ">", _STACK_BYTES)
     f.store(0, bases, Base.ABSOLUTE)
-    f.store(f.select(on_stack, f.stack(f.select(on_stack, words, 0)), given), bases, Base.ARENA)
+    f.store(f.stack(f.select(is_large, 0, f.div(nbytes, WORD_BYTES))), bases, Base.ARENA)
+    f.store(0, lease)
+    with f.when(is_large):
+        wanted = f.call("PyLong_FromLong", nbytes)
+        f.store(f.call("PyObject_CallOneArg", f.load(objects, _Argument.WORKSPACE), wanted), lease)
+        f.call("Py_DecRef", wanted)
+        address = f.call("PyTuple_GetItem", checked(f.load(lease)), 1)
+        f.store(f.call("PyLong_AsVoidPtr", address), bases, Base.ARENA)
 
-    job = f.stack(max(_Caller) + 1)
-    threads = f.min(threads, f.load(table, Header.MOST_THREADS))
     scratch = f.add(f.load(bases, Base.ARENA), f.load(table, Header.ARENA_BYTES))
     shares = f.stack(f.mul(threads, _SHARE_WORDS))
     for field, value in zip(_Job, (table, bases, scratch, threads, shares, 0)):
         f.store(value, job, field)
-    f.store(team, job, _Caller.TEAM)
     f.store(0, job, _Caller.LAST_LOOK)
     with f.when(f.compare(team, "!=", 0)):
         f.store(f.call("PyEval_SaveThread"), job, _Caller.THREAD_STATE)
@@ -140,6 +145,7 @@ def _emit_run(f: Emitter) -> None:
         f.call("gather", team, threads, job)
     with f.when(f.compare(team, "!=", 0)):
         f.call("PyEval_RestoreThread", f.load(job, _Caller.THREAD_STATE))
+    f.call("Py_DecRef", f.load(lease))
 
     with f.when(f.compare(f.load(job, _Job.FAILURE), "==", 0)):
         f.ret(f.call("PyLong_FromLong", 0))
@@ -174,9 +180,21 @@ def _emit_walk(f: Emitter) -> None:
             with f.when(f.compare(f.load_byte(f.load(buffers)), "==", 0)):
                 f.store(f.load(row, JUMP_TO), following)
         with f.when(f.compare(f.load(row, Row.KERNEL), "!=", 0)):
+            f.call("mark", table, place)
             f.call("launch", job, row, team, buffers)
+            f.call("mark", table, f.add(place, 1))
         leave_if(f.compare(f.load(job, _Job.FAILURE), "!=", 0))
         f.store(f.load(following), job, _Caller.PLACE)
+    f.ret()
+
+
+def _emit_mark(f: Emitter) -> None:
+    table, place = f.arguments
+    marks = f.load(table, Header.MARKS)
+    with f.when(f.compare(marks, "!=", 0)):
+        state = f.call("PyGILState_Ensure")
+        f.call("Py_DecRef", f.call("PyObject_CallNoArgs", f.load(marks, place)))
+        f.call("PyGILState_Release", state)
     f.ret()
 
 

@@ -49,6 +49,9 @@ class Emitter:
     def rem(self, left: Word, right: Word) -> ir.Value:
         return self._builder.srem(_word(left), _word(right))
 
+    def both(self, left: Word, right: Word) -> ir.Value:
+        return self._builder.and_(_word(left), _word(right))
+
     def min(self, left: Word, right: Word) -> ir.Value:
         return self.select(self.compare(left, "<", right), left, right)
 
@@ -100,12 +103,12 @@ class Emitter:
     def function(self, name: str, arity: int) -> ir.Value:
         return self._builder.ptrtoint(_declared(self._builder.module, name, arity), WORD)
 
-    def call(self, callee: str | ir.Value, *arguments: Word) -> ir.Value:
+    def call(self, callee: str | Word, *arguments: Word) -> ir.Value:
         """Call a function of this module or process by name, or any by its address."""
         if isinstance(callee, str):
             target = _declared(self._builder.module, callee, len(arguments))
         else:
-            target = self._builder.inttoptr(callee, _signature(len(arguments)).as_pointer())
+            target = self._builder.inttoptr(_word(callee), _signature(len(arguments)).as_pointer())
         return self._builder.call(target, list(map(_word, arguments)))
 
     def pause(self) -> None:
@@ -119,6 +122,11 @@ class Emitter:
 
     def ret(self, value: Word = 0) -> None:
         self._builder.ret(_word(value))
+
+    def require(self, left: Word, relation: str, right: Word) -> None:
+        """Return Python's False unless this holds."""
+        with self.when(self._builder.not_(self.compare(left, relation, right))):
+            self.ret(self.call("PyBool_FromLong", 0))
 
     @contextmanager
     def when(self, condition: ir.Value) -> Iterator[None]:

@@ -51,6 +51,16 @@ def current(worker: int) -> Team:
 
 
 @functools.cache
+def finder(worker: int, has_torch: bool) -> Callable[[], int]:
+    """A function that gives the address of the current team. With torch, it runs no Python."""
+    if not has_torch:
+        return lambda: current(worker).address
+    address = functools.cache(lambda size: _team(size, worker, openmp=True).address)
+    os.register_at_fork(after_in_child=address.cache_clear)
+    return map(address, iter(sys.modules["torch"].get_num_threads, None)).__next__
+
+
+@functools.cache
 def _default_size() -> int:
     setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return (int(setting) if setting.isdecimal() else 0) or len(os.sched_getaffinity(0))
@@ -105,6 +115,10 @@ for _cached in (_default_size, _team, _is_forked):
     os.register_at_fork(after_in_child=_cached.cache_clear)
 
 
+def size_of(f: Emitter, team: ir.Value) -> ir.Value:
+    return f.load(team, _TeamField.SIZE)
+
+
 def is_main_thread(f: Emitter, team: ir.Value) -> ir.Value:
     return f.compare(f.call("pthread_self"), "==", f.load(team, _TeamField.MAIN_THREAD))
 
@@ -137,7 +151,7 @@ def _emit_gather(f: Emitter) -> None:
     for field, value in zip(_Region, fields):
         f.store(value, region, field)
     # Always the whole team: OpenMP ends the threads that a smaller region leaves out.
-    f.call(omp_parallel, f.function("openmp_member", 1), region, f.load(team, _TeamField.SIZE), 0)
+    f.call(omp_parallel, f.function("openmp_member", 1), region, size_of(f, team), 0)
     f.ret()
 
 
