@@ -25,6 +25,7 @@ from npucc.passes.cpu.products.pack_panels import PackPanels
 from npucc.passes.cpu.products.pack_weights import PackWeights
 from npucc.passes.cpu.products.sink_epilogues import SinkEpilogues
 from npucc.passes.cpu.products.transpose_filters import TransposeFilters
+from npucc.passes.cpu.products.winograd import Winograd
 from npucc.passes.cpu.sorting.pack_sorts import PackSorts
 from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
 from npucc.passes.runner import dump
@@ -44,6 +45,7 @@ class CpuBackend(Backend):
             FoldRescaling(),
             FlipSigns(target),
             CopyOperands(target),
+            Winograd(target, weights),
             TransposeFilters(),
             PackWeights(target, weights),
         ]

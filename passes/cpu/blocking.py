@@ -10,7 +10,7 @@ from npucc.dialects import scalar
 from npucc.dialects.index import ZERO, Index
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Access, Tensor
+from npucc.dialects.tensor import Access, Space, Tensor
 from npucc.passes.analysis.cost import instructions
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.lane_scans import scans_in_lanes
@@ -24,6 +24,8 @@ _LONG_CHAINS = 4  # long bodies that can run side by side in the registers
 _DEEP = 80  # dependent ops, past which a core no longer overlaps one step with the next
 _DEEP_STEP_INSTRUCTIONS = 1024
 _SLIDING_STEPS, _SLIDING_BODY = 8, 12  # of each side of a block, and instructions in its body
+_CASES = 4
+_PAGE_BYTES = 4096
 _SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
 
 
@@ -87,6 +89,12 @@ class _Planner:
             copies = plan(vector, order)
             turns = math.prod(copies.get(n, 1) for n in nest.serial if not nest.may_take_twice(n))
             return Blocking(tuple(order), vector, copies, turns)
+        if cases := self._cases(vector):
+            order.sort(key=lambda position: position in cases)
+            if len(cases) > 1 and _collide(nest.ops[-1].write, cases):
+                order.insert(0, order.pop(-len(cases)))
+                del cases[order[0]]
+            return Blocking(tuple(order), vector, cases)
         if (across := self._transposable(vector)) is not None:
             side = min(self.lanes, nest.extents[across].constant or self.lanes)
             return Blocking(tuple(order), vector, {across: side}, transposed=True)
@@ -246,6 +254,19 @@ class _Planner:
         )
         return next(found, None)
 
+    def _cases(self, vector: int) -> dict[int, int]:
+        """Short axes that choose what a map computes. Taken whole, they leave nothing to choose."""
+        if self._transposable(vector) is not None:
+            return {}
+        tests = (node.detail.axes for node in self.nest.nodes if node.op == "holds")
+        choosing = {n for axes in tests if len(axes) == 1 for n in axes & {*self.extents}} - {
+            vector
+        }
+        cases = {
+            n: self.extents[n] for n in choosing if self._is_whole(n) and self.extents[n] <= _CASES
+        }
+        return cases if math.prod(cases.values()) <= _CASES**2 else {}
+
     def _transposable(self, vector: int) -> int | None:
         found = (self._across(access, vector) for access in self.nest.reads)
         return next((position for position in found if position is not None), None)
@@ -277,3 +298,10 @@ def _stride(address: Index, position: int) -> int | None:
 
 def _even_part(extent: int, most: int) -> int:
     return math.ceil(extent / math.ceil(extent / most))
+
+
+def _collide(write: Access, copies: dict[int, int]) -> bool:
+    """Whether these copies are many streams of stores to memory, all in one set of a cache."""
+    steps = ((_stride(write.address, n) or 1) * write.tensor.dtype.bytes for n in copies)
+    is_many = write.tensor.space is Space.GLOBAL and math.prod(copies.values()) > _CASES
+    return is_many and not any(step % _PAGE_BYTES for step in steps)

@@ -14,6 +14,7 @@ from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
+from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.cache_hints import Prefetches, plan_prefetches
 from npucc.passes.schedule.merge_axes import evenly_spaced
 
@@ -111,6 +112,9 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
         return None
     if any(op.result in each.operands for each in group):
         return None
+    fastest = {walk_of(each.write.address).axes[0] for each in members if _stores_rows(each)}
+    if len(fastest) > 1:
+        return None  # one of them would be stored lane by lane
     written = {each.result: each for each in group}
     for access in op.reads:
         source = written.get(access.tensor)
@@ -124,6 +128,13 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
     op = op.map_values(lambda value: scalar.rewrite(value, forwarded))
     size = len(scalar.walk(*op.values, *(each.term for each in group)))
     return op if size <= _MOST_NODES and op.result not in written else None
+
+
+def _stores_rows(op: TileOp) -> bool:
+    return (
+        op.kind is Kind.MAP
+        and len(op.write.address.axes & {*range(op.depth, op.depth + len(op.extents))}) > 1
+    )
 
 
 def _nest(ops: Sequence[TileOp], prefetches: Prefetches) -> Nest:

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import ZERO, Index, axes_of, total, within
+from npucc.dialects.index import ZERO, Index, axes_of, product, total, within
 from npucc.dialects.stage import Kind, Stage
-from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.dialects.tensor import Access, Shape, Tensor, dense_strides
 from npucc.passes.analysis.roles import slowest_first
 
 
@@ -41,7 +41,10 @@ def dense_copy(
 
     # A condition on the operand's own axes may be all that keeps its reads inside it.
     guards = [*edges, *(c for c in stage.where if c not in edges and c.axes <= {*plain})]
-    moved = [_in_terms_of(places, windows, index) for index in (*access.indices, *guards)]
+    moved = [
+        _in_terms_of(places, windows, index) or _through_divisions(places, shape, index)
+        for index in (*access.indices, *guards)
+    ]
     found = [index for index in moved if index is not None]
     if len(found) < len(moved):
         return None
@@ -60,11 +63,25 @@ def _windows(stage: Stage, access: Access, edges: Sequence[Index]) -> list[Index
     rank = stage.result.rank
     sliding = (i for i in access.indices if i.axes and min(i.axes) < rank <= max(i.axes))
     windows: dict[int, Index] = {}
-    for index in (*edges, *sliding):
+    for index in (*edges, *map(_undivided, sliding)):
         window = index - index.parts.get(None, ZERO)
         if all(window.axes.isdisjoint(other.axes) for other in windows.values()):
             windows[min(window.axes)] = window if window.terms[0][1] > 0 else -window
-    return [windows[position] for position in slowest_first(windows, access)]
+    found = [windows[position] for position in slowest_first(windows, access)]
+    # Groups of channels look like windows too, and belong innermost with the channels.
+    return sorted(found, key=lambda x: bool(edges) and _is_groups(stage, x, edges))
+
+
+def _is_groups(stage: Stage, window: Index, edges: Sequence[Index]) -> bool:
+    is_padded = any(edge.axes & window.axes for edge in edges)
+    points = product(stage.extents[position] for position in window.axes)
+    return not is_padded and window.upper == points - 1
+
+
+def _undivided(index: Index) -> Index:
+    """What a view divides, if that is a window."""
+    inner = (each.dividend for each in index.quotients if len(each.dividend.axes) > 1)
+    return next(map(_undivided, inner), index)
 
 
 def _in_terms_of(
@@ -80,3 +97,15 @@ def _in_terms_of(
             terms.append(places[window] * scale)
     plain = {dim.as_axis: at for dim, at in places.items() if dim.as_axis is not None}
     return total([index.substitute(plain), *terms]) if index.axes <= plain.keys() else None
+
+
+def _through_divisions(places: dict[Index, Index], shape: Shape, index: Index) -> Index | None:
+    """The same for an image that is a view, such as a pixel shuffle, of its tensor."""
+    first = 1 + max(position for dim in (*places, index) for position in dim.axes)
+    solved: dict[int, Index] = {}
+    for (dim, at), new in zip(places.items(), axes_of(shape, first)):
+        if (position := next((n for n in dim.axes if dim.stride(n) == 1), None)) is not None:
+            solved[position] = new + at.offset - dim.substitute({position: ZERO})
+    moved = index.substitute(solved)
+    back = {n: at - at.offset for n, at in enumerate(places.values(), first)}
+    return moved.substitute(back) if moved.axes <= back.keys() else None

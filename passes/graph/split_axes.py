@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from npucc.dialects.graph import Graph
-from npucc.dialects.index import Axis, Index
+from npucc.dialects.index import ZERO, Axis, Index
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.unpacking import unpacks
@@ -31,7 +31,8 @@ class SplitAxes(GraphPass):
             for wish in _of_no_use_to_products(graph):
                 del wishes[wish]
             replacements, inputs = Replacements(), set(graph.inputs)
-            stages = [_split(graph, stage, inputs, wishes, replacements) for stage in graph.stages]
+            whole = _slid_along(graph)
+            stages = [_split(graph, s, inputs, wishes, whole, replacements) for s in graph.stages]
             if tuple(stages) == graph.stages:
                 break
             graph = replacements.finish(graph, stages)
@@ -43,6 +44,7 @@ def _split(
     original: Stage,
     inputs: Set[Tensor],
     wishes: dict[tuple[Tensor, int], Index],
+    whole: Set[tuple[Tensor, int]],
     new: Replacements,
 ) -> Stage:
     stage = new.update(original)
@@ -50,6 +52,7 @@ def _split(
     inner |= {d: wishes[t, d] for t in [original.result] for d in range(t.rank) if (t, d) in wishes}
     fixed = fixed_dims(graph, original) if inner else set()
     fixed.update(*(index.axes for index in stage.slices.values()))
+    fixed.update(dim for dim in inner if (original.result, dim) in whole)
     if stage.is_scaled:
         fixed.add(len(stage.extents) - 1)
     if inner and any(unpacks(user, original.result) for user in graph.consumers[original.result]):
@@ -87,6 +90,32 @@ def _wishes(stage: Stage) -> Iterator[tuple[tuple[Tensor, int], Index]]:
             whole = atom.extent * scale == access.tensor.shape[dim]
             if whole and scale != 1 and (index - Index.of(atom) * scale).below(scale):
                 yield (access.tensor, dim), scale
+
+
+def _slid_along(graph: Graph) -> set[tuple[Tensor, int]]:
+    """The dims that a convolution's window slides along, and those that lead to them one to one.
+
+    A split could not pass the window, and would pile up along the residuals that go round it.
+    """
+    found: set[tuple[Tensor, int]] = set()
+    for stage in reversed(graph.stages):
+        for access in stage.reads:
+            for dim, index in enumerate(access.indices):
+                if (output := _window_of(stage, index)) is not None:
+                    found |= {(access.tensor, dim), (stage.result, output)}
+                elif (stage.result, index.as_axis) in found:
+                    found.add((access.tensor, dim))
+    return found
+
+
+def _window_of(stage: Stage, index: Index) -> int | None:
+    """The result's dim, if `index` slides along it in a contraction, in windows that overlap."""
+    axes = sorted(atom.position for atom in index.parts if isinstance(atom, Axis))
+    if stage.kind is not Kind.CONTRACT or len(axes) != 2 or axes[0] >= stage.result.rank:
+        return None
+    step, gap = (abs((index.stride(position) or ZERO).hint) for position in axes)
+    overlap = axes[1] >= stage.result.rank and step < gap * stage.extents[axes[1]].hint
+    return axes[0] if overlap else None
 
 
 def _of_no_use_to_products(graph: Graph) -> set[tuple[Tensor, int]]:

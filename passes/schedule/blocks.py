@@ -26,6 +26,9 @@ def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
     product = sketch.product
     assert product is not None
     unit, block, sizes = product.unit, list(tile), Sizes()
+    if unit.panels:  # each batch has panels of its own, which the one before prefetches
+        sizes |= {n: 1 for n in product.batch if n not in sketch.shared}
+        block = [sizes.get(position, extent) for position, extent in enumerate(tile)]
     operands, sums = target.memory(unit.operands_in), target.memory(unit.sums_in)
     room = operands.capacity // _BLOCKS_HELD // unit.operands.bytes
     rows = product.rows.length(tile)

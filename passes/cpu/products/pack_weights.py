@@ -15,7 +15,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.constants import made_of_weights, made_on_the_way
 from npucc.passes.analysis.quantization import Dequantizations
-from npucc.passes.analysis.roles import product_of, slowest_first, with_value
+from npucc.passes.analysis.roles import packed_width, product_of, slowest_first, with_value
 from npucc.passes.analysis.unpacking import NIBBLE, nibbles_in
 from npucc.passes.base import GraphPass
 from npucc.passes.cpu.products.panels import PanelMaker, Panels, factors_of
@@ -72,7 +72,7 @@ class PackWeights(GraphPass):
     def _packings(
         self, stage: Stage, constant: set[Tensor], unpacked: set[Tensor]
     ) -> list[_Packing]:
-        if (found := product_of(stage, self.target)) is None:
+        if (found := product_of(stage, self.target)) is None or packed_width(*found):
             return []
         roles, unit = found
         maker = PanelMaker(roles, unit, stage.where, slowest_first(roles.depth, roles.left))
