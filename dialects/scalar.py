@@ -219,6 +219,11 @@ def guarded(guards: Sequence[Index], value: Scalar, fill: ScalarLike) -> Scalar:
     return select(holds(*guards), protected(value, conditions(guards)), fill)
 
 
+def either(test: Index, chosen: Scalar, otherwise: Scalar) -> Scalar:
+    """`chosen` where `test` is at least zero. Neither reads anything where it is not used."""
+    return guarded([test], chosen, protected(otherwise, conditions([-1 - test])))
+
+
 def apply(op: str, *operands: ScalarLike) -> Scalar:
     """The arithmetic op, comparison or float function called `op`."""
     args = _typed(*operands)

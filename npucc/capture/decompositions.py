@@ -17,7 +17,10 @@ from npucc.capture.nodes import lowering_name
 from npucc.capture.packed_int4 import PACKED_INT4
 from npucc.capture.recurrent import AS_LOOPS
 from npucc.capture.refusals import hidden_refusal
+from npucc.capture.resizing import RESIZE_GRADIENTS, WITH_SIZES
+from npucc.capture.rewrites import REWRITES
 from npucc.capture.tensor_lists import for_lists
+from npucc.capture.transformers import FUSED_LAYERS
 from npucc.passes.lowering import LOWERINGS
 from npucc.runtime.errors import UnsupportedError
 from npucc.torch_internals.decomposition_tables import (
@@ -36,22 +39,16 @@ aten = torch.ops.aten
 # Beyond torch's core set: ops whose decomposition fuses into the kernel that a lowering would give.
 _ALSO_DECOMPOSED = [
     aten._addmm_activation,
-    aten._upsample_nearest_exact1d,
-    aten._upsample_nearest_exact2d,
-    aten._upsample_nearest_exact3d,
     aten.addmv,
+    aten.as_strided_copy,
     aten.dist,
     aten.elu,
-    aten.grid_sampler_2d,
     aten.narrow_copy,
     aten.permute_copy,
+    aten.rrelu_with_noise_backward,
     aten.tril_indices,
     aten.triu_indices,
     aten.unbind_copy,
-    aten.upsample_bicubic2d,
-    aten.upsample_nearest1d,
-    aten.upsample_nearest2d,
-    aten.upsample_nearest3d,
     aten.view_copy,
 ]
 
@@ -69,22 +66,26 @@ _COMPARISONS = [
 ]
 
 # These would still need eager, and the warning should name the op that the user wrote.
-_KEPT_WHOLE = [aten.bernoulli, aten.mvlgamma, aten.special_log_ndtr]
+_KEPT_WHOLE = [aten.bernoulli]
+_OF_BYTES = [aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default]
 
 
 @functools.cache
 def decompositions() -> Decompositions:
     """The table for tracing. An op that has a lowering at most gets operands of other dtypes."""
+    rewrites = core_decompositions(_ALSO_DECOMPOSED) | REWRITES
     table: Decompositions = {
         op: functools.partial(_unless_refused, op, function)
-        for op, function in core_decompositions(_ALSO_DECOMPOSED).items()
+        for op, function in rewrites.items()
         if lowering_name(op) not in LOWERINGS and op.overloadpacket not in _KEPT_WHOLE
     }
     table[aten.softshrink.default] = functools.partial(_softshrink, table[aten.softshrink.default])
     table[aten.native_group_norm_backward.default] = _without_channels
     table[aten.index_select.default] = _check_idle_index
     table[aten.embedding.default] = lambda x, index, *_: _check_idle_index(x, 0, index)
-    table |= PACKED_INT4 | for_lists()
+    table |= PACKED_INT4 | for_lists() | FUSED_LAYERS | WITH_SIZES | RESIZE_GRADIENTS
+    of_bytes = core_decompositions(_OF_BYTES)
+    table |= {op: functools.partial(_unless_float, of_bytes[op]) for op in _OF_BYTES}
     table |= {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}
     return table | {op: functools.partial(_in_default_dtype, op) for op in _COMPARISONS}
 
@@ -95,6 +96,11 @@ def _unless_refused(
     if (refusal := hidden_refusal(op, args, kwargs)) and op in BEFORE_AUTOGRAD:
         raise UnsupportedError(f"{op}: {refusal}")
     return NotImplemented if refusal else decompose(*args, **kwargs)
+
+
+def _unless_float(decompose: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Eager resizes bytes with weights in fixed point."""
+    return NotImplemented if x.is_floating_point() else decompose(x, *args, **kwargs)
 
 
 def _softshrink(decompose: Callable[..., Any], x: torch.Tensor, threshold: Any = 0.5) -> Any:

@@ -35,7 +35,7 @@ _WANTS_INTEGERS = re.compile(r"bitwise|shift|index|gather|scatter|embedding|nll|
 _OF_ONE_DTYPE = (
     aten.addmv,
     aten.dot,
-    aten.grid_sampler_2d,
+    aten._trilinear,
     aten.linalg_cross,
     aten.mv,
     aten.vdot,
@@ -256,6 +256,12 @@ def _isin(test_elements: torch.Tensor | None = None, **_: Any) -> str | None:
     return None if test_elements is None else _ranks(test_elements)
 
 
+def _grid_sample(input: torch.Tensor, grid: torch.Tensor, **_: Any) -> str | None:
+    if not all(guard_or_false(size > 0) for size in input.shape[2:]):
+        return "it may sample an empty dimension"
+    return None if input.dtype == grid.dtype else "its operands must have one dtype"
+
+
 _SIZE_RULES: dict[Any, Callable[..., str | None]] = {
     **dict.fromkeys((aten.sort, aten.cummax, aten.cummin), _ranks),
     **dict.fromkeys((aten.topk, aten.kthvalue), _selection),
@@ -277,6 +283,7 @@ _SIZE_RULES: dict[Any, Callable[..., str | None]] = {
     aten._native_batch_norm_legit_no_training: _channels,
     aten.native_group_norm: _channels,
     **dict.fromkeys((aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d), _adaptive_pool),
+    **dict.fromkeys((aten.grid_sampler_2d, aten.grid_sampler_3d), _grid_sample),
     aten.index_select: _index_select,
     aten.slice_scatter: _writes_view(aten.slice.Tensor),
     aten.select_scatter: _select_scatter,

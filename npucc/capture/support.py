@@ -145,10 +145,22 @@ def _vector_norm(x: torch.Tensor, order: Any = 2, *_: Any, **options: Any) -> st
     return "its order varies" if has_free_symbols(order) else None
 
 
+def _polygamma(order: int, x: torch.Tensor) -> str | None:
+    return None if order in (0, 1) else "its order is above one"
+
+
+def _antialiased(x: torch.Tensor, *_: Any, **options: Any) -> str | None:
+    return None if x.is_floating_point() else "it takes only floats"
+
+
 # The few ops whose lowering does not cover every argument that torch accepts.
 _RESTRICTIONS: dict[OpOverload, Callable[..., str | None]] = {
     aten.index.Tensor: _index,
     aten.index_put.default: _index_put,
     aten.as_strided.default: _as_strided,
     aten.linalg_vector_norm.default: _vector_norm,
+    aten.polygamma.default: _polygamma,
+    aten._upsample_bilinear2d_aa.default: _antialiased,
+    aten._upsample_bicubic2d_aa.default: _antialiased,
+    aten._upsample_lanczos2d_aa.default: _antialiased,
 }

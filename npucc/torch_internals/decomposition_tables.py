@@ -13,10 +13,15 @@ from npucc.torch_internals.operators import OpOverload
 
 with relying_on("tables of decompositions"):
     from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+    from torch._decomp.decompositions import upsample_compute_output_size as resized_shape
     from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
+    from torch._prims_common import suggest_memory_format
     from torch.fx.experimental.proxy_tensor import make_fx
 
     _AUTOGRAD = torch._C.DispatchKey.Autograd
+    _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+__all__ = ["resized_shape", "suggest_memory_format"]
 
 BEFORE_AUTOGRAD = (torch.ops.aten.hardshrink.default, torch.ops.aten.softshrink.default)
 """Tracing decomposes these in its own way, before it looks at any table."""
@@ -43,9 +48,15 @@ def traced(function: Callable[..., Any], fakes: Sequence[Any], table: Decomposit
 
 @contextlib.contextmanager
 def used_before_autograd(table: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
-    """Have tracing follow `table` for those ops too."""
+    """Have tracing follow `table` for those ops too, and for resizes, which it then keeps whole."""
+    changes = {op: {**op.py_kernels, _AUTOGRAD: table[op]} for op in BEFORE_AUTOGRAD}
+    for op in table:
+        if op.name().endswith(".vec") and "upsample" in op.name():
+            changes[op] = {**op.py_kernels, _AUTOGRAD: table[op], _COMPOSITE: table[op]}
+            kernels = (whole := op.overloadpacket.default).py_kernels
+            changes[whole] = {k: kernels[k] for k in kernels.keys() - {_AUTOGRAD, _COMPOSITE}}
     with contextlib.ExitStack() as stack:
-        for op in BEFORE_AUTOGRAD:
-            stack.enter_context(mock.patch.dict(op.py_kernels, {_AUTOGRAD: table[op]}))
+        for op, kernels in changes.items():
+            stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))
             stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))
         yield

@@ -1,8 +1,8 @@
 """The bits of a float, and polynomials: what every expansion is built from.
 
 Coefficients run from the constant term up. Each table is a minimax fit (by Remez exchange, or
-Lawson's iteration for a ratio) to the function and interval named beside it, weighted for the
-relative error of the final result. No expansion needs a fused multiply-add, and all gain from one.
+Lawson's iteration for a ratio) or a Chebyshev series, for the function and interval named beside
+it. No expansion needs a fused multiply-add, and all gain from one.
 """
 
 from collections.abc import Sequence
@@ -41,6 +41,14 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     total = const(coefficients[-1], x.dtype)
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
+    return total
+
+
+def fused_polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """For a lowering, whose products `expand-math` leaves as they are."""
+    total = const(coefficients[-1], x.dtype)
+    for coefficient in coefficients[-2::-1]:
+        total = apply("fma", total, x, coefficient)
     return total
 
 
