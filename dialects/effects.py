@@ -58,7 +58,16 @@ def _of_loop(op: ir.Operation) -> OpEffects:
 
 
 _OPS: dict[Callable[[ir.Operation], OpEffects], list[Any]] = {
-    _none: [npu.View, npu.Part, npu.IndexValue, npu.Holds, npu.Masked, npu.Narrow, npu.Yield],
+    _none: [
+        npu.View,
+        npu.Part,
+        npu.IndexValue,
+        npu.Holds,
+        npu.Masked,
+        npu.Usually,
+        npu.Narrow,
+        npu.Yield,
+    ],
     _of_check: [npu.Check],
     _of_read: [npu.Read],
     _of_stage: npu.StageOp.__subclasses__(),

@@ -137,6 +137,15 @@ class Masked(Npu.Operation, name="masked"):
     same: Result[Any]
 
 
+class Usually(Npu.Operation, name="usually"):
+    """A select whose last operand is seldom chosen, and worth a branch."""
+
+    condition: Operand[Any]
+    chosen: Operand[Any]
+    otherwise: Operand[Any]
+    either: Result[Any]
+
+
 class Narrow(Npu.Operation, name="narrow"):
     wide: Operand[Any]
     to: ir.TypeAttr

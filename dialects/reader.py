@@ -247,6 +247,8 @@ class Reader:
                 return scalar.holds(*self.indices(op, "value", extents))
             case "npu.masked":
                 return scalar.masked(args[0], args[1], self.indices(op, "value", extents)[0])
+            case "npu.usually":
+                return scalar.usually(*args)
             case "npu.narrow":
                 return args[0].cast(self.spelling.dtype(op.attributes["to"].value))
             case "npu.check":

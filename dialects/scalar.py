@@ -14,6 +14,7 @@ promoted silently.
 | max, min | NaN wins; on bools they are `or` and `and` |
 | and, or, xor, shl, shr | `shr` keeps the sign; shifts must be below the width |
 | eq, ne, lt, le, select | only `ne` holds for NaN |
+| usually | a select that nearly always takes its first value, so the other may wait until needed |
 | cast, bitcast, narrow | `narrow` rounds or wraps as storing in a smaller type and reading back |
 | `FLOAT_FUNCTIONS` | as in C; `round` takes ties to even |
 """
@@ -193,6 +194,10 @@ def select(condition: Scalar, chosen: ScalarLike, otherwise: ScalarLike) -> Scal
     return Scalar("select", chosen.dtype, (condition, chosen, otherwise))
 
 
+def usually(condition: Scalar, chosen: Scalar, otherwise: Scalar) -> Scalar:
+    return Scalar("usually", chosen.dtype, (condition, chosen, otherwise))
+
+
 def protected(value: Scalar, guards: Sequence[Index]) -> Scalar:
     """`value`, made harmless (and arbitrary) where one of `guards` is negative."""
 
@@ -263,6 +268,20 @@ def walk(*roots: Scalar) -> list[Scalar]:
     return list(done)
 
 
+def usual_walk(*roots: Scalar) -> list[Scalar]:
+    """`walk`, without the values that a `usually` seldom needs."""
+    nodes = walk(*roots)
+    if all(node.op != "usually" for node in nodes):
+        return nodes
+    return walk(*(rewrite(root, deferred) for root in roots))
+
+
+def deferred(node: Scalar) -> Scalar:
+    """As a detail, such a value is out of a walk's sight."""
+    is_usually = node.op == "usually"
+    return Scalar("deferred", node.dtype, node.args[:2], node.args[2]) if is_usually else node
+
+
 def rewrite(root: Scalar, change: Callable[[Scalar], Scalar]) -> Scalar:
     """Rebuild `root` from the leaves up, passing each rebuilt node through `change`."""
     new: dict[Scalar, Scalar] = {}
@@ -320,7 +339,7 @@ def _rebuild(node: Scalar, args: tuple[Scalar, ...], detail: Any) -> Scalar:
             return args[0].cast(node.dtype)
         case "narrow":
             return args[0].narrow(detail)
-        case "check" | "bitcast" | "masked":
+        case "check" | "bitcast" | "masked" | "usually":
             return Scalar(node.op, node.dtype, args, detail)
     return apply(node.op, *args)
 

@@ -197,7 +197,7 @@ def _cpu(level: cpus.Baseline) -> Target:
         launch_cycles=3000,
         solo_cycles=40,
         step_cycles=40,
-        native_math=EXACT_MATH | {"copysign", *level.math},
+        native_math=EXACT_MATH | {"copysign", "usually", *level.math},
         refused_dtypes=level.refused_dtypes,
         architecture=level.architecture,
         features=level.features,

@@ -220,6 +220,8 @@ class _Writer:
                 name, attributes = "arith.constant", {"value": arithmetic.constant(detail, type_)}
             case "index" | "holds" | "masked":
                 attributes = self._indices(value=(detail,))
+            case "usually":
+                attributes = {}
             case "narrow":
                 attributes = {"to": ir.TypeAttr.get(self.spelling.element(detail))}
             case "check":

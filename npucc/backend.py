@@ -10,6 +10,7 @@ from npucc.dialects.targets import Target
 from npucc.dynamo.graphs import compile_dynamo_graph, uses_npu
 from npucc.dynamo.regions import parse_target
 from npucc.runtime.errors import OptionError
+from npucc.torch_internals.transformers import trace_stacks_for
 
 _DEFAULTS = {"target": "cpu", "fallback": True}
 
@@ -29,6 +30,9 @@ def backend(
     device_options = {"target": torch.get_device_module("npu").target()} if uses_npu(module) else {}
     target, fallback = _parse({**device_options, **(options or {})})
     return compile_dynamo_graph(module, example_inputs, target, fallback)
+
+
+trace_stacks_for(backend)
 
 
 def _parse(options: Mapping[str, Any]) -> tuple[Target, bool]:

@@ -25,6 +25,7 @@ from npucc.torch_internals import exported_programs
 from npucc.torch_internals.pytree import tree_map_only
 from npucc.torch_internals.size_expressions import Symbols
 from npucc.torch_internals.symbols import free_symbols, statically_known_true
+from npucc.torch_internals.transformers import exportable_stacks
 
 Model = Callable[..., Any] | ExportedProgram
 
@@ -56,7 +57,7 @@ def export(
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), dict(kwargs))
         args, kwargs = copied(as_tensors((tuple(args), dict(kwargs))))
-        with KeepLoops(), IndexByItem(), warnings.catch_warnings():
+        with KeepLoops(), IndexByItem(), exportable_stacks(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* self.*_flat_weights")  # torch's own, in an LSTM
             return with_inner_assignments(
                 module,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from npucc.dialects.caches import cached_for_a_compile
 from npucc.dialects.index import Index, Quotient
+from npucc.dialects.scalar import Scalar, axes_used, walk
 from npucc.dialects.stage import Stage
 from npucc.dialects.tensor import Access
 
@@ -72,9 +73,22 @@ def sliding_axes(stage: Stage, accesses: Sequence[Access] | None = None) -> set[
 def memory_order(stage: Stage) -> list[int]:
     """The result's dims in the main read's order, slowest first. Others keep their places."""
     rank = stage.result.rank
-    walked = [dim for dim in main_walk(stage, stage.reads).axes if dim < rank]
+    reads = (node for node in stage.nodes if node.op == "read")
+    main = max(reads, key=lambda node: touched(stage, node.detail), default=None)
+    axes = walk_of(stage.write.address).axes if main is None else _walk_with_lookups(main)
+    walked = [dim for dim in axes if dim < rank]
     places = set(walked)
     return [walked.pop() if dim in places else dim for dim in range(rank)]
+
+
+def _walk_with_lookups(read: Scalar) -> list[int]:
+    """Its axes, fastest first. One that only chooses a place moves as that dim does."""
+    access = read.detail
+    steps = {position: step for step, position in walk_of(access.address).steps}
+    for dim, place in zip(access.lookups, read.args):
+        for position in sorted(axes_used(walk(place)), reverse=True):
+            steps.setdefault(position, access.tensor.layout[dim].hint)
+    return sorted(steps, key=steps.__getitem__)
 
 
 def _slope(index: Index, position: int) -> float:

@@ -27,6 +27,8 @@ from npucc.passes.cpu.products.sink_epilogues import SinkEpilogues
 from npucc.passes.cpu.products.transpose_filters import TransposeFilters
 from npucc.passes.cpu.products.winograd import Winograd
 from npucc.passes.cpu.sorting.pack_sorts import PackSorts
+from npucc.passes.cpu.split_spans import SplitSpans
+from npucc.passes.cpu.turn_lookups import TurnLookups
 from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
 from npucc.passes.runner import dump
 from npucc.passes.schedule.double_scans import DoubleScans
@@ -42,6 +44,7 @@ class CpuBackend(Backend):
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         return [
+            TurnLookups(target),
             FoldRescaling(),
             FlipSigns(target),
             CopyOperands(target),
@@ -51,7 +54,7 @@ class CpuBackend(Backend):
         ]
 
     def after_tiling(self, target: Target) -> list[Pass]:
-        return [PackPanels(target), SinkEpilogues(), PackSorts(target), DoubleScans()]
+        return [PackPanels(target), SinkEpilogues(), PackSorts(target), DoubleScans(), SplitSpans()]
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
         module = ir.Module.create()

@@ -46,6 +46,7 @@ class LlvmBuilder:
         self._sources: dict[Value, Value] = {}
         self._epochs = itertools.count()
         self.load_floor, self.epoch = 0, next(self._epochs)
+        self._work_floor = 0
         self.type = cache(_type)
 
     @property
@@ -112,6 +113,13 @@ class LlvmBuilder:
         self.load_floor, self.epoch = self.depth, next(self._epochs)
         yield
         self.load_floor, self.epoch = outer
+
+    @contextmanager
+    def work_stays_inside(self) -> Iterator[None]:
+        """Within this, only what is the same throughout the function is computed further out."""
+        outer, self._work_floor = self._work_floor, self.depth
+        yield
+        self._work_floor = outer
 
     def constant(self, value: Any, dtype: DType = DType.I64) -> Value:
         """A scalar from a number, or a vector from a tuple."""
@@ -264,6 +272,7 @@ class LlvmBuilder:
         floor: int,
     ) -> Value:
         depth = max([floor, *(operand.depth for operand in operands)])
+        depth = depth and max(depth, self._work_floor)
         handles, cursor = [operand.handle for operand in operands], self._scopes[depth].cursor
         types = [self.type(dtype, lanes)]
         op = ir.Operation.create(name, types, handles, dict(attributes or {}), ip=cursor)

@@ -44,6 +44,8 @@ class BodyEmitter:
         """Compute the roots in lockstep, so that independent chains overlap in the pipeline."""
         done = {} if known is None else known
         walks = [scalar.walk(root) for root in roots]
+        if any(node.op == "usually" for walk in walks for node in walk):
+            return self.values([scalar.rewrite(root, scalar.deferred) for root in roots], done)
         # With too few registers for them all, LLVM would run the chains one after the other.
         numbers = [x for walk in walks for x in walk if x.op == "const" and x.dtype.is_float]
         self._crowded = dict.fromkeys(numbers if len(set(numbers)) > self.registers // 3 else ())
@@ -54,9 +56,32 @@ class BodyEmitter:
                     continue
                 if _is_extremum(node) and "max" not in self.native:
                     done[node] = self._extremum(node, chained, done)
+                elif node.op == "deferred":
+                    done[node] = self._usually(node, done)
                 else:
                     done[node] = self._compute(node, self._operands(node.args, done))
         return [done[root] for root in roots]
+
+    def _usually(self, node: Scalar, done: dict[Scalar, Value]) -> Value:
+        """The other value is computed only if some lane needs it."""
+        condition, chosen = (done[arg] for arg in node.args)
+        chosen = self.builder.broadcast(chosen, max(chosen.lanes, condition.lanes))
+        crowded, either = self._crowded, scalar.select(given(condition), given(chosen), node.detail)
+        unusual = self._in_any_lane(self.builder.elementwise("arith.xori", condition, True))
+
+        def arm() -> list[Value]:
+            with self.builder.work_stays_inside():
+                return self.values([either], {**done})
+
+        (result,) = self.builder.branch(unusual, [chosen], arm)
+        self._crowded = crowded
+        return result
+
+    def _in_any_lane(self, truth: Value) -> Value:
+        if not truth.lanes:
+            return truth
+        either = {"kind": ir.Attribute.parse("#vector.kind<or>")}
+        return self.builder.pure("vector.reduction", DType.BOOL, 0, [truth], either)
 
     def _extremum(self, node: Scalar, chained: set[Scalar], done: dict[Scalar, Value]) -> Value:
         def leaves(node: Scalar) -> list[Scalar]:
@@ -115,10 +140,7 @@ class BodyEmitter:
 
     def _report(self, passed: Value, check: scalar.Check) -> None:
         builder = self.builder
-        failed = self.value(~given(passed) & scalar.holds(*check.guards))
-        if failed.lanes:
-            either = {"kind": ir.Attribute.parse("#vector.kind<or>")}
-            failed = builder.pure("vector.reduction", DType.BOOL, 0, [failed], either)
+        failed = self._in_any_lane(self.value(~given(passed) & scalar.holds(*check.guards)))
         number = builder.constant(self.messages.index(check.message) + 1, DType.I32)
 
         def report() -> list[Value]:

@@ -84,6 +84,16 @@ class Array(Operators):
         return tensor if same and self.value is Array.reading(tensor).value else None
 
     @property
+    def formula(self) -> Index | None:
+        """The index that gives its elements, if one does, as for an `arange`."""
+        steps = (step for step in reversed(recorded()) if isinstance(step, Stage))
+        source = next((step for step in steps if step.result is self.tensor), None)
+        value = source.term if source and source.kind is Kind.MAP else self.value
+        value = value.args[0] if value.op == "cast" and value.dtype is DType.I64 else value
+        is_index = value.op in ("index", "const") and value.dtype.is_integer
+        return Index.of(value.detail) if is_index else None
+
+    @property
     def is_free(self) -> bool:
         """Whether this is a view or a constant, which cost nothing to use many times."""
         return self.value.op in ("read", "const", "index") and not self.value.args

@@ -34,15 +34,15 @@ class _Bags:
 
     @cached_property
     def rows(self) -> Array:
-        return in_range(self.indices, self.table_rows, _OP)
+        shape = self.indices.shape if self.size is None else (self.count, self.size)
+        rows = in_range(self.indices.reshape(shape), self.table_rows, _OP)
+        return rows.reshape(self.indices.shape)
 
     @cached_property
     def size(self) -> Index | None:
         """Of every bag, if they come from the rows of a matrix."""
-        if self.offsets.value.op not in ("index", "const"):
-            return None
-        size, start = self.indices.count() // self.count, Index.of(self.offsets.value.detail)
-        is_even = start == self.offsets.axes[0] * size and size * self.count == self.indices.count()
+        size = self.indices.count().exact_div(self.count)
+        is_even = size is not None and self.offsets.formula == self.offsets.axes[0] * size
         return size if is_even else None
 
     @cached_property

@@ -226,13 +226,12 @@ def _running_best(key: Array, tag: Array, dim: int) -> Found:
 
     A long row goes in chunks, which any core can take once it knows the best before them.
     """
-    shape, length = key.shape, key.shape[dim].constant or 0
-    size = next((n for n in _CHUNK_SIZES if length % n == 0), 0) if length >= _LONG_ROW else 0
-    if not size:
+    shape, length = key.shape, key.shape[dim]
+    if length.hint < _LONG_ROW:
         best = scan(Combiner.MAX, key, dim)
         return best, scan(Combiner.MAX, where(key.eq(best), tag, 0), dim)
-    chunks = (*shape[:dim], Index.of(length // size), Index.of(size), *shape[dim + 1 :])
-    key, tag, inner = key.reshape(chunks), tag.reshape(chunks), dim + 1
+    size = next((n for n in _CHUNK_SIZES if length % n == 0), _CHUNK_SIZES[0])
+    key, tag, inner = _chunked(key, dim, size), _chunked(tag, dim, size), dim + 1
     leader = key.max(inner)
     before = _running_best(leader, where(key.eq(leader), tag, 0).max(inner), dim)
     at = replaced(leader.axes, dim, leader.axes[dim] - 1)
@@ -242,7 +241,20 @@ def _running_best(key: Array, tag: Array, dim: int) -> Found:
     )
     best = scan(Combiner.MAX, key.maximum(old_best), inner)
     tag = scan(Combiner.MAX, where(key.eq(best), tag, old_tag), inner)
-    return best.reshape(shape), tag.reshape(shape)
+
+    def place(*at: Index) -> tuple[Index, ...]:
+        return *at[:dim], at[dim] // size, at[dim] % size, *at[inner:]
+
+    return best.view(shape, place), tag.view(shape, place)
+
+
+def _chunked(x: Array, dim: int, size: int) -> Array:
+    """The last chunk is filled up with the least value."""
+    shape = (*x.shape[:dim], x.shape[dim].ceil_div(size), Index.of(size), *x.shape[dim + 1 :])
+    at = axes_of(shape)
+    place = at[dim] * size + at[dim + 1]
+    value = x[(*at[:dim], place, *at[dim + 2 :])]
+    return Array.of(shape, scalar.guarded(within(place, x.shape[dim]), value, x.dtype.lowest))
 
 
 lowering("cummax")(lambda out, x, dim: _running(x, dim, descending=False))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from npucc.dialects.index import Index, product
+from npucc.dialects.index import Index, axes_of
 from npucc.dialects.stage import Combiner
 from npucc.passes.lowering.array import Array, apply, as_array, loops, where
 from npucc.passes.lowering.indexing import lookup, scatter
 from npucc.passes.lowering.registry import Out, lowering
 from npucc.passes.lowering.resizing import cubic
+from npucc.passes.lowering.views import cat
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -23,7 +23,7 @@ _ZEROS, _BORDER, _REFLECTION = range(3)
 
 @dataclass(frozen=True)
 class _Tap:
-    """Along one dimension, for each batch and point. `slope` is its weight's, along the grid."""
+    """Along one dimension, by batch, one channel and point. `slope` is its weight's."""
 
     place: Array
     is_inside: Array
@@ -75,7 +75,8 @@ class _Side:
 
     def _tap(self, place: Array, weight: Array, slope: Array) -> _Tap:
         is_inside = (place >= 0) & (place < self.extent)
-        return _Tap(where(is_inside, place, 0), is_inside, weight, slope)
+        place = where(is_inside, place, 0).cast(as_array(self.extent).dtype)
+        return _Tap(place.stored(), is_inside.stored(), weight, slope)
 
 
 def _cubic_slope(offset: Array) -> Array:
@@ -86,66 +87,53 @@ def _cubic_slope(offset: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Corner:
-    """A tap on each side. Its arrays are by batch, a single channel, and point."""
+    """A tap on each side."""
 
     taps: Sequence[_Tap]
-    place: Array
-    is_inside: Array
+
+    def inside(self, x: Array) -> Array:
+        return where(reduce(operator.and_, (tap.is_inside for tap in self.taps)), x, 0)
 
     def weight(self, varied: int | None = None) -> Array:
         """Or its slope along one side."""
         factors = (x.slope if side == varied else x.weight for side, x in enumerate(self.taps))
-        return math.prod(factors, start=as_array(1))
+        return reduce(operator.mul, factors)
 
-    def elements(self, planes: Array) -> Array:
-        shape = (*planes.shape[:2], self.place.shape[2])
-        at, _ = loops(shape, ())
-        return where(self.is_inside, Array.of(shape, lookup(planes, (*at[:2], self.place[at]))), 0)
+    def elements(self, x: Array) -> Array:
+        at = axes_of(shape := (*x.shape[:2], *self.taps[0].place.shape[2:]))
+        places = (tap.place[at] for tap in self.taps)
+        return self.inside(Array.of(shape, lookup(x, (*at[:2], *places))))
 
 
 def _corners(x: Array, grid: Array, *options: Any) -> Iterator[_Corner]:
-    extents = x.shape[2:]
-    grid = grid.reshape((grid.shape[0], 1, product(grid.shape[1:-1]), len(extents)))
+    """The grid's last dim lists the sides from the innermost."""
+    shape = (grid.shape[0], 1, *grid.shape[1:-1])
     sides = (
-        _Side(extent, *options).taps(grid.view(grid.shape[:3], lambda *at, n=n: (*at, Index.of(n))))
-        for n, extent in zip(reversed(range(len(extents))), extents)
+        _Side(extent, *options).taps(grid.along(-1, 1, Index.of(n).__add__).reshape(shape))
+        for n, extent in zip(reversed(range(x.rank - 2)), x.shape[2:])
     )
-    dtype = as_array(product(extents)).dtype
-    for taps in itertools.product(*sides):
-        place = as_array(0, dtype)
-        for tap, extent in zip(taps, extents):
-            place = place * extent + tap.place.cast(dtype)
-        is_inside = reduce(operator.and_, (tap.is_inside for tap in taps))
-        yield _Corner(taps, place.cast(dtype).stored(), is_inside.stored())
-
-
-def _planes(x: Array) -> Array:
-    return x.reshape((*x.shape[:2], product(x.shape[2:])))
+    return map(_Corner, itertools.product(*sides))
 
 
 @lowering("grid_sampler_2d", "grid_sampler_3d")
 def grid_sample(out: Out, x: Array, grid: Array, *options: Any) -> Array:
-    planes = _planes(x).stored()
-    terms = (each.elements(planes) * each.weight() for each in _corners(x, grid, *options))
-    return reduce(operator.add, terms).stored()
+    x = x.stored()
+    terms = (each.elements(x) * each.weight() for each in _corners(x, grid, *options))
+    return reduce(operator.add, terms)
 
 
 @lowering("grid_sampler_2d_backward", "grid_sampler_3d_backward")
 def grid_sample_backward(
     out: Out, grad: Array, x: Array, grid: Array, *options: Any
-) -> list[Array]:
-    planes, grad, sides = _planes(x).stored(), _planes(grad), x.rank - 2
-    grad_x, slopes = as_array(0, x.dtype.compute).broadcast(planes.shape), [as_array(0)] * sides
-    at, (point,) = loops(planes.shape, grad.shape[2:])
-    at = (*at[:2], point)
+) -> tuple[Array, Array]:
+    x, grad_x = x.stored(), as_array(0, x.dtype.compute).broadcast(x.shape)
+    slopes, (own, points) = [as_array(0)] * (x.rank - 2), loops(x.shape, grad.shape[2:])
+    at = (*own[:2], *points)
     for corner in _corners(x, grid, *options[:3]):
-        share = where(corner.is_inside, grad * corner.weight(), 0)
-        grad_x = scatter(Combiner.SUM, grad_x, grad.shape[2:], share[at], {2: corner.place[at]})
-        pull = (corner.elements(planes) * grad).sum(1)
+        share = corner.inside(grad * corner.weight())[at]
+        places = {dim: tap.place[at] for dim, tap in enumerate(corner.taps, 2)}
+        grad_x = scatter(Combiner.SUM, grad_x, grad.shape[2:], share, places)
+        pull = (corner.elements(x) * grad).sum(1)
         slopes = [total + pull * corner.weight(side) for side, total in enumerate(slopes)]
-    shape = (*slopes[0].shape, Index.of(sides))
-    side = Array.of(shape, as_array(sides - 1 - loops(shape, ())[0][3]).value)
-    grad_grid = slopes[0].unsqueeze(3).broadcast(shape)
-    for number in range(1, sides):
-        grad_grid = where(side.eq(number), slopes[number].unsqueeze(3), grad_grid)
-    return [grad_x, grad_grid]
+    columns = [each.reshape((*grid.shape[:-1], 1)) for each in reversed(slopes)]
+    return grad_x, cat(Out(out.shapes[1:], out.dtypes[1:]), columns, -1)

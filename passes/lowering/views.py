@@ -61,6 +61,16 @@ def flip(out: Out, x: Array, dims: Sequence[int]) -> Array:
     )
 
 
+@lowering("roll")
+def roll(out: Out, x: Array, shifts: Sequence[Int], dims: Sequence[int]) -> Array:
+    x = x if dims and x.rank else x.reshape([x.count()])
+    for shift, dim in zip(shifts, dims or [0]):
+        source = x.axes[dim] - Index.of(shift) % x.shape[dim]
+        early, late = (x[replaced(x.axes, dim, at)] for at in (source + x.shape[dim], source))
+        x = Array(x.shape, x.dtype, scalar.either(source, late, early))
+    return x.reshape(out.shape)
+
+
 @lowering("repeat")
 def repeat(out: Out, x: Array, repeats: Any) -> Array:
     return x.view(out.shape, lambda *at: [i % n for i, n in zip(at[len(at) - x.rank :], x.shape)])

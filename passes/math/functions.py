@@ -41,6 +41,14 @@ _DOUBLE: Expansions = {"erf": sigmoids.double_erf, "tanh": sigmoids.double_tanh}
 
 _EXPANSIONS = {DType.F32: _EITHER | _SINGLE, DType.F64: _EITHER | _DOUBLE}
 
+# Where each holds, and what it then gives. They need a fused multiply-add, and a branch to pay.
+_SHORTCUTS: dict[tuple[str, DType], Callable[..., tuple[Scalar, Scalar]]] = {
+    ("cos", DType.F32): trigonometry.moderate_cos,
+    ("sin", DType.F32): trigonometry.moderate_sin,
+    ("rem", DType.F32): remainder.rem_of_few,
+    ("rem", DType.F64): remainder.rem_of_few,
+}
+
 
 def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozenset()) -> Scalar:
     """`value`, with the float functions that are not `native` replaced by simpler ops."""
@@ -56,6 +64,14 @@ def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozense
     def finished(expansion: Scalar, original: Scalar) -> Scalar:
         return _with_fma(expansion, original) if "fma" in native else expansion
 
+    def with_shortcut(node: Scalar) -> Scalar:
+        if (shortcut := _SHORTCUTS.get((node.op, node.dtype))) is None:
+            return node
+        holds, result = shortcut(*node.args)
+        return scalar.usually(holds, finished(result, node), node)
+
+    if {"fma", "usually"} <= native:
+        value = scalar.rewrite(value, with_shortcut)
     if "exp" not in native:
         value = scalar.rewrite(value, lambda node: finished(_cheap_exp(node, at_most_zero), node))
     else:

@@ -1,14 +1,23 @@
-"""The exact remainder of f32 division, as C's fmod, by modular exponentiation."""
+"""The exact remainder of a division, as C's fmod."""
 
 import math
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, apply, select
-from npucc.passes.math.floats import SINGLE
+from npucc.passes.math.floats import SINGLE, format_of
+
+
+def rem_of_few(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
+    """While a float can count the quotient, that is at most one too large, and the rest exact."""
+    size, step = abs(x), abs(y)
+    quotient = size / step
+    rest = apply("fma", apply("trunc", quotient), -step, size)
+    rest = apply("copysign", select(rest < 0, rest + step, rest), x)
+    return (quotient < 2.0 ** format_of(x).fraction_bits) & (step < math.inf), rest
 
 
 def rem(x: Scalar, y: Scalar) -> Scalar:
-    """With x = a 2^i and y = m 2^j for integers a and m, this is (a 2^(i - j) mod m) 2^j."""
+    """In f32. With x = a 2^i and y = m 2^j for whole a and m, it is (a 2^(i - j) mod m) 2^j."""
     (a, i), (m, j) = _integer_form(x), _integer_form(y)
     m, distance = apply("max", m, 1), apply("max", i - j, 0)
     power = _reduced(_integer(SINGLE.power_of_two((distance >> 4) + SINGLE.bias)), m)

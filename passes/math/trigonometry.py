@@ -4,6 +4,7 @@ import math
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, apply, const, select
+from npucc.passes.math.exponential import rounded
 from npucc.passes.math.floats import SINGLE, is_negative, polynomial
 
 # (sin(r) - r) / r^3 and cos(r) in r^2, for |r| <= pi / 4
@@ -17,6 +18,10 @@ _ATAN = (
     0.0029746178,
 )
 # fmt: on
+
+# pi / 2 as a sum. All three are positive, which keeps the sign of a zero.
+_QUARTER_TURN = (1.570796251296997, 7.549789415861596e-08, 5.390302953474238e-15)
+_MODERATE = 1e5  # up to here, those leave enough bits of any remainder
 
 # The fraction 2^-24 / (2 pi), 24 bits at a time.
 _TURNS = (
@@ -41,6 +46,18 @@ def sin(x: Scalar) -> Scalar:
 def cos(x: Scalar) -> Scalar:
     quadrant, r = _reduce(x)
     return _sine(quadrant + 1, r)
+
+
+def moderate_sin(x: Scalar, quarters: int = 0) -> tuple[Scalar, Scalar]:
+    """Whether Cody and Waite's reduction will do for x, and the result if so."""
+    (quadrant, n), r = rounded(x * (2 / math.pi), 0), x
+    for part in _QUARTER_TURN:
+        r = apply("fma", n, -part, r)
+    return abs(x) < _MODERATE, _sine(quadrant + quarters, r)
+
+
+def moderate_cos(x: Scalar) -> tuple[Scalar, Scalar]:
+    return moderate_sin(x, quarters=1)
 
 
 def atan(x: Scalar) -> Scalar:

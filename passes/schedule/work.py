@@ -45,7 +45,10 @@ def suits_its_unit(sketch: Sketch, tile: Sequence[int], target: Target) -> bool:
 
 def vector_cycles(sketch: Sketch, tile: Sequence[int], target: Target) -> float:
     lanes = target.core.vector_bytes // WORD
-    return math.ceil(sketch.points(tile) / lanes) * sketch.instructions / 2
+    vectors = math.ceil(sketch.points(tile) / lanes)
+    if sketch.scattered:  # each update finds its place anew, however narrow the tile
+        vectors += math.prod(tile[sketch.scattered[-1] :])
+    return vectors * sketch.instructions / 2
 
 
 def product_work(sketch: Sketch, tile: Sequence[int], target: Target) -> ProductWork:

@@ -30,5 +30,7 @@ def test_a_write_through_idle_dropout_is_kept():
 
 
 def test_every_op_without_a_lowering_is_listed_with_its_source_line():
-    with pytest.raises(UnsupportedError, match=r"(?s)aten\.lgamma.*test_exported\.py.*aten\.i0"):
-        npucc.compile(lambda x: x.lgamma().i0(), (noise(4),))
+    with pytest.raises(
+        UnsupportedError, match=r"(?s)aten\.special_i1.*test_exported\.py.*aten\.i0"
+    ):
+        npucc.compile(lambda x: torch.special.i1(x).i0(), (noise(4),))

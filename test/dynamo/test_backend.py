@@ -17,8 +17,8 @@ def shares_memory(a, b):
 
 
 def partly_supported(x):
-    special = (x * 2).digamma()
-    return special.relu() + x.lgamma(), special[1]
+    special = (x * 2).i0()
+    return special.relu() + torch.special.i1(x), special[1]
 
 
 def test_one_warning_names_every_op_that_runs_in_eager():
@@ -26,11 +26,11 @@ def test_one_warning_names_every_op_that_runs_in_eager():
     with pytest.warns(FallbackWarning) as caught:
         assert_same(torch.compile(partly_supported, backend="npucc")(x), partly_supported(x))
     (warning,) = [each for each in caught if each.category is FallbackWarning]
-    assert all(part in str(warning.message) for part in ("aten.digamma", "aten.lgamma", __file__))
+    assert all(part in str(warning.message) for part in ("aten.i0", "aten.special_i1", __file__))
 
 
 def test_without_fallback_an_unsupported_op_is_an_error():
-    with pytest.raises(BackendCompilerFailed, match=r"(?s)aten\.digamma.*aten\.lgamma"):
+    with pytest.raises(BackendCompilerFailed, match=r"(?s)aten\.i0.*aten\.special_i1"):
         compiled(partly_supported)(noise(3, 4))
 
 

@@ -312,8 +312,8 @@ def test_a_fault_in_the_compiler_leaves_both_passes_to_eager(monkeypatch):
     monkeypatch.setattr(host, "compile_region", lambda *_: {}["lost"])
     x = leaf(3)
     with pytest.warns(FallbackWarning, match="KeyError: 'lost'") as caught:
-        compile_(lambda x: x.sin() + x.lgamma())(x).sum().backward()
+        compile_(lambda x: x.sin() + x.i0())(x).sum().backward()
     assert len(caught) == 2
-    assert_same(x.grad, x.cos() + x.digamma())
+    assert_same(x.grad, x.cos() + torch.special.i1(x))
     with pytest.raises(BackendCompilerFailed, match="CompileError.*KeyError"):
         compiled(lambda x: x + 1)(x)

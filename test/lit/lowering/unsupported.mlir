@@ -1,8 +1,8 @@
 // RUN: not npucc-opt %s --split-input-file --torch-to-npu 2>&1 | FileCheck %s
 
-// CHECK: aten.lgamma has no lowering
+// CHECK: aten.i0 has no lowering
 func.func @main(%x: !torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32> {
-  %y = torch.operator "torch.aten.lgamma"(%x) : (!torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32>
+  %y = torch.operator "torch.aten.i0"(%x) : (!torch.vtensor<[4],f32>) -> !torch.vtensor<[4],f32>
   return %y : !torch.vtensor<[4],f32>
 }
 

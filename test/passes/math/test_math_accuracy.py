@@ -2,6 +2,7 @@
 
 import math
 
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -58,7 +59,7 @@ def points(dtype, count=20_000):
     """Special values, every exponent, and the ranges where these functions do something."""
     random = np.random.default_rng(0)
     any_bits = np.frombuffer(random.bytes(count * dtype().nbytes), dtype)
-    ranges = [random.uniform(-limit, limit, count) for limit in (1, 5, 110, 750)]
+    ranges = [random.uniform(-limit, limit, count) for limit in (1, 5, 110, 750, 2e5)]
     return np.concatenate([SPECIALS, any_bits, *ranges]).astype(dtype)
 
 
@@ -88,6 +89,44 @@ def test_unary_functions(target, dtype):
         if target != "cpu" and name in ON_THE_CHIPS_OWN:
             bound += 4
         assert_within(result, reference(x.astype(np.longdouble)), bound, name)
+
+
+# The function in torch and in mpmath, where it is measured, and the bound.
+SPECIAL = {
+    "erfc": (torch.erfc, mpmath.erfc, (-6, 27), 6),
+    "erfcx": (torch.special.erfcx, lambda x: mpmath.erfc(x) * mpmath.exp(x * x), (-9, 90), 6),
+    "erfinv": (torch.erfinv, mpmath.erfinv, (-1, 1), 4),
+    "log_ndtr": (torch.special.log_ndtr, lambda x: mpmath.log(mpmath.ncdf(x)), (-40, 8), 8),
+    "lgamma": (torch.lgamma, mpmath.loggamma, (0, 12), 6),
+    "digamma": (torch.digamma, mpmath.digamma, (0, 12), 6),
+    "trigamma": (lambda x: x.polygamma(1), lambda x: mpmath.psi(1, x), (0, 12), 4),
+}
+
+
+@pytest.mark.parametrize(("target", "dtype"), CASES)
+def test_special_functions(target, dtype, count=60):
+    random = np.random.default_rng(2)
+    inputs = [random.uniform(*span, count).astype(dtype) for *_, span, _ in SPECIAL.values()]
+    functions = [function for function, *_ in SPECIAL.values()]
+    results = compiled(lambda *xs: [f(x) for f, x in zip(functions, xs)], inputs, target)
+    with mpmath.workdps(40):
+        for (name, (_, reference, _, bound)), x, result in zip(SPECIAL.items(), inputs, results):
+            exact = np.array([np.longdouble(str(reference(mpmath.mpf(float(y))))) for y in x])
+            assert_within(result, exact, bound + 3 * (target != "cpu"), name)
+
+
+@pytest.mark.parametrize(("target", "dtype"), CASES)
+def test_special_functions_at_their_poles_and_ends(target, dtype):
+    ends = [value for value in SPECIALS if not 0 < abs(value) < 1e-30]
+    x = np.array([*ends, *np.linspace(-7.01, 0.99, 41), 1 - np.finfo(dtype).epsneg], dtype)
+    functions = [function for function, *_ in SPECIAL.values()]
+    results = compiled(lambda x: [function(x) for function in functions], [x], target)
+    for name, function, result in zip(SPECIAL, functions, results):
+        expected = function(torch.from_numpy(x).double()).to(result.dtype)
+        if name == "trigamma":  # eager misses the poles, by the rounding of pi
+            expected[(x <= 0) & (x == x.round()) & np.isfinite(x)] = math.inf
+        bound = 3e-6 if dtype is np.float32 else 1e-8
+        torch.testing.assert_close(result, expected, rtol=bound, atol=bound, equal_nan=True)
 
 
 @pytest.mark.parametrize("target", ["cpu", "ascend910b"])
