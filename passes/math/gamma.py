@@ -103,7 +103,8 @@ def lgamma(x: Scalar) -> Scalar:
     direct = select(size < _FAR, near, far)
     reflected = -apply("log", abs(size * _sine(_fraction(x)))) - direct
     result = select(is_small, near - log, select(x < 0, reflected, direct))
-    return select(size.eq(math.inf), math.inf, result)
+    is_pole = (x < 0) & _fraction(x).eq(0)
+    return select(size.eq(math.inf) | is_pole, math.inf, result)
 
 
 def digamma(x: Scalar) -> Scalar:
