@@ -64,5 +64,7 @@ def _is_worth_transposing(roles: Roles, unit: MatrixUnit) -> bool:
     steps = [roles.left.address.stride(position) for position in roles.depth]
     if unit.k > 1:
         return 1 not in steps
+    if any(roles.left.address.stride(position) == 1 for position in roles.rows[-1:]):
+        return False  # the rows of a register block are neighbours already
     columns = product(roles.extents[position] for position in roles.columns)
     return 1 not in steps and -1 not in steps and columns.hint >= _MANY_COLUMNS
