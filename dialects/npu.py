@@ -199,5 +199,8 @@ def _part_faults(reader: Reader, part: ir.Operation) -> Iterable[str]:
 
 def _view_faults(reader: Reader, view: ir.Operation) -> Iterable[str]:
     source, result = reader.tensor(view.operands[0]), reader.tensor(view.result)
-    if (source.dtype, source.volume) != (result.dtype, result.volume):
+    # A kernel's result may end with rows that are never written, which its last chunk lacks.
+    is_launched = getattr(view.operands[0].owner, "name", None) == "func.call"
+    is_trimmed = is_launched and not (result.volume - source.volume - 1).nonnegative
+    if source.dtype is not result.dtype or not (source.volume == result.volume or is_trimmed):
         yield "must keep the element type and the number of elements"

@@ -44,8 +44,8 @@ def stage_faults(stage: Stage | TileOp) -> Iterator[str]:
     if kind is Kind.SCAN and len(stage.along) != 1:
         yield "must run along exactly one dim"
     if isinstance(stage, Stage):
-        if stage.where and kind not in (Kind.REDUCE, Kind.CONTRACT):
-            yield "only a reduce or a contract can leave points out"
+        if stage.where and kind not in (Kind.MAP, Kind.REDUCE, Kind.CONTRACT):
+            yield "only a map, a reduce or a contract can leave points out"
         if stage.tiles and len(stage.tiles) != len(stage.extents):
             yield "needs one tile size for each axis"
         if stage.loop and (len(stage.loop) != 2 or stage.loop[0] not in range(len(stage.extents))):

@@ -20,7 +20,8 @@ class Kind(Enum):
 
     MAP = "map"
     """`(value,)`: each element is `value`. If it has `along`, it is pinned: those dims are
-    never split or merged, and it is stored, as is what it reads."""
+    never split or merged, and it is stored, as is what it reads. In a kernel, `where` may leave
+    out the rows that a last chunk lacks, which are then not written."""
     REDUCE = "reduce"
     """`(value,)`: each element combines `value` over the reduced axes. A combiner with several
     states takes a value for each, and the result is the last state."""
@@ -198,6 +199,17 @@ class Stage(Computation):
         """How many points it has. A scatter's do not walk its dims, nor a sort's its words."""
         skipped = {Kind.SCATTER: self.along, Kind.SORT: self.along[:1]}.get(self.kind, ())
         return product(extent for n, extent in enumerate(self.extents) if n not in skipped)
+
+    @property
+    def ragged_ends(self) -> list[Index]:
+        """The conditions `last - size * chunk - row`, on two dims of the result."""
+        pairs = ((each, *sorted(each.axes)) for each in self.where if len(each.axes) == 2)
+        return [
+            end
+            for end, chunk, row in pairs
+            if row < self.result.rank
+            and (end.stride(chunk), end.stride(row)) == (-self.extents[row], -1)
+        ]
 
     @property
     def stored_bytes(self) -> Index:

@@ -12,9 +12,10 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.locality import main_walk, points
 from npucc.passes.base import UnitPass
-from npucc.passes.graph import product_fusion
+from npucc.passes.graph import partial_sums, product_fusion
 from npucc.passes.graph.grouping import Group, Grouping
 from npucc.passes.graph.reshaping import Replacements
+from npucc.passes.graph.split_reductions import SplitReductions
 from npucc.passes.graph.tied_fusion import on_its_part, with_tied_inputs
 from npucc.passes.levels import GRAPH
 
@@ -39,6 +40,7 @@ class Fuse(UnitPass):
     def apply(self, unit: Unit) -> list[Unit]:
         if not isinstance(unit, Graph) or unit.shared is not None:
             return [unit]
+        unit = replace(unit, stages=tuple(self._with_partial_sums(unit)))
         alone, names = set[Stage](), list(self.apart)
         while True:
             launches = dict(self._launches(unit, alone))
@@ -53,6 +55,15 @@ class Fuse(UnitPass):
                 fused = tuple(launches.values())
                 return [FusedGraph(unit.inputs, fused, unit.outputs, unit.sizes, unit.name)]
 
+    def _with_partial_sums(self, graph: Graph) -> Iterator[Stage]:
+        for stage in graph.stages:
+            if cut := partial_sums.cut_of(stage, graph, self.target):
+                partial, total = partial_sums.in_two_steps(stage, *cut)
+                merging = Graph((partial.result,), (total,), (total.result,))
+                yield from (partial, *SplitReductions(self.target).transform(merging).stages)
+            else:
+                yield stage
+
     def _launches(self, unit: Graph, alone: Set[Stage]) -> Iterator[tuple[Group, Launch]]:
         grouping = Grouping(unit, self.target, alone)
         kernels: dict[Hashable, Graph] = {}
@@ -61,8 +72,10 @@ class Fuse(UnitPass):
             results = tuple(
                 t for t in group.results if grouping.escapes(t, group) or not unit.consumers[t]
             )
-            signature = replace(unit, inputs=tuple(group.operands), outputs=results, writes=())
-            walked, offset = group, None
+            members, in_chunks = partial_sums.in_chunks(group.members)
+            outputs = tuple(in_chunks.get(tensor, tensor) for tensor in results)
+            signature = replace(unit, inputs=tuple(group.operands), outputs=outputs, writes=())
+            walked, offset = Group(dict(members)), None
             if (first := next(iter(group.members))).is_update:
                 part, offset = on_its_part(first)
                 walked, signature = Group.of(part), replace(signature, outputs=(part.result,))

@@ -16,8 +16,9 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.locality import points, touched
 from npucc.passes.analysis.roles import product_of
-from npucc.passes.graph import product_fusion, tied_fusion
+from npucc.passes.graph import partial_sums, product_fusion, tied_fusion
 from npucc.passes.graph.mask_fusion import MaskedAttention
+from npucc.passes.graph.partial_sums import PartialSum
 from npucc.passes.schedule import footprint, search, sorts
 from npucc.passes.schedule.cycles import Tiling
 from npucc.passes.schedule.sketch import sketch
@@ -65,9 +66,12 @@ class Group:
         With `exact`, only an axis that is the dim's whole index counts: a tile then reads just
         what the same tile wrote.
         """
+        indices, extents = access.indices, dict(enumerate(stage.extents))
+        if isinstance(stage, PartialSum):
+            indices, extents[stage.chunks] = tuple(map(stage.as_rows, indices)), stage.rows
         return {
-            (dim, index.stride(position), stage.extents[position]): number
-            for dim, index in enumerate(access.indices)
+            (dim, index.stride(position), extents[position]): number
+            for dim, index in enumerate(indices)
             for number, position in enumerate(self.members[stage])
             if position in index.axes and dim not in access.lookups
             if index.as_axis is not None or not exact
@@ -78,7 +82,8 @@ class Grouping:
     """Merges each stage with its producers' groups, then with its siblings', while that pays."""
 
     def __init__(self, graph: Graph, target: Target, alone: Set[Stage] = frozenset()) -> None:
-        self.graph, self.target, self.alone = graph, target, alone
+        partial = [stage for stage in graph.stages if isinstance(stage, PartialSum)]
+        self.graph, self.target, self.alone = graph, target, {*alone, *partial}
         self.outputs = set(graph.outputs)
         self.places = {stage: place for place, stage in enumerate(graph.stages)}
         self.groups: dict[Tensor, Group] = {}
@@ -97,6 +102,11 @@ class Grouping:
         # A small stage, such as a mask or a scale, would take axes from all that joined after it.
         for stage, tensors in asides.items():
             self._join(stage, tensors)
+        # So would a partial sum, which leaves its group only the chunks to share.
+        self.alone = {*alone}
+        for stage in partial:
+            readers = (each.result for t in stage.operands for each in graph.consumers[t])
+            self._join(stage, [*self._neighbours(stage), *filter(self.groups.get, readers)])
 
     def in_order(self) -> Iterator[Group]:
         """The groups in an order in which they can run, as near to the graph's own as may be."""
@@ -169,7 +179,8 @@ class Grouping:
         return Group(dict(sorted(members.items(), key=lambda member: self.places[member[0]])))
 
     def _refusal(self, merged: Group, first: Group, second: Group) -> str | None:
-        target, members = self.target, merged.members
+        target = self.target
+        members: partial_sums.Members = merged.members
         looping = 0 if target.scratchpad.spills else sum(map(_looks_up_unbounded, members))
         if len(members) > _MOST_STAGES or looping > _MOST_LOOPING_STAGES:
             return "the kernel would be too long"
@@ -179,12 +190,13 @@ class Grouping:
             return "another kernel must run between them"
         if refusal := tied_fusion.refusal(members) or sorts.fusion_refusal(members, target):
             return refusal
-        if refusal := self._masked.refusal(members):
+        if refusal := self._masked.refusal(members) or partial_sums.refusal(members):
             return refusal
+        local = {stage.result for stage in members if not self.escapes(stage.result, merged)}
+        members, results = partial_sums.in_chunks(members)
         if any(product_of(stage, target) for stage in members):
             return product_fusion.refusal(members, target)
-        local = {stage.result for stage in members if not self.escapes(stage.result, merged)}
-        sketches = sketch(members, local, target)
+        sketches = sketch(members, {results.get(tensor, tensor) for tensor in local}, target)
         if not target.scratchpad.spills and any(each.keeps_a_dynamic_size for each in sketches):
             return "an intermediate has no static size"
         best = self._tilings[merged] = search.choose(sketches, target)
@@ -196,7 +208,7 @@ class Grouping:
 
     def _cycles(self, group: Group) -> float:
         if group not in self._tilings:
-            sketches = sketch(group.members, (), self.target)
+            sketches = sketch(partial_sums.in_chunks(group.members)[0], (), self.target)
             self._tilings[group] = search.choose(sketches, self.target)
         return self._tilings[group].cycles
 

@@ -46,7 +46,17 @@ class Tile(UnitPass):
         return [self._tiled(unit) if isinstance(unit, Graph) and unit.shared is not None else unit]
 
     def _tiled(self, kernel: Graph) -> TileKernel:
-        return replace(_Tiler(kernel).kernel(), part=self.part, strip=self.strip)
+        return replace(_Tiler(_chunk_by_chunk(kernel)).kernel(), part=self.part, strip=self.strip)
+
+
+def _chunk_by_chunk(kernel: Graph) -> Graph:
+    """With one chunk of rows to a tile, a ragged chunk is like any ragged tile."""
+    if not (chunks := {min(end.axes) for stage in kernel.stages for end in stage.ragged_ends}):
+        return kernel
+    tiles = (each.tiles or (0,) * len(each.extents) for each in kernel.stages)
+    single = (tuple(1 if n in chunks else size for n, size in enumerate(own)) for own in tiles)
+    stages = (replace(stage, tiles=own) for stage, own in zip(kernel.stages, single))
+    return replace(kernel, stages=tuple(stages))
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,20 @@ class _Window:
 
     buffer: Tensor
     origins: dict[int, Index]
+    chunks: tuple[int, ...] = ()
+    """A dim of chunks and that of their rows, which are one dim of the buffer."""
+
+    @staticmethod
+    def whole(tensor: Tensor, tied: bool, ragged_ends: Sequence[Index]) -> _Window:
+        """Its buffer ends where the memory does, and not with a last chunk's missing rows."""
+        shape, chunks = dict(enumerate(tensor.shape)), tuple[int, ...]()
+        for end in ragged_ends:
+            chunks = tuple(sorted(end.axes))
+            shape[chunks[1]] = end.substitute(dict.fromkeys(chunks, ZERO)) + 1
+            del shape[chunks[0]]
+        strides = tuple(tensor.layout[dim] for dim in shape)
+        buffer = Tensor(tuple(shape.values()), tensor.dtype, strides, space=Space.GLOBAL, tied=tied)
+        return _Window(buffer, dict.fromkeys(shape, ZERO), chunks)
 
 
 class _Tiler:
@@ -64,9 +88,8 @@ class _Tiler:
         self.sizes, self.grid = sizes[: graph.shared], counts[: graph.shared]
         self.windows: dict[Tensor, _Window] = {}
         for tensor in (*graph.inputs, *graph.outputs):
-            tied = tensor in graph.ties
-            whole = Tensor(tensor.shape, tensor.dtype, tensor.layout, space=Space.GLOBAL, tied=tied)
-            self.windows[tensor] = _Window(whole, dict.fromkeys(range(tensor.rank), ZERO))
+            ends = graph.producers[tensor].ragged_ends if tensor in graph.producers else []
+            self.windows[tensor] = _Window.whole(tensor, tensor in graph.ties, ends)
         self.windows |= {old: self.windows[new] for new, old in graph.ties.items()}
 
     def kernel(self) -> TileKernel:
@@ -161,8 +184,11 @@ class _Tiler:
         return _Window(buffer, origins)
 
     def _buffered(self, access: Access) -> Access:
-        window = self.windows[access.tensor]
-        indices = tuple(access.indices[dim] - origin for dim, origin in window.origins.items())
+        window, at = self.windows[access.tensor], list(access.indices)
+        if window.chunks:
+            chunk, row = window.chunks
+            at[row] += at[chunk] * access.tensor.shape[row]
+        indices = tuple(at[dim] - origin for dim, origin in window.origins.items())
         lookups = tuple(map(list(window.origins).index, access.lookups))
         return Access(window.buffer, indices, access.guards, lookups)
 

@@ -41,7 +41,8 @@ def binary(draw, x):
     return draw.pick(
         *(f"{x} + {y}", f"{x} * {y}", f"{y} - {x}", f"{x} / ({y}.abs() + 1)", f"{x} < {y}"),
         *(f"torch.maximum({x}, {y})", f"torch.where({y} > 0, {x}, {draw.pick(-1, y)})"),
-        f"{x}.masked_fill({y} > 0, 2)",
+        *(f"{x}.masked_fill({y} > 0, 2)", f"{x}.addcmul({y}, {x}, value=2)"),
+        f"{x}.lerp({y}, {draw.pick(0.25, 0.75)})",
     )
 
 
@@ -128,6 +129,7 @@ def norm(draw, x):
         lambda: f"F.group_norm({x}, {groups}, {scale(channels)}, None, 0.1)",
         lambda: f"F.batch_norm({x}, None, None, {scale(channels)}, None, True, eps=0.1)",
         lambda: f"F.instance_norm({x}, eps=0.1)",
+        lambda: f"{x} - {x}.mean(-1, True) - {x}.mean({[*range(max(1, x.rank - 1))]}, True)",
         lambda: f"F.local_response_norm({x}, {draw.pick(2, 3, 5)}, 0.5)",
     )()
 

@@ -123,12 +123,12 @@ func.func @f(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
 
 // -----
 
-// CHECK: only a reduce or a contract can leave points out
+// CHECK: only a map, a reduce or a contract can leave points out
 func.func @f(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {
-  %y = "npu.map"() ({
+  %y = "npu.scan"() ({
     %0 = "npu.read"(%x) : (tensor<4x8xf32>) -> f32
     "npu.yield"(%0) : (f32) -> ()
-  }) {where = affine_map<(d0, d1) -> (d0 - 1)>} : () -> tensor<4x8xf32>
+  }) {along = [1], combiner = "sum", where = affine_map<(d0, d1) -> (d0 - 1)>} : () -> tensor<4x8xf32>
   return %y : tensor<4x8xf32>
 }
 
