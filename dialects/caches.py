@@ -10,7 +10,7 @@ _clearers: list[Callable[[], None]] = []
 
 
 def cached_for_a_compile(function: Cached) -> Cached:
-    cached = functools.lru_cache(maxsize=4096)(function)
+    cached = functools.lru_cache(maxsize=1 << 15)(function)
     _clearers.append(cached.cache_clear)
     return cast(Cached, cached)
 

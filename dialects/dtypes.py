@@ -29,6 +29,8 @@ class DType(Enum):
         self.is_integer = "int" in spelling
         self.is_unsigned = spelling.startswith("u")
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and every scalar needs it
+
     def __repr__(self) -> str:
         return self.name.lower()
 

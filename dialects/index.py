@@ -70,20 +70,23 @@ def _varies(atom: Atom) -> bool:
 class Index:
     """An immutable integer expression in a canonical form; it equals an int when it is one."""
 
-    def __init__(self, terms: Mapping[Monomial, int]) -> None:
-        kept = [term for term in terms.items() if term[1]]
-        if len(kept) > 1:
-            kept.sort(key=lambda term: (-len(term[0]), [_order(atom) for atom in term[0]]))
-        self.terms: tuple[tuple[Monomial, int], ...] = tuple(kept)
-        self.offset = terms.get((), 0)
-        self.constant = None if kept and kept[0][0] else self.offset
-        self._hash = hash(self.terms if self.constant is None else self.constant)
+    terms: tuple[tuple[Monomial, int], ...]
+    offset: int
+    constant: int | None
+    _hash: int
+
+    def __new__(cls, terms: Mapping[Monomial, int]) -> Index:
+        """Equal indices are mostly one object, so what is found out about it is found once."""
+        return _sorted(tuple(terms.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Index, (dict(self.terms),)  # a hash holds only in the process that made it
 
     @staticmethod
     def of(value: Index | Atom | int) -> Index:
         if isinstance(value, Index):
             return value
-        return _constant(value) if isinstance(value, int) else Index({(value,): 1})
+        return _constant(value) if isinstance(value, int) else _atom(value)
 
     def __hash__(self) -> int:
         return self._hash
@@ -94,7 +97,7 @@ class Index:
         return self.constant is not None and self.constant == other
 
     def __add__(self, other: Index | int) -> Index:
-        return total((self, other))
+        return _total((self, other))
 
     __radd__ = __add__
 
@@ -102,28 +105,29 @@ class Index:
         return self * -1
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + -other
+        return _subtract(self, other)
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
 
     def __mul__(self, other: Index | int) -> Index:
-        return _multiply(self, Index.of(other))
+        return _multiply(self, other)
 
     __rmul__ = __mul__
 
     def __floordiv__(self, divisor: Index | int) -> Index:
-        return _floor_divide(self, Index.of(divisor))
+        return _floor_divide(self, divisor)
 
     def __rfloordiv__(self, dividend: int) -> Index:
         return Index.of(dividend) // self
 
     def __mod__(self, divisor: Index | int) -> Index:
-        return self - self // divisor * divisor
+        return _remainder(self, divisor)
 
     def ceil_div(self, divisor: Index | int) -> Index:
         return (self + divisor - 1) // divisor
 
+    @cached_for_a_compile
     def exact_div(self, divisor: Index) -> Index | None:
         """The polynomial that gives `self` when multiplied by `divisor`, if there is one."""
         if divisor == 0:
@@ -172,6 +176,7 @@ class Index:
                 return position
         return None
 
+    @cached_for_a_compile
     def stride(self, position: int) -> Index | None:
         """How much this grows with each step along an axis; None if the steps are uneven."""
         if position not in self.axes:
@@ -197,7 +202,9 @@ class Index:
         """Replace the axes at the given positions, all at once."""
         if self.as_axis is not None:
             return axes.get(self.as_axis, self)
-        used = tuple((position, axes[position]) for position in self.axes if position in axes)
+        if not self.axes:
+            return self
+        used = tuple([(position, axes[position]) for position in self.axes if position in axes])
         return _substitute(self, used) if used else self
 
     def evaluate(self, sizes: Sequence[int] | None = None, axes: Sequence[Any] = ()) -> Any:
@@ -293,10 +300,20 @@ def axis(position: int, extent: Index | int) -> Index:
 
 
 def axes_of(extents: Iterable[Index | int], first: int = 0) -> tuple[Index, ...]:
+    return _axes_of(tuple(extents), first)
+
+
+@cached_for_a_compile
+def _axes_of(extents: tuple[Index | int, ...], first: int) -> tuple[Index, ...]:
     return tuple(axis(position, extent) for position, extent in enumerate(extents, first))
 
 
 def total(indices: Iterable[Index | int]) -> Index:
+    return _total(tuple(indices))
+
+
+@cached_for_a_compile
+def _total(indices: tuple[Index | int, ...]) -> Index:
     terms: dict[Monomial, int] = defaultdict(int)
     for index in indices:
         for atoms, coefficient in Index.of(index).terms:
@@ -305,10 +322,20 @@ def total(indices: Iterable[Index | int]) -> Index:
 
 
 def product(indices: Iterable[Index | int]) -> Index:
+    return _product(tuple(indices))
+
+
+@cached_for_a_compile
+def _product(indices: tuple[Index | int, ...]) -> Index:
     return math.prod(map(Index.of, indices), start=ONE)
 
 
 def dot(indices: Iterable[Index], strides: Iterable[Index]) -> Index:
+    return _dot(tuple(indices), tuple(strides))
+
+
+@cached_for_a_compile
+def _dot(indices: tuple[Index, ...], strides: tuple[Index, ...]) -> Index:
     return total(index * stride for index, stride in zip(indices, strides, strict=True))
 
 
@@ -323,7 +350,7 @@ def unflatten(flat: Index, extents: Sequence[Index]) -> tuple[Index, ...]:
 
 def conditions(candidates: Iterable[Index]) -> tuple[Index, ...]:
     """Those of the conditions `index >= 0` that are not known to hold, each once."""
-    return tuple(index for index in dict.fromkeys(candidates) if not index.nonnegative)
+    return tuple(dict.fromkeys([index for index in candidates if not index.nonnegative]))
 
 
 def within(index: Index, extent: Index | int) -> tuple[Index, ...]:
@@ -371,6 +398,28 @@ def _limit(atom: Atom) -> int | None:
 
 
 @cached_for_a_compile
+def _sorted(terms: tuple[tuple[Monomial, int], ...]) -> Index:
+    kept = [term for term in terms if term[1]]
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (-len(term[0]), [_order(atom) for atom in term[0]]))
+    return _canonical(tuple(kept))
+
+
+@cached_for_a_compile
+def _canonical(terms: tuple[tuple[Monomial, int], ...]) -> Index:
+    index = object.__new__(Index)
+    index.terms, index.offset = terms, terms[-1][1] if terms and not terms[-1][0] else 0
+    index.constant = None if terms and terms[0][0] else index.offset
+    index._hash = hash(terms if index.constant is None else index.constant)
+    return index
+
+
+@cached_for_a_compile
+def _atom(atom: Atom) -> Index:
+    return Index({(atom,): 1})
+
+
+@cached_for_a_compile
 def _constant(value: int) -> Index:
     return Index({(): int(value)})
 
@@ -381,7 +430,18 @@ def _axis(position: int, extent: Index) -> Index:
 
 
 @cached_for_a_compile
-def _multiply(left: Index, right: Index) -> Index:
+def _subtract(left: Index, right: Index | int) -> Index:
+    return left + -right
+
+
+@cached_for_a_compile
+def _remainder(dividend: Index, divisor: Index | int) -> Index:
+    return dividend - dividend // divisor * divisor
+
+
+@cached_for_a_compile
+def _multiply(left: Index, right: Index | int) -> Index:
+    right = Index.of(right)
     if left.axes and right.axes:
         raise ValueError(f"an index cannot multiply two axes: ({left}) * ({right})")
     terms: dict[Monomial, int] = defaultdict(int)
@@ -417,7 +477,8 @@ def _split(index: Index, divisor: Index) -> tuple[Index, Index]:
 
 
 @cached_for_a_compile
-def _floor_divide(dividend: Index, divisor: Index) -> Index:
+def _floor_divide(dividend: Index, divisor: Index | int) -> Index:
+    divisor = Index.of(divisor)
     if divisor == 0:
         return ZERO  # only an empty tensor divides by zero, and it has no element to find
     if divisor.constant is not None and divisor.constant < 0:

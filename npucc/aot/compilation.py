@@ -21,6 +21,7 @@ from npucc.aot.tied_tables import tables_in_part
 from npucc.aot.written_strides import keep_written_strides
 from npucc.capture import Captured, capture, nodes
 from npucc.compiler.driver import Constants, compile_to_plan
+from npucc.compiler.garbage import collecting_rarely
 from npucc.compiler.options import Precision, chosen_precision, chosen_target, require_modules
 from npucc.compiler.weights import Weights
 from npucc.dialects.targets import Target
@@ -66,7 +67,7 @@ def compile(
     reduced = chosen_precision(precision, keep_float32, calibration is not None, chosen)
     samples = {} if calibration is None else by_method(calibration, list(models))
     traced, imported = {}, {}
-    with tracing_lock:
+    with tracing_lock, collecting_rarely():
         for name, each in models.items():
             with misuse.naming(name, models):
                 traced[name] = _traced(each, args, kwargs or {}, dynamic_shapes)

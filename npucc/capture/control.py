@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from npucc.capture import nodes
 
@@ -38,6 +38,11 @@ def inside(node: Node) -> Iterator[Node]:
     """The nodes of its bodies, however deep."""
     for body in call_of(node).bodies if is_control(node) else ():
         yield from all_nodes(body)
+
+
+def modules_of(root: torch.nn.Module) -> list[GraphModule]:
+    """The root's own graph first, and then each body, however deep, once."""
+    return [part for part in root.modules() if isinstance(part, GraphModule)]
 
 
 def all_nodes(graph: Graph) -> Iterator[Node]:

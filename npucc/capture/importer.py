@@ -50,6 +50,8 @@ class Captured:
     free_symbols: tuple[sympy.Symbol, ...]
     expression: Callable[[Any], str]
     """Python text for a symbolic number, over the free sizes s0, s1..."""
+    float_dtype: torch.dtype
+    """Of the tensors in which it takes Python floats that vary."""
 
 
 Result = tuple[Node, Node | None]
@@ -64,30 +66,34 @@ def capture(graph: Graph, target: Target, results: Sequence[Result] | None = Non
     found += [(node, _RETURNS_DATA) for node in returned]
     if obstacles := [(node, reason) for node, reason in found if reason]:
         raise UnsupportedError(f"npucc cannot compile these ops:\n{describe(obstacles)}")
-    return import_graph(graph, target, results)
+    return _imported(graph, target, results, data)
 
 
 def import_graph(graph: Graph, target: Target, results: Sequence[Result] | None = None) -> Captured:
-    """Import a graph whose ops are known to have lowerings. `results` default to its own.
+    """Import a graph whose ops are known to have lowerings. `results` default to its own."""
+    return _imported(graph, target, results, numbers.data_symbols(graph.nodes))
 
-    What is asserted of numbers that are data follows the results, since only those are computed.
-    """
+
+def _imported(
+    graph: Graph, target: Target, results: Sequence[Result] | None, data: numbers.DataSymbols
+) -> Captured:
+    """What is asserted of numbers that are data follows the results: only those are computed."""
     if results is None:
         returned: Any = graph.output_node().args[0]
         results = [(node, None) for node in returned if nodes.is_tensor(node)]
-    sizes = SizeTable(graph)
+    sizes, floats = SizeTable(graph, data), _float_dtype(graph, target, data)
     assertions = graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
     results = [*results, *((node, None) for node in assertions if not is_ignored(node, sizes.data))]
     with context() as current:
         importer = FxImporter(context=current)
-        _Importer(importer, graph, sizes, float_dtype(graph, target)).run(results)
+        _Importer(importer, graph, sizes, floats).run(results)
         write_sizes(importer.module.operation, sizes.sizes)
-    return Captured(importer.module, tuple(sizes.sources), sizes.free_symbols, sizes.expression)
+    sources = tuple(sizes.sources)
+    return Captured(importer.module, sources, sizes.free_symbols, sizes.expression, floats)
 
 
-def float_dtype(graph: Graph, target: Target) -> torch.dtype:
+def _float_dtype(graph: Graph, target: Target, data: numbers.DataSymbols) -> torch.dtype:
     """The type that holds Python floats that vary. Those that meet data need Python's own."""
-    data = numbers.data_symbols(graph.nodes)
     if data and DType.F64 not in target.refused_dtypes:
         on_data = (node for node in control.all_nodes(graph) if numbers.is_data(node, data))
         terms = (x for node in on_data for x in nodes.leaves(nodes.values((node, node.args))))

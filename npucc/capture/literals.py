@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from npucc.capture import nodes
+from npucc.capture import control, nodes
 from npucc.torch_internals.dispatcher import as_at_top_level
 
 aten = torch.ops.aten
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 def without_literals(module: GraphModule) -> GraphModule:
     """The module itself if none of its bodies holds a tensor, and else a copy."""
-    _, *bodies = (part for part in module.modules() if isinstance(part, GraphModule))
+    _, *bodies = control.modules_of(module)
     return _copy(module, is_body=False) if any(map(_literals, bodies)) else module
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph
 
 from npucc.capture import control, nodes
-from npucc.capture.numbers import data_symbols, is_data
+from npucc.capture.numbers import DataSymbols, is_data
 from npucc.dialects.index import Index, Size, product, total
 from npucc.torch_internals.size_expressions import (
     FloorDiv,
@@ -38,11 +38,11 @@ class SizeSource:
 class SizeTable:
     """A graph's free symbols come first, and then what an `Index` cannot express of them."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, data: DataSymbols) -> None:
         self.sizes: list[Size] = []
         self.sources: list[SizeSource] = []
         self._known: dict[sympy.Expr, Index] = {}
-        self.data = data_symbols(graph.nodes)
+        self.data = data
         """The symbols that are no sizes."""
         numbers = [each for each in _symbolic_sizes(graph) if not is_data(each, self.data)]
         self._symbols: Symbols = Symbols(numbers[0]) if numbers else None  # type: ignore[assignment]

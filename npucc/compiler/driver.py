@@ -13,6 +13,7 @@ from torch_mlir import ir
 from npucc import progress
 from npucc.capture import Captured
 from npucc.compiler import cache
+from npucc.compiler.garbage import collecting_rarely
 from npucc.compiler.linking import link
 from npucc.compiler.options import Precision
 from npucc.compiler.planning import buffer_of, plan_of
@@ -76,6 +77,7 @@ class _Compiled:
     foldings: tuple[_Folding, ...]
 
 
+@collecting_rarely()
 def compile_to_plan(
     captured: Captured,
     target: Target,

@@ -9,8 +9,10 @@ import torch
 from torch.fx import GraphModule
 
 from npucc import progress
+from npucc.capture.control import modules_of
 from npucc.capture.dropout import remove_idle_dropout
 from npucc.capture.indices import index_by_item
+from npucc.compiler.garbage import collecting_rarely
 from npucc.dialects.targets import Target
 from npucc.dynamo import custom_ops, examples
 from npucc.dynamo.fallback import eager_when, hidden_state, report_failure, report_whole_graph
@@ -28,6 +30,7 @@ Function = Callable[..., Any]
 
 
 @progress.working("tracing")
+@collecting_rarely()
 def compile_dynamo_graph(
     module: GraphModule, inputs: Sequence[Any], target: Target, fallback: bool
 ) -> Function:
@@ -55,8 +58,8 @@ def uses_npu(module: GraphModule) -> bool:
 
 def _remove_idle_dropout(module: GraphModule) -> None:
     """The bodies of higher-order ops may not return aliases, so they keep it unless they write."""
-    for part in module.modules():
-        if isinstance(part, GraphModule) and (part is module or _has_a_write(part)):
+    for part in modules_of(module):
+        if part is module or _has_a_write(part):
             remove_idle_dropout(part.graph)
             part.recompile()
 

@@ -12,9 +12,10 @@ from torch.fx import Graph, GraphModule, Node
 
 from npucc import progress
 from npucc.capture import nodes
-from npucc.capture.importer import float_dtype, import_graph
+from npucc.capture.importer import import_graph
 from npucc.capture.literals import without_literals
 from npucc.capture.support import describe, report_fallback
+from npucc.compiler.garbage import collecting_rarely
 from npucc.dialects.targets import Target
 from npucc.dynamo.draws import draw_ahead
 from npucc.dynamo.fallback import report_failure
@@ -33,6 +34,7 @@ DEVICES: dict[str, Callable[..., Callable[..., Any]]] = {}
 
 
 @progress.working("compiling")
+@collecting_rarely()
 def compile_with_host(
     module: GraphModule, target: Target, fallback: bool, in_place: bool = False
 ) -> Callable[..., Any]:
@@ -122,7 +124,7 @@ class _Host:
         olds = (inputs[nodes.parent(x)] if x in in_place else None for x in region.results)
         returned: Any = graph.output_node().args[0]
         captured = import_graph(graph, self._target, list(zip(returned, olds)))
-        arguments = [self._operand(node, graph) for node in operands]
+        arguments = [self._operand(node, captured.float_dtype) for node in operands]
         arguments += [self._number(symbol) for symbol in captured.free_symbols]
         results = self._call(compile_region(captured, self._target), *arguments)
         for position, node in enumerate(region.results):
@@ -166,11 +168,11 @@ class _Host:
             node = nodes.parent(node)
         return chain[::-1]
 
-    def _operand(self, node: Node, region: Graph) -> Node:
+    def _operand(self, node: Node, floats: torch.dtype) -> Node:
         if nodes.is_tensor(node):
             return self._copies[node]
         number = (self._fetch(node),)
-        options: dict[str, Any] = {"dtype": float_dtype(region, self._target), "device": "cpu"}
+        options: dict[str, Any] = {"dtype": floats, "device": "cpu"}
         return self._graph.call_function(torch.scalar_tensor, number, options)
 
     def _fetch(self, node: Node) -> Any:

@@ -16,7 +16,6 @@ from typing import Any, Self, TypeVar
 import torch
 
 from npucc.compiler.cache import folder, keys
-from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import Target
 from npucc.passes import lowering
@@ -28,9 +27,8 @@ Reducers = Mapping[type, Callable[[Any], Any]]
 
 logger = logging.getLogger("npucc.cache")
 
-# Their hashes and identities hold only in the process that made them.
+# Equal scalars must be one object, also in the process that reads them.
 _REDUCERS: Reducers = {
-    Index: lambda index: (Index, (dict(index.terms),)),
     Scalar: lambda node: (Scalar, (node.op, node.dtype, node.args, node.detail)),
 }
 
