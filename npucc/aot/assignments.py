@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from npucc.aot import exporting
-from npucc.aot.inner_assignments import IS_ASSIGNMENT
+from npucc.aot.inner_assignments import assignments_of
 from npucc.capture import nodes
 from npucc.runtime.errors import UnsupportedError
 from npucc.tensors.overlap import overlapping
@@ -63,14 +63,9 @@ def _names(method: str, exported: ExportedProgram) -> Iterator[_Name]:
 
 
 def _assigned(exported: ExportedProgram) -> set[Node]:
-    """Export names the copies that it appends by their overload. `+=` assigns the same tensor."""
-    copies = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    appended = (
-        node
-        for node in copies
-        if node.name.startswith("copy__default") or IS_ASSIGNMENT in node.meta
-    )
-    return {nodes.parent(x) for x in appended if _before_writes(x.args[1]) is not x.args[0]}
+    """`+=` assigns the same tensor."""
+    copies = assignments_of(exported)
+    return {nodes.parent(x) for x in copies if _before_writes(x.args[1]) is not x.args[0]}
 
 
 def _before_writes(node: Any) -> Node:

@@ -21,6 +21,7 @@ from torch.export.graph_signature import (
 from torch.fx import Graph, GraphModule, Node
 
 from npucc.capture import nodes
+from npucc.capture.control import modules_of
 from npucc.capture.keyed_ops import BITS, KEY, NORMAL
 from npucc.capture.noise import sizes_of
 from npucc.runtime.signature import GENERATOR
@@ -62,8 +63,7 @@ def with_generator(program: ExportedProgram) -> ExportedProgram:
 
 def _draws(module: GraphModule) -> bool:
     """Whether it, or a branch or a loop in it, has a draw that lacks its key."""
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    return any(_lacks_a_key(node) for graph in graphs for node in graph.nodes)
+    return any(_lacks_a_key(node) for part in modules_of(module) for node in part.graph.nodes)
 
 
 def _lacks_a_key(node: Node) -> bool:

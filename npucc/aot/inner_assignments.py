@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from npucc.runtime.errors import UnsupportedError
 
-IS_ASSIGNMENT = "npucc.is_assignment"
+_IS_ASSIGNMENT = "npucc.is_assignment"
 """In the meta of the `copy_` that stands for one."""
 
 
@@ -46,11 +47,24 @@ def with_inner_assignments(
                 f"the model assigns a tensor of another shape or dtype to its buffer "
                 f"{names[node.name]}. Give the buffer its full size, and write into that"
             )
-    copies = exported.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    own = [node for node in copies if not node.name.startswith("copy__default")]  # not export's
+    own = [node for node in _copies(exported) if not _is_appended(node)]
     for node in own[len(own) - len(written) :]:
-        node.meta[IS_ASSIGNMENT] = True
+        node.meta[_IS_ASSIGNMENT] = True
     return exported
+
+
+def assignments_of(exported: ExportedProgram) -> list[Node]:
+    """The `copy_` that stands for each, in the root or in a submodule."""
+    return [x for x in _copies(exported) if _is_appended(x) or _IS_ASSIGNMENT in x.meta]
+
+
+def _copies(exported: ExportedProgram) -> list[Node]:
+    return exported.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+
+
+def _is_appended(copy: Node) -> bool:
+    """Export names the copies that it appends by their overload."""
+    return copy.name.startswith("copy__default")
 
 
 def _inner_buffers(root: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from torch.export import ExportedProgram
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
-from npucc.capture import nodes
+from npucc.capture import control, nodes
 from npucc.runtime.plan import Plan, SourceOp
 
 
@@ -18,7 +18,7 @@ def origin(node: Node) -> SourceOp:
 
 def modules(exported: ExportedProgram) -> set[str]:
     """The names of the modules that made its ops, in branches and loops too."""
-    graphs = (x.graph for x in exported.graph_module.modules() if isinstance(x, GraphModule))
+    graphs = (part.graph for part in control.modules_of(exported.graph_module))
     return {nodes.module_path(node) for graph in graphs for node in graph.nodes} - {""}
 
 

@@ -105,7 +105,7 @@ def _method(options: Namespace) -> Method:
 
 def _write_hivm(artifact: Artifact, options: Namespace) -> None:
     """Kernels are numbered within a plan, so all but a lone method's general plan get folders."""
-    for method in artifact.methods if options.method is None else [artifact.method(options.method)]:
+    for method in inspection.chosen_methods(artifact, options.method):
         for number, plan in enumerate(method.plans, start=1):
             if plan.machine or any(_HIVM_FILE not in each.files for each in plan.kernels):
                 target = plan.target

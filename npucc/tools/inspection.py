@@ -27,7 +27,7 @@ def as_json(artifact: Artifact, method: str | None = None) -> dict[str, Any]:
 
     Byte counts are for the sizes that the program was compiled with.
     """
-    methods = _methods(artifact, method)
+    methods = chosen_methods(artifact, method)
     plan = methods[0].plan
     shared = {
         "target": plan.target,
@@ -41,7 +41,7 @@ def as_json(artifact: Artifact, method: str | None = None) -> dict[str, Any]:
 
 
 def as_text(artifact: Artifact, method: str | None = None) -> str:
-    methods, facts = _methods(artifact, method), as_json(artifact, method)
+    methods, facts = chosen_methods(artifact, method), as_json(artifact, method)
     architecture = f" ({facts['machine']['architecture']})" if facts["machine"] else ""
     lines = [f"target   {facts['target']}{architecture}"]
     lines.append(f"weights  {byte_count(facts['weight_bytes'])}")
@@ -67,7 +67,7 @@ def as_text(artifact: Artifact, method: str | None = None) -> str:
     return "\n".join(map(printable, lines))
 
 
-def _methods(artifact: Artifact, name: str | None) -> Sequence[CompiledMethod]:
+def chosen_methods(artifact: Artifact, name: str | None) -> Sequence[CompiledMethod]:
     return artifact.methods if name is None else [artifact.method(name)]
 
 
