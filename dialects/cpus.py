@@ -13,7 +13,11 @@ from npucc.dialects.dot_products import DOT_PRODUCTS
 from npucc.dialects.dtypes import DType
 from npucc.dialects.hardware import GLOBAL, KIB, Core, Link, MatrixUnit, Memory
 
-CACHES = Memory("l1", 32 * KIB, spills=True), Memory("l2", 512 * KIB, spills=True, streams=8)
+CACHES = (
+    Memory("l1", 32 * KIB, spills=True),
+    Memory("l2", 512 * KIB, spills=True, streams=8),
+    Memory("l3", 32 * KIB * KIB, spills=True, latency=512),  # all of it: the cores share it
+)
 LINKS = Link(GLOBAL, "l2", 12), Link("l2", GLOBAL, 12)
 
 
@@ -27,6 +31,7 @@ class Baseline:
     vector_bytes: int
     registers: int
     math: tuple[str, ...] = ()
+    """Ops that are one instruction. A `select` then costs none: it masks the one before it."""
     refused_dtypes: frozenset[DType] = frozenset()
 
     @property
@@ -65,7 +70,7 @@ _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
 LEVELS = {
     "x86-64-v2": Baseline("x86_64", "x86-64-v2", _V2, 16, 16, (), frozenset({DType.F16})),
     "x86-64-v3": Baseline("x86_64", "x86-64-v3", _V3, 32, 16, ("fma",)),
-    "x86-64-v4": Baseline("x86_64", "x86-64-v4", _V4, 64, 32, ("fma",)),
+    "x86-64-v4": Baseline("x86_64", "x86-64-v4", _V4, 64, 32, ("fma", "select")),
     "armv8-a": Baseline("aarch64", "generic", (), 16, 32, ("fma", "max")),
 }
 

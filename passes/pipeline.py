@@ -63,7 +63,7 @@ def graph_passes(target: Target, weights: tuple[int, ...] = ()) -> list[Pass]:
     `weights` are the positions of the inputs that are known at compile time.
     """
     unrolling = UnrollWindows(target.core.window_taps, in_registers=target.core.registers > 0)
-    inlining: list[Pass] = [unrolling, InlineMaps(weights)]
+    inlining: list[Pass] = [unrolling, InlineMaps(weights, unrolling.in_registers)]
     return [
         *(FindUpdates(), TrimStages(weights), Simplify(), FactorScales(target)),
         *(KeepLevels(target, weights), SinkLookups(weights)),

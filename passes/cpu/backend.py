@@ -28,6 +28,7 @@ from npucc.passes.cpu.products.transpose_filters import TransposeFilters
 from npucc.passes.cpu.products.winograd import Winograd
 from npucc.passes.cpu.sorting.pack_sorts import PackSorts
 from npucc.passes.cpu.split_spans import SplitSpans
+from npucc.passes.cpu.stage_outputs import StageOutputs
 from npucc.passes.cpu.turn_lookups import TurnLookups
 from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
 from npucc.passes.runner import dump
@@ -54,7 +55,14 @@ class CpuBackend(Backend):
         ]
 
     def after_tiling(self, target: Target) -> list[Pass]:
-        return [PackPanels(target), SinkEpilogues(), PackSorts(target), DoubleScans(), SplitSpans()]
+        return [
+            PackPanels(target),
+            SinkEpilogues(),
+            PackSorts(target),
+            DoubleScans(),
+            SplitSpans(),
+            StageOutputs(target),
+        ]
 
     def lower(self, kernel: TileKernel, target: Target, room: Room) -> ir.Module:
         module = ir.Module.create()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
 from npucc.dialects.index import ZERO, Index
@@ -44,10 +44,14 @@ class Blocking:
     """Whether the block is a square, along whose other side some reads are contiguous."""
     folded: int | None = None
     """A short axis with no loop: lanes run through it, and on into the vector axis's next point."""
+    cost: float = 0
+    """About how many instructions each point takes."""
 
 
 def choose_blocking(nest: Nest, target: Target) -> Blocking:
-    return _Planner(nest, target).blocking()
+    planner = _Planner(nest, target)
+    blocking = planner.blocking()
+    return replace(blocking, cost=planner.cost(blocking.vector))
 
 
 def shortest_side(tensor: Tensor, lanes: int) -> float:
@@ -66,13 +70,13 @@ class _Planner:
 
     def blocking(self) -> Blocking:
         nest = self.nest
-        vector = min([None, *self._candidates()], key=self._cost)
+        vector = min([None, *self._candidates()], key=self.cost)
         order = [*self._slowest_first(nest.parallel), *self._slowest_first(list(nest.serial))]
         if self.kind is Kind.SCATTER:
             return Blocking((*order[: len(nest.parallel)], *nest.serial), vector, {})
         if vector is None:
             return Blocking(tuple(order), None, {})
-        if (pair := self._foldable(order, self._cost(vector))) is not None:
+        if (pair := self._foldable(order, self.cost(vector))) is not None:
             return Blocking(tuple(order[:-1]), pair[0], {}, folded=pair[1])
         order.remove(vector)
         order.insert(len(order) if vector in nest.serial else len(nest.parallel) - 1, vector)
@@ -124,19 +128,20 @@ class _Planner:
     def _candidates(self) -> list[int]:
         nest = self.nest
         if self.kind is Kind.SCATTER:
-            moving = scalar.axes_used(scalar.walk(*nest.ops[0].values[1:]))
-            return [position for position in nest.parallel if position not in moving]
+            return [*nest.parallel, *nest.serial[-1:]]
         in_order = self.kind is Kind.SCAN and not scans_in_lanes(nest.ops[-1])
         return nest.parallel if in_order else list(nest.extents)
 
-    def _cost(self, vector: int | None) -> float:
+    def cost(self, vector: int | None) -> float:
         """Instructions for each point of the nest."""
         if vector is None:
             return self.body + 3 * bool(self.nest.serial)
         step = self.arithmetic + 1 + sum(self._read_cost(a, vector) for a in self.nest.reads)
         finish = 0.0
         for op in self.nest.ops:
-            if op.kind not in (Kind.REDUCE, Kind.CONTRACT):
+            if op.kind is Kind.SCATTER and vector in scalar.axes_used(scalar.walk(*op.values[1:])):
+                step += 3 * self.lanes
+            elif op.kind not in (Kind.REDUCE, Kind.CONTRACT):
                 step += self._write_cost(op.write, vector)
             elif vector in self.nest.serial:
                 finish += 4 / self.length
@@ -199,6 +204,12 @@ class _Planner:
         budget = _WHOLE_ROW_INSTRUCTIONS if edges else _STEP_INSTRUCTIONS // 2
         if self._is_whole(vector) and self._vectors(vector) * max(8, self.body) <= budget:
             return self._vectors(vector)
+        # A block of whole rows has the same masks each time.
+        tests = (node.detail for node in self.nest.nodes if node.op == "holds")
+        widths = (q.divisor.hint for test in tests for q in test.quotients if vector in test.axes)
+        period = math.lcm(self.lanes, *widths) // self.lanes
+        if 1 < period <= _WHOLE_ROW_INSTRUCTIONS / self.body:
+            return period
         return self._affordable(2 if edges else 4)
 
     def _column_copies(self, vector: int, order: list[int]) -> dict[int, int]:

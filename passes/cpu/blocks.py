@@ -22,6 +22,7 @@ from npucc.passes.cpu.lane_scans import scanned
 from npucc.passes.cpu.memory import flat_access
 from npucc.passes.cpu.nests import Nest
 from npucc.passes.cpu.points import Point, assuming, interior_tests, tightest, with_loose_guards
+from npucc.passes.cpu.scatters import scatter
 
 Writes = list[tuple[Access, Value]]
 
@@ -48,18 +49,24 @@ class BlockEmitter:
     def step(self, points: list[Point], state: list[Value]) -> list[Value]:
         """Away from every edge, the block runs without masks."""
         if self.nest.ops[0].kind is Kind.SCATTER:
-            return self._scatter(self.nest.ops[0], *points)
-        self._prefetch(points)
+            (point,) = points
+            scatter(self.evaluator, self.nest.ops[0], point, self.blocking.vector is not None)
+            return []
         terms = [with_loose_guards(point.term(op)) for point in points for op in self.nest.ops]
         if not (tests := interior_tests(terms)):
             return self._compute(points, terms, state)
+
+        def at_an_edge() -> list[Value]:
+            with self.builder.work_stays_inside():
+                return self._compute(points, terms, state)
+
         return self.builder.branch(
             self.evaluator.indices.holds(
                 tightest([end for ends in tests.values() for end in ends])
             ),
             state,
             lambda: self._compute(points, [assuming(term, list(tests)) for term in terms], state),
-            lambda: self._compute(points, terms, state),
+            at_an_edge,
         )
 
     def finish(self, points: list[Point], state: list[Value]) -> None:
@@ -141,22 +148,6 @@ class BlockEmitter:
                 )
                 known |= {node: value for nodes, value in zip(square, turned) for node in nodes}
         return known
-
-    def _prefetch(self, points: list[Point]) -> None:
-        for access in self.nest.prefetches:
-            addresses = [at_lane(access.address.substitute(point.axes), 0) for point in points]
-            self.memory.prefetch(access.tensor, addresses)
-
-    def _scatter(self, op: TileOp, point: Point) -> list[Value]:
-        update, *positions = self.evaluator.values([point.place(value) for value in op.values])
-        at, value = point.target(op), given(update)
-        if op.combiner is not Combiner.SET:
-            with self.builder.loads_stay_inside():
-                earlier = self.memory.load(at, positions, self.lanes)
-            value = op.combiner.combine(given(earlier), value)
-        narrowed = self.evaluator.value(value.narrow(op.result.dtype))
-        self.memory.store(at, narrowed, self.lanes, positions)
-        return []
 
     def _merge(self, op: TileOp, left: Value, right: Value) -> Value:
         return self.evaluator.value(op.combiner.combine(given(left), given(right)))

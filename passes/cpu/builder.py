@@ -94,6 +94,10 @@ class LlvmBuilder:
             {"alignment": alignment, "nontemporal": ir.UnitAttr.get()},
         )
 
+    def copy(self, destination: Value, source: Value, nbytes: Value) -> None:
+        plain = {"isVolatile": ir.BoolAttr.get(False)}
+        self.effect("llvm.intr.memcpy", [destination, source, nbytes], plain)
+
     def prefetch(self, pointer: Value, level: int) -> None:
         """Ask for a line of memory in the cache of this level. It need not be mapped."""
         hints = {"rw": 0, "hint": 4 - level, "cache": 1}
@@ -170,21 +174,41 @@ class LlvmBuilder:
         """`constant`, loaded from the stack at this very point."""
 
         def slot() -> Value:
-            kind = {"elem_type": ir.TypeAttr.get(constant.handle.type)}
-            pointer = self._place("llvm.alloca", None, 0, [self.constant(1)], kind, 0)
+            pointer = self._slot(constant)
             handles = [constant.handle, pointer.handle]
             ir.Operation.create("llvm.store", [], handles, ip=self._scopes[0].cursor)
             return pointer
 
-        pointer, volatile = (
-            self.remembered(("slot", constant), slot),
-            {"volatile_": ir.UnitAttr.get()},
-        )
-        result = self._place(
-            "llvm.load", constant.dtype, constant.lanes, [pointer], volatile, self.depth
-        )
+        pointer = self.remembered(("slot", constant), slot)
+        result = self._load_here(pointer, constant.dtype, constant.lanes)
         self._orders[result] = _ANY_ORDER
         return result
+
+    def lane_reader(self, value: Value) -> Callable[[Value], Value]:
+        """From a lane's number to its element, by way of the stack: a load is the cheapest move."""
+        if not value.lanes:
+            return lambda lane: value
+        # In integer registers, which a core loads and stores more of at once.
+        is_bool = value.dtype is DType.BOOL
+        there, back = ("arith.extui", "arith.trunci") if is_bool else ("arith.bitcast",) * 2
+        dtype = DType.I64 if value.dtype in (DType.I64, DType.F64) else DType.I32
+        held = self.elementwise(there, value, dtype=dtype)
+        pointer = self._slot(held)
+        self.store("llvm.store", held, pointer)
+
+        def read(lane: Value) -> Value:
+            element = self._load_here(self.offset(pointer, lane, dtype), dtype, 0)
+            return self.elementwise(back, element, dtype=value.dtype)
+
+        return read
+
+    def _slot(self, like: Value) -> Value:
+        kind = {"elem_type": ir.TypeAttr.get(like.handle.type)}
+        return self._place("llvm.alloca", None, 0, [self.constant(1)], kind, 0)
+
+    def _load_here(self, pointer: Value, dtype: DType | None, lanes: int) -> Value:
+        volatile = {"volatile_": ir.UnitAttr.get()}
+        return self._place("llvm.load", dtype, lanes, [pointer], volatile, self.depth)
 
     def broadcast(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:

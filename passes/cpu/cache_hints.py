@@ -1,72 +1,54 @@
-"""What to prefetch, and which outputs to write past the caches."""
+"""Which kernels move more than the caches hold, and which of their outputs go past the caches."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import replace
-
-from npucc.dialects.index import Axis, Index
+from npucc.dialects.scalar import is_plain
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Access, Space, Tensor
-from npucc.dialects.tile import TileOp
-from npucc.passes.analysis.cost import instructions
+from npucc.dialects.tensor import Space, Tensor
+from npucc.dialects.tile import TileKernel, TileOp
 
-Prefetches = dict[Tensor, list[Access]]
-_UNCACHED_BYTES = 16 << 20  # with its inputs, more than a last-level cache holds
-
-
-def plan_prefetches(ops: Sequence[TileOp], target: Target) -> Prefetches:
-    """By an op's result, the accesses of other ops that it prefetches at its own points.
-
-    A tile's busiest loop asks for what comes next. Its stages would otherwise take turns: waiting
-    for inputs, computing while memory idles, and waiting again for the lines of the outputs.
-    """
-    heavy = [op for op in ops if op.kind in (Kind.MAP, Kind.REDUCE) and op.depth and op.extents]
-    size = max((_points(op) for op in heavy), default=0)
-    heavy = [op for op in heavy if _points(op) == size]
-    if len(heavy) < 2 or size * 4 > target.scratchpad.capacity // 3:
-        return {}
-    first, *later = heavy
-    later = [op for op in later if op.extents == first.extents]
-    if not later:
-        return {}
-    host = max(later, key=lambda op: instructions(op.nodes))
-    inputs = {access.tensor: access for access in first.reads if _streams(access, first)}
-    wanted = [_on_next_tile(access, first.depth) for access in inputs.values()]
-    wanted += [op.write for op in later[later.index(host) + 1 :] if _streams(op.write, op)]
-    streamed = streamed_outputs(ops, target)
-    return {host.result: [access for access in wanted if access.tensor not in streamed]}
+_USABLE = 7 / 8  # of a cache, beside code, stacks and whatever else runs
+_LARGE = 1 / 8  # of a cache: a smaller output pushes out little, and is soon read
 
 
-def streamed_outputs(ops: Sequence[TileOp], target: Target) -> set[Tensor]:
-    """The outputs that no cache would hold, and that maps write in whole aligned vectors."""
-    used = {tensor for op in ops for tensor in op.operands}
-    used |= {op.result for op in ops if op.kind is not Kind.MAP or op.result.tied}
-    return {
-        op.result
-        for op in ops
-        if op.result not in used
-        and op.result.volume.hint * op.result.dtype.bytes >= _UNCACHED_BYTES
-        and all(
-            stride == 1 or stride % (target.core.vector_bytes // 4) == 0
-            for stride in op.result.layout
-        )
-    }
+def overflows_caches(kernel: TileKernel, target: Target) -> bool:
+    """Tables and tied tensors are not counted, since a kernel may touch little of them."""
+    accesses = (access for op in kernel.ops for access in (*op.reads, op.write))
+    walked = {a.tensor for a in accesses if a.tensor.space is Space.GLOBAL and not a.lookups}
+    nbytes = sum(_bytes(tensor) for tensor in walked if not tensor.tied)
+    return nbytes >= _USABLE * target.memories[-1].capacity
 
 
-def _points(op: TileOp) -> int:
-    return math.prod(extent.hint for extent in op.extents)
+def uncached_outputs(kernel: TileKernel, target: Target) -> set[Tensor]:
+    """Those that would be pushed out of the caches before anything could read them there."""
+    if not overflows_caches(kernel, target):
+        return set()
+    fresh = (op.result for op in kernel.ops if op.result.space is Space.GLOBAL)
+    least = _LARGE * target.memories[-1].capacity
+    return {tensor for tensor in fresh if not tensor.tied and _bytes(tensor) >= least}
 
 
-def _streams(access: Access, op: TileOp) -> bool:
-    own = {position for axis in op.axes for position in axis.axes}
-    plain = not access.lookups and not access.address.quotients
-    return access.tensor.space is Space.GLOBAL and plain and own <= access.address.axes
+def streamed_outputs(kernel: TileKernel, target: Target) -> set[Tensor]:
+    """The uncached outputs that nothing reads, and that are written in whole lines."""
+    cached = {tensor for op in kernel.ops for tensor in op.operands}
+    cached |= {op.result for op in kernel.ops if not (is_copy_out(op) or is_aligned(op, target))}
+    return uncached_outputs(kernel, target) - cached
 
 
-def _on_next_tile(access: Access, depth: int) -> Access:
-    outer = [a for a in access.address.parts if isinstance(a, Axis) and a.position < depth]
-    step = {a.position: Index.of(a) + 1 for a in sorted(outer, key=lambda a: a.position)[-1:]}
-    return replace(access, indices=tuple(index.substitute(step) for index in access.indices))
+def is_aligned(op: TileOp, target: Target) -> bool:
+    """Whether it is a map that writes whole aligned vectors."""
+    lanes = target.core.vector_bytes // 4
+    return op.kind is Kind.MAP and all(x == 1 or x % lanes == 0 for x in op.result.layout)
+
+
+def is_copy_out(op: TileOp) -> bool:
+    """Whether it only moves bytes from the scratchpad to global memory."""
+    if op.kind is not Kind.MAP or op.result.space is not Space.GLOBAL or not is_plain(op.term):
+        return False
+    source = op.term.detail.tensor
+    return source.space is Space.SCRATCH and source.dtype is op.result.dtype
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.volume.hint * tensor.dtype.bytes

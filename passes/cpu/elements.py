@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from torch_mlir.dialects.arith import CmpFPredicate, CmpIPredicate
 
 from npucc.dialects.dtypes import DType
+from npucc.dialects.scalar import Scalar
 from npucc.passes.cpu.builder import LlvmBuilder, Value
 
 _SIGNLESS = {8: DType.I8, 16: DType.I16, 32: DType.I32, 64: DType.I64}
@@ -41,15 +44,30 @@ def shrink(builder: LlvmBuilder, value: Value, dtype: DType) -> Value:
     return op(name, value, dtype=raw)
 
 
-def narrow(builder: LlvmBuilder, value: Value, dtype: DType) -> Value:
-    """The nearest value that `dtype` holds, in the compute type."""
+def narrow(builder: LlvmBuilder, value: Value, dtype: DType, masks: bool, tame: bool) -> Value:
+    """The nearest value that `dtype` holds, in the compute type. With `masks`, selects are free."""
     if dtype is not DType.BF16:
         return widen(builder, shrink(builder, value, dtype), dtype)
     op = builder.elementwise
     bits = op("arith.bitcast", value, dtype=DType.I32)
-    odd = op("arith.andi", op("arith.shrui", bits, 16), 1)
-    rounded = op("arith.addi", op("arith.addi", bits, 0x7FFF), odd)
-    # Rounding could carry a NaN into the sign, so set all its bits instead.
-    nan = builder.compare(CmpFPredicate.UNO, value, value)
-    rounded = op("arith.ori", rounded, op("arith.extsi", nan, dtype=DType.I32))
+    rounded = op("arith.addi", bits, 0x7FFF)
+    if masks:
+        odd = builder.compare(CmpIPredicate.ne, op("arith.andi", bits, 1 << 16), 0)
+        rounded = op("arith.select", odd, op("arith.addi", bits, 0x8000), rounded)
+    else:
+        rounded = op("arith.addi", rounded, op("arith.andi", op("arith.shrui", bits, 16), 1))
+    if not tame:  # rounding could carry a NaN into the sign, so set all its bits instead
+        nan = builder.compare(CmpFPredicate.UNO, value, value)
+        if masks:
+            rounded = op("arith.select", nan, 0x7FFF0000, rounded)
+        else:
+            rounded = op("arith.ori", rounded, op("arith.extsi", nan, dtype=DType.I32))
     return op("arith.bitcast", op("arith.andi", rounded, -(2**16)), dtype=DType.F32)
+
+
+def is_tame(node: Scalar, depth: int = 4) -> bool:
+    """Whether any NaN that it gives fits in a bf16, as those of arithmetic on bf16s do."""
+    if node.op in ("add", "sub", "mul", "div", "neg", "abs"):
+        return depth > 0 and all(is_tame(arg, depth - 1) for arg in node.args)
+    source = node.detail.tensor.dtype if node.op == "read" else node.detail
+    return not math.isnan(source) if node.op == "const" else source is DType.BF16

@@ -91,7 +91,8 @@ class BodyEmitter:
         values = self._operands(operands, done)
         known = [leaf.op == "const" and not math.isnan(leaf.detail) for leaf in operands]
         unknown = [value for value, number in zip(values, known) if not number] or values[:1]
-        return extreme(self.builder, node.op, unknown, list(itertools.compress(values, known)))
+        numbers = list(itertools.compress(values, known))
+        return extreme(self.builder, node.op, unknown, numbers, "select" in self.native)
 
     def _operands(self, nodes: Sequence[Scalar], done: dict[Scalar, Value]) -> list[Value]:
         """The values of `nodes`, with the constants of a crowded body fresh from the stack."""
@@ -119,7 +120,10 @@ class BodyEmitter:
             case "read":
                 return self.memory.load(detail, args, self.lanes)
             case "narrow":
-                return elements.narrow(builder, args[0], detail)
+                tame = detail is DType.BF16 and elements.is_tame(node.args[0])
+                return elements.narrow(builder, args[0], detail, "select" in self.native, tame)
+            case "cast" if node.args[0].dtype is DType.BOOL and node.dtype.is_float:
+                return self.value(scalar.select(given(args[0]), scalar.const(1, node.dtype), 0))
             case "check":
                 self._report(args[0], detail)
                 return args[0]

@@ -101,6 +101,8 @@ class Indices(IndexWalk[Value]):
         builder = self.builder
         if index.axes == {LANE} and (mask := constant_lanes(index)) is not None:
             return builder.constant(tuple(value >= 0 for value in mask), DType.BOOL)
+        if (columns := self._in_columns(index)) is not None:
+            return columns
         first = at_lane(index, 0)
         offsets = constant_lanes(index - first)
         if not offsets or max(map(abs, offsets)) >= _FAR:
@@ -112,6 +114,22 @@ class Indices(IndexWalk[Value]):
             start = builder.elementwise("arith.minsi", start, _FAR)
         steps = builder.constant(tuple(-offset - 1 for offset in offsets), DType.I32)
         return builder.compare(CmpIPredicate.sgt, self._resized(start, DType.I32), steps)
+
+    def _in_columns(self, index: Index) -> Value | None:
+        """A test of the remainder of lanes that count up, which takes one scalar division."""
+        if len(index.quotients) != 1 or not (width := index.quotients[0].divisor.constant):
+            return None
+        op, points = self.builder.elementwise, index.quotients[0].dividend
+        sign = next((n for n in (1, -1) if (index - points % width * n).constant is not None), 0)
+        if not sign or points.stride(LANE) != 1 or max(width, abs(index.offset)) >= _FAR:
+            return None
+        steps = self.builder.constant(tuple(n % width for n in range(lanes_of(points))), DType.I32)
+        columns = op("arith.addi", self.value(at_lane(points, 0) % width, DType.I32), steps)
+        columns = op("arith.minui", columns, op("arith.subi", columns, width))
+        rest = (index - points % width * sign).hint
+        if sign > 0:
+            return self.builder.compare(CmpIPredicate.sge, columns, -rest)
+        return self.builder.compare(CmpIPredicate.sle, columns, rest)
 
     def _summands(self, terms: list[Value], offset: int) -> list[Value]:
         constant = [self.builder.constant(offset)] * (offset != 0 or not terms)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from torch_mlir.dialects.arith import CmpIPredicate
 
@@ -113,6 +114,36 @@ class MemoryOps:
                 run = flat_access(access.tensor, at_lane(address, 0) + start + axis(LANE, lanes))
                 self.store(run, shuffles.pick(self.builder, vectors, places), lanes)
 
+    def stream_run(
+        self, write: Access, read: Access, count: Value, each_line: Callable[[Value], None]
+    ) -> None:
+        """Copy `count` elements, with the whole lines among them going past the caches.
+
+        `each_line` is given how many elements lie before that line.
+        """
+        builder, op, size = self.builder, self.builder.elementwise, write.tensor.dtype.bytes
+        ends = [self.pointer(access.tensor, access.address) for access in (write, read)]
+        nbytes = op("arith.muli", op("arith.maxsi", count, 0), size)
+        address = builder.pure("llvm.ptrtoint", DType.I64, 0, ends[:1])
+        head = op(
+            "arith.minsi", op("arith.andi", op("arith.subi", 0, address), LINE_BYTES - 1), nbytes
+        )
+        tail = op("arith.andi", op("arith.subi", nbytes, head), LINE_BYTES - 1)
+        stop = op("arith.subi", nbytes, tail)
+
+        def line(at: Value, state: list[Value]) -> list[Value]:
+            each_line(op("arith.divui", at, size))
+            destination, source = (builder.offset(end, at, DType.I8) for end in ends)
+            builder.stream(
+                builder.load("llvm.load", DType.I32, LINE_BYTES // 4, source), destination
+            )
+            return state
+
+        builder.loop(head, stop, LINE_BYTES, [], line)
+        for start, length in ((builder.constant(0), head), (stop, tail)):
+            destination, source = (builder.offset(end, start, DType.I8) for end in ends)
+            builder.copy(destination, source, length)
+
     def prefetch(self, tensor: Tensor, addresses: Sequence[Index]) -> None:
         """Ask for the cache lines at `addresses`, once each. They need not be mapped."""
         per_line = LINE_BYTES // tensor.dtype.bytes
@@ -123,7 +154,13 @@ class MemoryOps:
     def pointer(self, tensor: Tensor, address: Index, moved: Value | None = None) -> Value:
         pointer, dtype = self.bases[tensor], elements.in_memory(tensor.dtype)
         terms = self.indices.terms(address) if address != 0 else []
-        for term in [moved, *terms] if moved else terms:
+        if moved:  # after what changes less often, and before the constant
+            varying = [term for term in terms if term.depth]
+            terms = [
+                *sorted([*varying, moved], key=attrgetter("depth")),
+                *(x for x in terms if not x.depth),
+            ]
+        for term in terms:
             pointer = self.builder.offset(pointer, term, dtype)
         return pointer
 

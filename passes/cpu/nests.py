@@ -5,18 +5,16 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 from npucc.dialects import scalar
-from npucc.dialects.index import ZERO, Index, axis, conditions
+from npucc.dialects.index import ZERO, Index, conditions
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind
-from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.dialects.tile import TileOp
 from npucc.passes.analysis.locality import walk_of
-from npucc.passes.cpu.cache_hints import Prefetches, plan_prefetches
-from npucc.passes.schedule.merge_axes import evenly_spaced
+from npucc.passes.cpu.cache_hints import is_copy_out
 
 _MOST_NODES = 200  # beyond this, sharing a loop only spills registers
 _REDUCTIONS = (Kind.REDUCE, Kind.CONTRACT)
@@ -33,7 +31,6 @@ class Nest:
     extents: dict[int, Index]
     serial: tuple[int, ...]
     where: tuple[Index, ...]
-    prefetches: tuple[Access, ...] = ()
 
     @cached_property
     def nodes(self) -> list[Scalar]:
@@ -69,22 +66,20 @@ class Nest:
             for op in self.ops
         )
         where = conditions(condition.substitute(axes) for condition in self.where)
-        ahead = tuple(a.map_indices(lambda index: index.substitute(axes)) for a in self.prefetches)
-        return replace(self, ops=ops, where=where, prefetches=ahead)
+        return replace(self, ops=ops, where=where)
 
 
-def gather(ops: Sequence[TileOp], target: Target) -> Iterator[Nest]:
-    prefetches = plan_prefetches(ops, target)
+def gather(ops: Sequence[TileOp]) -> Iterator[Nest]:
     group: list[TileOp] = []
     for op in itertools.chain.from_iterable(map(_parts, ops)):
         if group and (joined := _joined(group, op)) is not None:
             group.append(joined)
             continue
         if group:
-            yield _nest(group, prefetches)
+            yield _nest(group)
         group = [op]
     if group:
-        yield _nest(group, prefetches)
+        yield _nest(group)
 
 
 def _parts(op: TileOp) -> list[TileOp]:
@@ -110,7 +105,7 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
     ranks = {len(each.parallel) for each in members if each.kind is Kind.REDUCE}
     if not (alike and simple and len(ranks) < 2) or any(len(c.axes & own) > 1 for c in op.where):
         return None
-    if any(op.result in each.operands for each in group):
+    if any(op.result in each.operands for each in group) or any(map(is_copy_out, members)):
         return None
     fastest = {walk_of(each.write.address).axes[0] for each in members if _stores_rows(each)}
     if len(fastest) > 1:
@@ -137,45 +132,9 @@ def _stores_rows(op: TileOp) -> bool:
     )
 
 
-def _nest(ops: Sequence[TileOp], prefetches: Prefetches) -> Nest:
+def _nest(ops: Sequence[TileOp]) -> Nest:
     first = min(ops, key=lambda op: len(op.parallel))
     extents = {n: extent for n, extent in enumerate(first.extents, first.depth) if extent != 1}
     serial = {n for n in extents if n >= first.depth + len(first.parallel)}
     serial |= {n for dim in first.along for n in first.at[dim].axes}
-    ahead = tuple(access for op in ops for access in prefetches.get(op.result, ()))
-    nest = Nest(tuple(ops), extents, tuple(sorted(serial)), first.where, ahead)
-    while (pair := next(_mergeable(nest), None)) is not None:
-        extents = {n: extent for n, extent in nest.extents.items() if n != pair[0]}
-        extents[pair[1]] *= nest.extents[pair[0]]
-        nest = replace(nest, where=_in_points(nest, pair))
-        merged = nest.substitute({pair[0]: ZERO, pair[1]: axis(pair[1], extents[pair[1]])})
-        nest = replace(
-            merged, extents=extents, serial=tuple(n for n in nest.serial if n != pair[0])
-        )
-    return nest
-
-
-def _mergeable(nest: Nest) -> Iterator[tuple[int, int]]:
-    """Pairs of axes that every address and condition walks as one."""
-    indices = [op.write.address for op in nest.ops]
-    indices += [access.address for access in nest.prefetches]
-    indices += [index for access in nest.reads for index in (access.address, *access.guards)]
-    indices += [index for node in nest.nodes if node.op != "read" for index in node.indices]
-    ordered = nest.ops[0].kind is Kind.SCATTER
-    serial = itertools.pairwise(nest.serial) if ordered else itertools.permutations(nest.serial, 2)
-    for pair in (*itertools.permutations(nest.parallel, 2), *serial):
-        is_even = partial(evenly_spaced, pair=pair, inner_extent=nest.extents[pair[1]])
-        if all(map(is_even, indices)) and all(map(is_even, _in_points(nest, pair))):
-            yield pair
-
-
-def _in_points(nest: Nest, pair: tuple[int, int]) -> tuple[Index, ...]:
-    """The conditions, with one that ends the outer axis counting the inner one's points instead."""
-    outer, inner = pair
-    extent = nest.extents[inner]
-    return tuple(
-        c * extent + extent - 1 - axis(inner, extent)
-        if extent.constant and (c.stride(outer), c.stride(inner)) == (-1, 0)
-        else c
-        for c in nest.where
-    )
+    return Nest(tuple(ops), extents, tuple(sorted(serial)), first.where)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -17,7 +17,7 @@ from npucc.dialects.index import ZERO, Index, bounds, product, unflatten
 from npucc.dialects.reader import read_module
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import Target
-from npucc.dialects.tile import ANY_COUNT, DataBound, Loop, TileKernel, TileOp
+from npucc.dialects.tile import ANY_COUNT, DataBound, Loop, Statement, TileKernel, TileOp
 from npucc.dialects.writer import replace_body
 from npucc.passes.base import Pass
 from npucc.passes.cpu.builder import LlvmBuilder, Value
@@ -27,6 +27,7 @@ from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, MemoryOps
 from npucc.passes.cpu.nests import gather
+from npucc.passes.cpu.pacing import Cursor, Phase, plan_cursors
 from npucc.passes.cpu.products.matching import PackedProduct, features_used, with_products
 from npucc.passes.cpu.products.matrix_vector import MatrixVector
 from npucc.passes.cpu.products.microkernel import Microkernel
@@ -79,13 +80,19 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
 
     # The margin before the first buffer holds the status; loads that fail their guards land there.
     builder.store("llvm.store", builder.constant(0, DType.I32), scratch)
-    memory = MemoryOps(indices, bases, scratch, streamed_outputs(kernel.ops, target))
+    memory = MemoryOps(indices, bases, scratch, streamed_outputs(kernel, target))
     evaluator = BodyEmitter(memory, scratch, kernel.messages, target)
+
+    steps = _steps(kernel, kernel.body, {}, target)
+    # Products and sorts fetch for themselves.
+    phases = [step for step in _leaves(steps) if isinstance(step, Phase)]
+    is_paced = len(phases) == len([*_leaves(steps)])
+    cursors = plan_cursors(phases, kernel, memory.streamed, target) if is_paced else {}
 
     def tile(number: Value, state: list[Value]) -> list[Value]:
         coordinates = unflatten(indices.bind(number, product(kernel.grid)), kernel.grid)
         indices.axes.update(enumerate(map(indices.value, coordinates)))
-        _emit_steps(kernel, kernel.body, len(kernel.grid), evaluator, target)
+        _emit_steps(steps, evaluator, cursors)
         return state
 
     builder.loop(begin, end, 1, [], tile)
@@ -115,34 +122,67 @@ def _declare(module: ir.Module, kernel: TileKernel, target: Target) -> tuple[ir.
     return block, [Value(handle, dtype, 0, 0) for handle, dtype in zip(block.arguments, dtypes)]
 
 
-def _emit_steps(
-    kernel: TileKernel,
-    steps: Sequence[TileOp | Loop],
-    depth: int,
-    evaluator: BodyEmitter,
-    target: Target,
-) -> None:
-    builder, indices = evaluator.builder, evaluator.indices
-    for _, run in itertools.groupby(map(as_sorter, with_products(steps, kernel, target)), key=type):
+@dataclass(frozen=True)
+class _Repeated:
+    """A loop over the axis at `position`, and the steps of its body."""
+
+    loop: Loop
+    position: int
+    steps: Sequence[_Step]
+
+
+_Step = Phase | PackedProduct | MatrixVector | Sorter | _Repeated
+
+
+def _steps(
+    kernel: TileKernel, body: Sequence[Statement], loops: dict[int, Index], target: Target
+) -> list[_Step]:
+    steps: list[_Step] = []
+    position = len(kernel.grid) + len(loops)
+    for _, run in itertools.groupby(map(as_sorter, with_products(body, kernel, target)), key=type):
         group = list(run)
-        for nest in gather([step for step in group if isinstance(step, TileOp)], target):
-            NestEmitter(nest, evaluator, target).emit()
-        for found in (step for step in group if isinstance(step, PackedProduct)):
-            Microkernel(found, evaluator).emit()
-        for each in (step for step in group if isinstance(step, MatrixVector | Sorter)):
-            each.emit(evaluator)
-        for loop in (step for step in group if isinstance(step, Loop)):
+        nests = gather([step for step in group if isinstance(step, TileOp)])
+        steps += (Phase.of(nest, target, loops) for nest in nests)
+        for step in group:
+            if isinstance(step, Loop):
+                inner = _steps(kernel, step.body, loops | {position: step.count}, target)
+                steps.append(_Repeated(step, position, inner))
+            elif not isinstance(step, TileOp):
+                steps.append(step)
+    return steps
 
-            def body(counter: Value, state: list[Value], loop: Loop = loop) -> list[Value]:
-                indices.axes[depth] = counter
-                _emit_steps(kernel, loop.body, depth + 1, evaluator, target)
-                return state
 
-            starts, stops = bounds(
-                [*loop.where, *map(partial(_read, evaluator), loop.bounds)], depth
-            )
-            first, last = indices.greatest([ZERO, *starts]), indices.least([loop.count, *stops])
-            builder.loop(first, last, 1, [], body)
+def _leaves(steps: Sequence[_Step]) -> Iterator[_Step]:
+    for step in steps:
+        yield from _leaves(step.steps) if isinstance(step, _Repeated) else [step]
+
+
+def _emit_steps(
+    steps: Sequence[_Step], evaluator: BodyEmitter, cursors: Mapping[Phase, Sequence[Cursor]]
+) -> None:
+    for step in steps:
+        if isinstance(step, Phase):
+            NestEmitter(step, evaluator, cursors.get(step, ())).emit()
+        elif isinstance(step, PackedProduct):
+            Microkernel(step, evaluator).emit()
+        elif isinstance(step, _Repeated):
+            _emit_loop(step, evaluator, partial(_emit_steps, step.steps, evaluator, cursors))
+        else:
+            step.emit(evaluator)
+
+
+def _emit_loop(step: _Repeated, evaluator: BodyEmitter, emit_body: Callable[[], None]) -> None:
+    indices, loop = evaluator.indices, step.loop
+
+    def body(counter: Value, state: list[Value]) -> list[Value]:
+        indices.axes[step.position] = counter
+        emit_body()
+        return state
+
+    where = [*loop.where, *map(partial(_read, evaluator), loop.bounds)]
+    starts, stops = bounds(where, step.position)
+    first, last = indices.greatest([ZERO, *starts]), indices.least([loop.count, *stops])
+    evaluator.builder.loop(first, last, 1, [], body)
 
 
 def _read(evaluator: BodyEmitter, bound: DataBound) -> Index:

@@ -13,12 +13,14 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.constants import split_constants
 from npucc.passes.analysis.cost import instructions
-from npucc.passes.analysis.locality import points, touched
+from npucc.passes.analysis.locality import main_walk, points, touched
 from npucc.passes.base import GraphPass
 
 _LARGEST_BODY = 160  # nodes; this also keeps the pass linear on long chains
 _EXTRA_READ = 4  # instructions that one more full-size read is worth
 _STORE_AND_LOAD = 4  # instructions that keeping an element is worth
+_MOST_LOADS = 9  # for each element, if none of them crosses lanes
+_SHORTEST_ROW = 16
 _CHEAP = 3  # instructions that are not worth a stage, even when broadcast
 
 
@@ -35,6 +37,8 @@ class InlineMaps(GraphPass):
     """
 
     weights: tuple[int, ...] = ()
+    in_registers: bool = False
+    """Whether a core computes a whole body in registers, and not one op at a time on a tile."""
 
     def transform(self, graph: Graph) -> Graph:
         graph = _inline(graph, lambda stage, readers: _is_view(stage))
@@ -45,7 +49,9 @@ class InlineMaps(GraphPass):
 
         def wanted(stage: Stage, readers: Sequence[Stage]) -> bool:
             looks_up = stage.result in folded and any(access.lookups for access in stage.reads)
-            return stage.result not in kept and not looks_up and _pays(stage, readers, graph)
+            if stage.result in kept or looks_up:
+                return False
+            return _pays(stage, readers, graph, self.in_registers)
 
         return _inline(graph, wanted)
 
@@ -95,7 +101,25 @@ def _is_position(tensor: Tensor, reader: Stage) -> bool:
     return any(n.op == "read" and n.detail.tensor is tensor for n in scalar.walk(*positions))
 
 
-def _pays(stage: Stage, readers: Sequence[Stage], graph: Graph) -> bool:
+def _keeps_lanes(stage: Stage, readers: Sequence[Stage]) -> bool:
+    """Whether no window slides along memory's fastest dim, so each tap is a plain load."""
+    fastest = next(iter(main_walk(stage, stage.reads).axes), None)
+    if fastest is None or stage.extents[fastest].hint < _SHORTEST_ROW:
+        return False
+    taps = (a for reader in readers for a in reader.reads if a.tensor is stage.result)
+    guards = (guard for access in stage.reads for guard in access.guards)
+    return len({a.indices[fastest] for a in taps}) == 1 and all(
+        fastest not in g.axes for g in guards
+    )
+
+
+def _is_padding(node: Scalar) -> bool:
+    """Whether it tests for an edge, which costs nothing in a block that is clear of them."""
+    test = node.args[0] if node.op == "select" else node
+    return test.op == "holds" or (test.op == "and" and all(map(_is_padding, test.args)))
+
+
+def _pays(stage: Stage, readers: Sequence[Stage], graph: Graph, in_registers: bool) -> bool:
     if len(stage.nodes) > _LARGEST_BODY or any(r.kind is Kind.CONTRACT for r in readers):
         return False
     if any(access.lookups for access in stage.reads) and any(
@@ -120,6 +144,14 @@ def _pays(stage: Stage, readers: Sequence[Stage], graph: Graph) -> bool:
     full_size = sum(touched(stage, access) >= size for access in stage.reads)
     if evaluations[True] and (cost > _CHEAP or len(stage.reads) > 1):
         return False
+    if (
+        in_registers
+        and taps > 1
+        and full_size * taps <= _MOST_LOADS
+        and _keeps_lanes(stage, readers)
+    ):
+        cost = instructions(node for node in stage.nodes if not _is_padding(node))
+        return cost * (evaluations[False] - 1) <= _STORE_AND_LOAD
     if (full_size - 1) * (taps - 1) > _CHEAP:  # a window of windows, which is better in two passes
         return False
     cost += _EXTRA_READ * max(0, full_size - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
@@ -13,7 +13,7 @@ from npucc.dialects.index import Index, axes_of, axis, product, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Tensor, dense_strides
+from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.locality import hints, main_walk, memory_order, points
 from npucc.passes.analysis.softmax import seen_through, weights_of
 from npucc.passes.base import GraphPass
@@ -22,6 +22,10 @@ from npucc.passes.schedule.attention import Attention
 _CHUNK_POINTS = 4096  # small enough to be read twice from the nearest cache
 _CHUNK_ROWS = 64  # so the partial results are a small share of what was read
 _SHORT_RUN = 32
+_SEARCHED_CHUNK, _SEARCHED_CHUNKS = (
+    512,
+    8,
+)  # points that an argmax reads twice, of this many times more
 _LONGEST_COLUMN = 8192  # a longer sum down a column would lose accuracy
 
 
@@ -46,14 +50,24 @@ class SplitReductions(GraphPass):
         found = (Attention.around(stage, graph) for stage in graph.stages)
         masked = (each for each in found if each and each.weights.is_masked)
         whole = {stage for each in masked for stage in (each.weights.top, *each.sums)}
-        stages = (
-            [stage]
-            if stage in whole
-            else self._sum_of_weights(stage, graph)
-            or self._place_of_extreme(stage, graph)
-            or self._split(stage, _subject(stage) in spreads)
-            for stage in graph.stages
-        )
+        located = {each: self._located(each, graph) for each in graph.stages}
+        searched = {found[0] for found in located.values() if found}
+
+        def split(stage: Stage) -> Iterable[Stage]:
+            if stage in whole:
+                return [stage]
+            if found := located[stage]:
+                return _search_one_chunk(stage, *found)
+            if stage in searched:
+                tops, _ = _chunked(stage, stage.result.rank, _SEARCHED_CHUNK)
+                return [tops, _merging(stage, tops)]
+            return (
+                self._sum_of_weights(stage, graph)
+                or self._place_of_extreme(stage, graph)
+                or self._split(stage, _subject(stage) in spreads)
+            )
+
+        stages = map(split, graph.stages)
         return graph.with_stages(stage for group in stages for stage in group)
 
     def _sum_of_weights(self, stage: Stage, graph: Graph) -> list[Stage]:
@@ -76,17 +90,27 @@ class SplitReductions(GraphPass):
         total = scalar.read(sums.result, own) * scale
         return [tops, sums, replace(stage, values=(total,), reduced=tops.extents[:1])]
 
+    def _located(self, stage: Stage, graph: Graph) -> tuple[Stage, Access] | None:
+        """The extreme of long, plain rows that `stage` finds the place of, and their read.
+
+        Only where a core reads global memory where it lies does a lookup cost no more than a load.
+        """
+        if not self.target.scratchpad.spills or (extreme := _extreme_of(stage, graph)) is None:
+            return None
+        along, length = stage.axes[-1], product(stage.reduced).constant or 0
+        read = scalar.plain_read(extreme.term)
+        if read is None or len(stage.reduced) > 1 or length < _SEARCHED_CHUNKS * _SEARCHED_CHUNK:
+            return None
+        is_place = stage.combiner is Combiner.MIN and stage.term.args[1].detail == along
+        is_row = along in read.indices and read.address.stride(stage.result.rank) == 1
+        return (extreme, read) if is_place and is_row else None
+
     def _place_of_extreme(self, stage: Stage, graph: Graph) -> list[Stage]:
         """Where a row's extreme first occurs, from where each chunk's own does."""
-        if stage.kind is not Kind.REDUCE or stage.term.op != "select" or stage.where:
+        extreme = _extreme_of(stage, graph)
+        if extreme is None or (cut := self._cut(extreme, False)) is None:
             return []
-        (test, place, otherwise), rank = stage.term.args, stage.result.rank
-        sources = (graph.producers.get(tensor) for tensor in stage.operands)
-        found = (each for each in sources if each and _is_matched(each, stage, test))
-        if (extreme := next(found, None)) is None or (cut := self._cut(extreme, False)) is None:
-            return []
-        if otherwise is not stage.combiner.identity(stage.result.dtype):
-            return []
+        (_, place, otherwise), rank = stage.term.args, stage.result.rank
         tops, _ = _chunked(extreme, *cut)
         places, _ = _chunked(replace(stage, values=(place,)), *cut)
         value = scalar.select(_matches(tops.term, scalar.load(tops.write)), places.term, otherwise)
@@ -107,8 +131,7 @@ class SplitReductions(GraphPass):
         chunked, count = _chunked(stage, *cut)
         chunks = chunked.result.shape[:1]
         own = (axis(stage.result.rank, chunks[0]), *stage.write.indices)
-        partial = scalar.read(chunked.result, own)
-        merge = replace(stage, values=(partial,), reduced=chunks, where=())
+        merge = _merging(stage, chunked)
         if stage.combiner is not Combiner.SPREAD:
             yield from self._split(chunked, read_twice)
             yield from self._split(merge, read_twice=False)
@@ -127,7 +150,7 @@ class SplitReductions(GraphPass):
         everything = _number(product(stage.reduced), stage.result.dtype)
         mean = scalar.read(total.result, stage.write.indices) / everything
         shift = scalar.read(sums.result, own) / count - mean
-        yield replace(merge, values=(partial + count * shift * shift,), combiner=Combiner.SUM)
+        yield replace(merge, values=(merge.term + count * shift * shift,), combiner=Combiner.SUM)
 
     def _cut(self, stage: Stage, read_twice: bool) -> tuple[int, int] | None:
         """The reduced axis to cut and the chunk size, if cutting is worth it."""
@@ -157,6 +180,43 @@ class SplitReductions(GraphPass):
         size = max(1, rows * extents[reduced[-1]] // length)
         even = (n for n in range(size, size // 2, -1) if (extent.constant or 1) % n == 0)
         return reduced[-1], next((n for n in even if n % 8 == 0 or size < 64), size)
+
+
+def _merging(stage: Stage, chunked: Stage) -> Stage:
+    """`stage`, from the results of its chunks."""
+    chunks = chunked.result.shape[:1]
+    own = (axis(stage.result.rank, chunks[0]), *stage.write.indices)
+    return replace(stage, values=(scalar.read(chunked.result, own),), reduced=chunks, where=())
+
+
+def _search_one_chunk(stage: Stage, extreme: Stage, read: Access) -> list[Stage]:
+    """Where a row's extreme first occurs, by looking only in the first chunk that has it."""
+    rank, dtype, otherwise = stage.result.rank, stage.result.dtype, stage.term.args[2]
+    tops, _ = _chunked(extreme, rank, _SEARCHED_CHUNK)
+    merge, best = _merging(extreme, tops), scalar.load(extreme.write)
+    # The last chunk moves back to end with the row.
+    start = scalar.index_value(merge.axes[-1] * _SEARCHED_CHUNK, dtype)
+    last = stage.reduced[0].hint - _SEARCHED_CHUNK
+    value = scalar.select(_matches(merge.term, best), scalar.apply("min", start, last), last)
+    chunk = replace(stage, result=_like(stage.result), values=(value,), reduced=merge.reduced)
+    first, step = scalar.load(chunk.write), axis(rank, _SEARCHED_CHUNK)
+    moved = read.map_indices(lambda index: index.substitute({rank: step}))
+    element = scalar.load(replace(moved, lookups=(read.indices.index(stage.axes[-1]),)), first)
+    value = scalar.select(
+        _matches(element, best), first + scalar.index_value(step, dtype), otherwise
+    )
+    return [tops, chunk, replace(stage, values=(value,), reduced=(Index.of(_SEARCHED_CHUNK),))]
+
+
+def _extreme_of(stage: Stage, graph: Graph) -> Stage | None:
+    """The maximum or minimum whose points `stage` selects, to combine something of theirs."""
+    if stage.kind is not Kind.REDUCE or stage.term.op != "select" or stage.where:
+        return None
+    test, _, otherwise = stage.term.args
+    if otherwise is not stage.combiner.identity(stage.result.dtype):
+        return None
+    sources = (graph.producers.get(tensor) for tensor in stage.operands)
+    return next((each for each in sources if each and _is_matched(each, stage, test)), None)
 
 
 def _matches(value: Scalar, extreme: Scalar) -> Scalar:

@@ -14,7 +14,7 @@ from npucc.passes.base import GraphPass
 from npucc.passes.levels import KERNELS
 from npucc.passes.schedule.blocks import Sizes, block_sizes, round_up
 from npucc.passes.schedule.footprint import footprint, local_bytes
-from npucc.passes.schedule.search import choose
+from npucc.passes.schedule.search import choose, shrunk
 from npucc.passes.schedule.sketch import Sketch, Sketches, sketch_kernel
 from npucc.passes.schedule.sorts import most_rows, sort_tiles
 
@@ -45,7 +45,7 @@ class Schedule(GraphPass):
         if graph.shared is None or any(stage.tiles for stage in graph.stages):
             return graph
         target, sketches = self.target, sketch_kernel(graph, self.target)
-        best = choose(sketches, target)
+        best = shrunk(sketches, choose(sketches, target), target)
         sizes = list(best.sizes)
         if not any(each.product for each in sketches):
             sizes = self._with_headroom(graph.stages[0], sketches, sizes)

@@ -98,6 +98,18 @@ def _grown(sketches: Sketches, target: Target) -> Tiling:
     return best
 
 
+def shrunk(sketches: Sketches, best: Tiling, target: Target) -> Tiling:
+    """Growing may have passed by the tiles that a cache nearer than the scratchpad holds."""
+    if target.core.nearest == target.core.scratchpad or any(each.product for each in sketches):
+        return best
+    extents = [sketches[0].extents[position] for position in sketches[0].shared]
+    for number, ladder in enumerate(map(_ladder, extents, _granules(sketches, target))):
+        before, own, after = best.sizes[:number], best.sizes[number], best.sizes[number + 1 :]
+        smaller = (estimate(sketches, (*before, n, *after), target) for n in ladder if n < own)
+        best = min([best, *smaller], key=lambda tiling: tiling.cycles)
+    return best
+
+
 def _granules(sketches: Sketches, target: Target) -> list[int]:
     """For each shared axis, what its tile size should be a multiple of."""
     heaviest = max(sketches, key=lambda sketch: math.prod(sketch.extents))

@@ -32,6 +32,7 @@ _CYCLES_PER_AWAKE_THREAD = 8_000
 _LONG_CALL = 1_000_000  # cycles, in which the team stays awake
 _LEAST_CYCLES_PER_BITE = 6_000
 _MOST_CYCLES_PER_BITE = 100_000_000  # Ctrl-C is noticed between bites
+_SCRATCH_GAP = 4096  # bytes, or a core's prefetcher would run on into the next thread's lines
 
 _BASE, _OFFSET = range(2)  # the columns of `places`, which says where each buffer starts
 
@@ -160,7 +161,8 @@ class _Table:
         self.words[Header.MOST_THREADS] = max((share[1] for share in shares), default=1)
         self.words[Header.SIZES] = self._sizes.ctypes.data
         self.words[Header.ARENA_BYTES] = arena_bytes
-        self.words[Header.SCRATCH_BYTES] = aligned(max(each("scratch_bytes"), default=0))
+        scratch_bytes = aligned(max(each("scratch_bytes"), default=0))
+        self.words[Header.SCRATCH_BYTES] = scratch_bytes + _SCRATCH_GAP
 
     def bind(self, address_of: Callable[[Any], int]) -> Callable[..., object]:
         native = driver()
