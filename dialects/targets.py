@@ -16,7 +16,7 @@ from npucc.dialects.hardware import GLOBAL, Core, Link, MatrixUnit, Memory
 EXACT_MATH = frozenset({"sqrt", "floor", "ceil", "round", "trunc"})
 SETTINGS = (
     *("cores", "vector_bytes", "registers", "scratchpad_bytes", "nearest_bytes", "alignment"),
-    *("burst_bytes", "launch_cycles", "step_cycles", "megahertz"),
+    *("farthest_bytes", "burst_bytes", "launch_cycles", "step_cycles", "megahertz"),
     *(*DOT_PRODUCTS, "plain_units"),
 )
 """The numbers that can be changed in a target's name. A dot product's name adds that unit."""
@@ -151,8 +151,9 @@ def _with_setting(target: Target, name: str, value: int) -> Target:
     if name == "cores":
         scaled = (replace(k, count=max(1, k.count * value // core.count)) for k in target.kinds)
         return replace(target, kinds=tuple(scaled))
-    if name in ("scratchpad_bytes", "nearest_bytes", "alignment"):
+    if name in ("scratchpad_bytes", "nearest_bytes", "farthest_bytes", "alignment"):
         old = target.memory(core.nearest if name == "nearest_bytes" else core.scratchpad)
+        old = target.memories[-1] if name == "farthest_bytes" else old
         new = replace(old, alignment=value) if name == "alignment" else replace(old, capacity=value)
         return replace(target, memories=tuple(new if m is old else m for m in target.memories))
     if name not in ("vector_bytes", "registers"):

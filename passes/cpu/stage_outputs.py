@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
 from npucc.dialects.index import Index, axes_of, axis, conditions, product, within
-from npucc.dialects.stage import Kind
+from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
 from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp
@@ -114,5 +114,5 @@ def _through_buffers(ops: Sequence[TileOp], results: Collection[Tensor]) -> Iter
         yield replace(op, result=buffer, at=access.indices)
         where = tuple(c for c in op.where if max(c.axes, default=0) < op.depth + buffer.rank)
         copy = replace(op, kind=Kind.MAP, values=(scalar.load(access),), reduced=(), along=())
-        copies.append(replace(copy, where=where))
+        copies.append(replace(copy, combiner=Combiner.SUM, where=where))
     yield from copies

@@ -92,7 +92,9 @@ class _Draw:
             settings = self.pick("", "", ",scratchpad_bytes=16384", ",scratchpad_bytes=49152")
             return self.pick("ascend910b", "ascend910b", "ascend910b4") + settings
         cpu = self.pick(*CPUS) + self.pick("", self.pick(*UNITS))
-        return f"{cpu},cores={threads}" + self.pick("", "", ",scratchpad_bytes=16384")
+        return f"{cpu},cores={threads}" + self.pick(
+            "", ",farthest_bytes=256", ",scratchpad_bytes=16384"
+        )
 
     def _extended(self, case):
         """`case` with one more statement, if eager takes the one that is drawn."""

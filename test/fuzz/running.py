@@ -23,7 +23,11 @@ def failure(case):
     torch.set_num_threads(case.threads)
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(action="ignore"), fenced_kernels(), _built_for_a_card():
+        with (
+            warnings.catch_warnings(action="ignore"),
+            fenced_kernels(aligned="farthest_bytes" in case.target),
+            _built_for_a_card(),
+        ):
             compiled = (_ahead_of_time if case.ahead_of_time else _just_in_time)(case)
             for call in case.calls:
                 # A program may refuse sizes that break what tracing assumed of its examples.
