@@ -23,7 +23,9 @@ from torch.fx import Graph, Node
 
 from npucc.capture import nodes, noise
 from npucc.capture.decompositions import decompositions
+from npucc.torch_internals.bernoulli import quick_bernoulli
 from npucc.torch_internals.decomposition_tables import traced
+from npucc.torch_internals.dispatcher import without_modes
 from npucc.torch_internals.operators import OpOverload, is_random
 from npucc.torch_internals.repeated_draws import run_and_save_rng_state, run_with_rng_state
 from npucc.torch_internals.symbols import statically_known_true, sym_eq
@@ -41,6 +43,7 @@ def draw_ahead(graph: Graph) -> None:
             _split(draw, formula)
     for draw in _draws(graph):
         _read_only_the_shape(draw)
+        _flip_in_vectors(draw.call)
 
 
 def is_drawn_ahead(node: Node) -> bool:
@@ -186,3 +189,14 @@ def _read_only_the_shape(draw: _Draw) -> None:
         blank.meta |= {"val": x.new_empty_strided(x.shape, x.stride()), _AHEAD: True}
         call.target, call.args = draw.wrapped(op, (blank, *draw.args[1:]))
     call.meta[_AHEAD] = True
+
+
+def _flip_in_vectors(call: Node) -> None:
+    """Eager makes a dropout's mask one element at a time, which costs as much as a product."""
+    if call.target is not aten.bernoulli_.float or call.kwargs or not is_drawn_ahead(call):
+        return
+    mask, p = nodes.value(call), (*call.args, 0.5)[1]
+    is_plain = mask.is_cpu and mask.dtype == torch.bool and nodes.memory_order(mask) is not None
+    if is_plain and isinstance(p, float) and 0 <= p <= 1:
+        with without_modes():
+            call.target, call.args = quick_bernoulli() or call.target, (call.args[0], p)

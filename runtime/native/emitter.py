@@ -18,10 +18,13 @@ def _word(value: Word) -> ir.Value:
     return WORD(int(value)) if isinstance(value, int) else value
 
 
-def object_code(module: ir.Module) -> bytes:
-    """Compile for this machine's architecture, as quickly as possible."""
+def object_code(module: ir.Module, tuned: bool = False) -> bytes:
+    """Compile for this machine's architecture as quickly as possible, or `tuned` for its CPU."""
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(opt=0, reloc="pic", codemodel="small")
+    options = (
+        {"opt": 2, "features": llvm.get_host_cpu_features().flatten()} if tuned else {"opt": 0}
+    )
+    machine = target.create_target_machine(**options, reloc="pic", codemodel="small")
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     return machine.emit_object(llvm.parse_assembly(str(module)))
 

@@ -24,10 +24,10 @@ class _MethodDefinition(ctypes.Structure):
     ]
 
 
-def linked_forever(module: ir.Module, *symbols: str) -> list[int]:
+def linked_forever(module: ir.Module, *symbols: str, tuned: bool = False) -> list[int]:
     """The addresses of these functions."""
     linker = Linker()
-    addresses = linker.link(object_code(module), *symbols)
+    addresses = linker.link(object_code(module, tuned), *symbols)
     linker.keep_forever()
     return addresses
 

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from npucc.dynamo import host
 from npucc.runtime.errors import FallbackWarning, KernelError
+from npucc.torch_internals.bernoulli import quick_bernoulli
 
 
 @pytest.fixture
@@ -76,3 +77,15 @@ def test_a_draw_that_depends_on_data_runs_in_eager_in_its_turn():
 def test_bad_probabilities_are_errors():
     with pytest.raises(KernelError, match="a negative number"):
         compiled(lambda x: (x - 2).multinomial(1))(torch.ones(3))
+
+
+def test_masks_of_any_length_from_any_place_in_the_generators_state():
+    def masks(fill):
+        torch.manual_seed(3)
+        for length in (0, 1, 311, 312, 313, 1, 624, 5000, 7):
+            yield fill(torch.empty(length, dtype=torch.bool), 0.7), torch.get_rng_state()
+            yield torch.rand(length % 2), fill(torch.empty(9, dtype=torch.bool), float(length % 2))
+
+    if (quick := quick_bernoulli()) is None:
+        pytest.skip("this build of torch draws in another way")
+    assert_same(list(masks(quick)), list(masks(torch.Tensor.bernoulli_)))
