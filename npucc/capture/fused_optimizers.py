@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
 
+from npucc.capture.control import modules_of
 from npucc.capture.tensor_lists import for_each, widened
 from npucc.torch_internals.operators import overloads
 
@@ -17,9 +17,7 @@ Rule = Callable[..., Sequence[Tensor | None]]
 
 
 def spell_out_optimizers(module: torch.nn.Module) -> None:
-    for part in module.modules():
-        if not isinstance(part, GraphModule):
-            continue
+    for part in modules_of(module):
         calls = [node for node in part.graph.nodes if node.target in _steps()]
         for node in calls:
             node.target = _steps()[node.target]

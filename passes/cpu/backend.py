@@ -24,6 +24,7 @@ from npucc.passes.cpu.products.matching import features_used
 from npucc.passes.cpu.products.pack_panels import PackPanels
 from npucc.passes.cpu.products.pack_weights import PackWeights
 from npucc.passes.cpu.products.sink_epilogues import SinkEpilogues
+from npucc.passes.cpu.products.stagger_steps import StaggerSteps
 from npucc.passes.cpu.products.transpose_filters import TransposeFilters
 from npucc.passes.cpu.products.winograd import Winograd
 from npucc.passes.cpu.sorting.pack_sorts import PackSorts
@@ -56,6 +57,7 @@ class CpuBackend(Backend):
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [
+            StaggerSteps(target),
             PackPanels(target),
             SinkEpilogues(),
             PackSorts(target),

@@ -17,6 +17,7 @@ from npucc.dialects.tensor import Access, Tensor, dense_strides
 from npucc.passes.analysis.locality import hints, main_walk, memory_order, points
 from npucc.passes.analysis.softmax import seen_through, weights_of
 from npucc.passes.base import GraphPass
+from npucc.passes.graph.partial_sums import cut_of
 from npucc.passes.schedule.attention import Attention
 
 _CHUNK_POINTS = 4096  # small enough to be read twice from the nearest cache
@@ -50,6 +51,7 @@ class SplitReductions(GraphPass):
         found = (Attention.around(stage, graph) for stage in graph.stages)
         masked = (each for each in found if each and each.weights.is_masked)
         whole = {stage for each in masked for stage in (each.weights.top, *each.sums)}
+        whole |= {s for s in graph.stages if cut_of(s, graph, self.target)}  # `fuse` cuts those
         located = {each: self._located(each, graph) for each in graph.stages}
         searched = {found[0] for found in located.values() if found}
 
