@@ -73,7 +73,9 @@ class _Planner:
         vector = min([None, *self._candidates()], key=self.cost)
         order = [*self._slowest_first(nest.parallel), *self._slowest_first(list(nest.serial))]
         if self.kind is Kind.SCATTER:
-            return Blocking((*order[: len(nest.parallel)], *nest.serial), vector, {})
+            # Each update takes its whole row, so that its place is found once.
+            outer = (n for n in (*order[: len(nest.parallel)], *nest.serial) if n != vector)
+            return Blocking((*outer, *([] if vector is None else [vector])), vector, {})
         if vector is None:
             return Blocking(tuple(order), None, {})
         if (pair := self._foldable(order, self.cost(vector))) is not None:

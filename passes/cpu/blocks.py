@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
-from npucc.dialects.index import Index, axis, conditions, within
+from npucc.dialects.index import ZERO, Index, axis, conditions, within
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tensor import Access, Tensor
@@ -19,7 +19,7 @@ from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter, given
 from npucc.passes.cpu.indices import LANE, at_lane
 from npucc.passes.cpu.lane_scans import scanned
-from npucc.passes.cpu.memory import flat_access
+from npucc.passes.cpu.memory import LONGEST_SHUFFLE, flat_access
 from npucc.passes.cpu.nests import Nest
 from npucc.passes.cpu.points import Point, assuming, interior_tests, tightest, with_loose_guards
 from npucc.passes.cpu.scatters import scatter
@@ -101,13 +101,13 @@ class BlockEmitter:
             if op.kind in (Kind.MAP, Kind.SCAN):
                 stores.append((point.target(op), term))
 
-        known = self._transposed(terms)
+        known = self._transposed(terms) | self._interleaved(terms)
         batch = self.blocking.batch * len(ops)
         for first in range(0, len(stores), batch):
             accesses, roots = zip(*stores[first : first + batch])
             writes = list(zip(accesses, self.evaluator.values(roots, known)))
-            for op in ops:
-                self.memory.store_all([w for w in writes if w[0].tensor is op.result], self.lanes)
+            for result in dict.fromkeys(op.result for op in ops):
+                self.memory.store_all([w for w in writes if w[0].tensor is result], self.lanes)
         values = self.evaluator.values(updates, known)
         return [self.builder.broadcast(new, old.lanes) for new, old in zip(values, state)]
 
@@ -123,6 +123,30 @@ class BlockEmitter:
         run = flat_access(first.tensor, first.address + lane, conditions([count - 1 - lane]))
         padding = [-1] * (self.lanes - count)
         return [(run, self.builder.shuffle(totals, totals, [*range(count), *padding]))]
+
+    def _interleaved(self, terms: Sequence[Scalar]) -> dict[Scalar, Value]:
+        """Reads that fill each other's gaps, as the taps of a strided window do, share loads."""
+        if not self._has_gaps:
+            return {}
+        nodes = filter(scalar.is_plain, scalar.usual_walk(*terms))
+        reads = {(node.detail.tensor, node.detail.address): node for node in nodes}
+        known: dict[Scalar, Value] = {}
+        for tensor, address in sorted(reads, key=lambda key: (key[1].offset % 2, key[1].offset)):
+            count = (address.stride(LANE) or ZERO).constant or 0
+            if not 1 < count <= LONGEST_SHUFFLE:
+                continue
+            fields = [reads[key] for n in range(count) if (key := (tensor, address + n)) in reads]
+            if len(fields) == count and known.keys().isdisjoint(fields):
+                known.update(
+                    zip(fields, self.memory.load_fields(fields[0].detail, count, self.lanes))
+                )
+        return known
+
+    @cached_property
+    def _has_gaps(self) -> bool:
+        vector = self.blocking.vector
+        steps = (access.address.stride(vector) for access in self.nest.reads if vector is not None)
+        return self.blocking.folded is None and any(step not in (0, 1, None) for step in steps)
 
     def _transposed(self, terms: Sequence[Scalar]) -> dict[Scalar, Value]:
         """Reads that lie in a square whose other side is contiguous: load it that way and turn it.

@@ -28,12 +28,14 @@ def flattened(nest: Nest, lanes: int) -> Nest:
 def _merged(nest: Nest, pair: Pair, lanes: int) -> Nest | None:
     """The nest with one axis for the pair, if every address walks them as one."""
     (rows, columns), width = pair, nest.extents[pair[1]]
-    values = [node.detail for node in nest.nodes if node.op == "index"]
-    addresses = [access.address for access in (*nest.reads, *(op.write for op in nest.ops))]
+    nodes = [node for op in nest.ops for node in op.nodes]
+    values = [node.detail for node in nodes if node.op == "index"]
+    reads = [node.detail for node in nodes if node.op == "read"]
+    addresses = [access.address for access in (*reads, *(op.write for op in nest.ops))]
     if not all(evenly_spaced(index, pair, width) for index in (*addresses, *values)):
         return None
-    tests = [i for node in nest.nodes if node.op in ("holds", "check") for i in node.indices]
-    tests += [guard for access in nest.reads for guard in access.guards]
+    tests = [i for node in nodes if node.op in ("holds", "check") for i in node.indices]
+    tests += [guard for access in reads for guard in access.guards]
     flat = axis(columns, nest.extents[rows] * width)
     straight = {rows: ZERO, columns: flat}
 

@@ -63,6 +63,14 @@ class MemoryOps:
             raw = self.builder.pure("vector.from_elements", each[0].dtype, lanes, each)
         return raw
 
+    def load_fields(self, first: Access, count: int, lanes: int) -> list[Value]:
+        """`first` and the elements after it, which fill the gaps between its lanes."""
+        runs = (at_lane(first.address, 0) + n * lanes + axis(LANE, lanes) for n in range(count))
+        pieces = [self._vector(first.tensor, run, None, (), lanes) for run in runs]
+        picks = (range(field, count * lanes, count) for field in range(count))
+        raws = (self._picked(first.tensor, pieces, list(places)) for places in picks)
+        return [elements.widen(self.builder, raw, first.tensor.dtype) for raw in raws]
+
     def store(
         self, access: Access, value: Value, lanes: int, lookups: Sequence[Value] = ()
     ) -> None:
@@ -205,7 +213,10 @@ class MemoryOps:
             pieces.append(self._vector(tensor, run, None, needed, width))
         places = (offset - lowest for offset in offsets)
         picks = [n // width * width + n - starts[n // width] for n in places]
-        if width == len(picks) == 8 and len(pieces) == 2 and tensor.dtype.bytes == 4:
+        return self._picked(tensor, pieces, picks)
+
+    def _picked(self, tensor: Tensor, pieces: Sequence[Value], picks: Sequence[int]) -> Value:
+        if pieces[0].lanes == len(picks) == 8 and len(pieces) == 2 and tensor.dtype.bytes == 4:
             return shuffles.pick_within_halves(self.builder, pieces, picks)
         return shuffles.pick(self.builder, pieces, picks)
 

@@ -34,7 +34,7 @@ class Nest:
 
     @cached_property
     def nodes(self) -> list[Scalar]:
-        return scalar.walk(*(value for op in self.ops for value in op.values))
+        return scalar.usual_walk(*(value for op in self.ops for value in op.values))
 
     @cached_property
     def reads(self) -> list[Access]:
@@ -110,9 +110,15 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
     fastest = {walk_of(each.write.address).axes[0] for each in members if _stores_rows(each)}
     if len(fastest) > 1:
         return None  # one of them would be stored lane by lane
+    if any(
+        _innermost(each) != _innermost(op) for each in group if each.kind is op.kind is Kind.MAP
+    ):
+        return None  # one of them would store element by element
     written = {each.result: each for each in group}
     for access in op.reads:
         source = written.get(access.tensor)
+        if source and sum(each.result is source.result for each in group) > 1:
+            return None
         if source and (source.kind is not Kind.MAP or access != source.write):
             return None
 
@@ -121,8 +127,24 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
         return node if source is None else source.term.narrow(source.result.dtype)
 
     op = op.map_values(lambda value: scalar.rewrite(value, forwarded))
-    size = len(scalar.walk(*op.values, *(each.term for each in group)))
-    return op if size <= _MOST_NODES and op.result not in written else None
+    size = len(scalar.usual_walk(*op.values, *(each.term for each in group)))
+    return op if size <= _MOST_NODES and _may_share_result(op, group) else None
+
+
+def _innermost(op: TileOp) -> list[int]:
+    return [position for position in walk_of(op.write.address).axes if position >= op.depth][:1]
+
+
+def _may_share_result(op: TileOp, group: Sequence[TileOp]) -> bool:
+    """Maps may write one buffer if they lie side by side on some dim, as a cat's spans do."""
+
+    def is_beside(other: TileOp) -> bool:
+        corner = dict.fromkeys(range(op.depth, op.depth + len(op.extents)), ZERO)
+        gaps = (new.substitute(corner) - old - 1 for new, old in zip(op.at, other.at))
+        rises = all((index - index.substitute(corner)).nonnegative for index in op.at)
+        return op.kind is other.kind is Kind.MAP and rises and any(x.nonnegative for x in gaps)
+
+    return all(is_beside(each) for each in group if each.result is op.result)
 
 
 def _stores_rows(op: TileOp) -> bool:

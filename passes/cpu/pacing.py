@@ -185,7 +185,8 @@ def _region(phase: Phase, tensor: Tensor, grid: Sequence[Index]) -> Region | Non
         counts.append(phase.extents[axes.pop()])
     run, size = span(axes), tensor.dtype.bytes
     touched = len(addresses) * product(phase.extents[position] for position in axes).hint
-    run = min(run, step, key=lambda length: length.hint)  # the rest is the next tile's too
+    if run.hint > step.hint:  # the tile before has taken the first part
+        start, run = start + run - step, step
     if not _SHORTEST_RUN <= run.hint * size <= touched * LINE_BYTES:
         return None
     if strides != [run] and any(each.constant is None for each in (run, *counts)):

@@ -105,6 +105,8 @@ def _traffic(
             traffic += size * _CACHED / 4
         else:
             traffic += size * (1 + target.burst_bytes / (run * use.element_bytes))
+        if sketch.scattered and use is sketch.uses[-1]:  # it is filled, and then updated
+            traffic += size * again
         seen.add(use.tensor)
     return traffic
 

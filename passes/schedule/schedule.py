@@ -123,7 +123,7 @@ def _in_row_order(stage: Stage, tile: Sequence[int], streams: int) -> Sizes:
     outer = [axis for axis in walked[first:] if axis >= rank]
     if stage.kind is not Kind.REDUCE or stage.loop or not outer or not streams:
         return {}
-    if outer[0] in sliding_axes(stage):  # a block of taps shares the loads along such a row
+    if _overlaps(stage, outer[0]):  # a block of taps shares the loads along such a row
         rest = outer[1:] if tile[outer[0]] > 2 * streams else []
         return dict.fromkeys(rest, 1) | dict.fromkeys(rest[:1], streams)
     run = math.prod(tile[axis] for axis in walked[:first])
@@ -135,6 +135,15 @@ def _in_row_order(stage: Stage, tile: Sequence[int], streams: int) -> Sizes:
     else:
         return {}
     return dict.fromkeys(outer, 1) | {outer[0]: rows}
+
+
+def _overlaps(stage: Stage, position: int) -> bool:
+    """Whether neighbouring results share points of this reduced axis, as chunks do not."""
+    steps = {axis: step for step, axis in main_walk(stage, stage.reads).steps}
+    reach = steps[position] * stage.extents[position].hint
+    sliding = sliding_axes(stage)
+    results = (axis for axis in sliding if axis < stage.result.rank and axis in steps)
+    return position in sliding and any(steps[position] <= 2 * steps[n] < 2 * reach for n in results)
 
 
 def _power_of_two(least: int) -> int:

@@ -19,6 +19,7 @@ from npucc.passes.schedule.sketch import Sketch, Sketches, Use, sketch_kernel
 
 _SHORT_AXIS = 8
 _GRANULE = 32  # elements of a contiguous axis that a tile takes at the least
+_MINOR = 4  # a stage that many times smaller than another need not have whole vectors
 
 
 def best_tiling(kernel: Graph, target: Target) -> Tiling:
@@ -120,7 +121,14 @@ def _granules(sketches: Sketches, target: Target) -> list[int]:
         inside = {step for step, position in use.walk.steps if position not in heaviest.shared}
         taps = (n for step, n in use.walk.steps if step in inside)
         sizes |= {n: heaviest.extents[n] for n in taps if heaviest.extents[n] <= _SHORT_AXIS}
-    return [sizes.get(position, 1) for position in heaviest.shared]
+    turned = {  # a transposed copy has another fastest axis
+        sketch.shared.index(use.walk.axes[0])
+        for sketch in sketches
+        if math.prod(sketch.extents) * _MINOR >= math.prod(heaviest.extents)
+        for use in sketch.uses
+        if _is_heavy(use, sketch) and use.walk.axes[0] in sketch.shared
+    }
+    return [sizes.get(x, granule if n in turned else 1) for n, x in enumerate(heaviest.shared)]
 
 
 def _ladder(extent: int, granule: int) -> list[int]:

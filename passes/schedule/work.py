@@ -46,9 +46,16 @@ def suits_its_unit(sketch: Sketch, tile: Sequence[int], target: Target) -> bool:
 def vector_cycles(sketch: Sketch, tile: Sequence[int], target: Target) -> float:
     lanes = target.core.vector_bytes // WORD
     vectors = math.ceil(sketch.points(tile) / lanes)
-    if sketch.scattered:  # each update finds its place anew, however narrow the tile
+    if sketch.scattered and not _updates_along_rows(sketch):
+        # Each update finds its place anew, however narrow the tile.
         vectors += math.prod(tile[sketch.scattered[-1] :])
     return vectors * sketch.instructions / 2
+
+
+def _updates_along_rows(sketch: Sketch) -> bool:
+    """Whether each row of a scatter has updates of its own, which lie side by side."""
+    walks = (use.walk.axes for use in sketch.uses[:-1] if {*use.walk.axes} & {*sketch.shared})
+    return any(axes[0] >= sketch.scattered[-1] for axes in walks)
 
 
 def product_work(sketch: Sketch, tile: Sequence[int], target: Target) -> ProductWork:
