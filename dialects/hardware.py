@@ -61,6 +61,10 @@ class Core:
     """For one that only multiplies: how many vector cores work with it on a tile."""
     window_taps: int = 27
     """The most taps of a sliding window that it takes faster unrolled than in a loop."""
+    bytes_from: DType | None = None
+    """The float type, if it has one, that a single instruction rounds and clamps to bytes."""
+    shortest_run: int = 1
+    """The elements in a run that it adds to another run at full speed, and without moving it."""
 
 
 @dataclass(frozen=True)

@@ -359,6 +359,8 @@ def _is_exact(node: Scalar, dtype: DType, depth: int) -> bool:
         return depth > 0 and all(_is_exact(choice, dtype, depth - 1) for choice in choices)
     if node.op == "const":
         return bool(node.detail in (0, 1) or math.isinf(node.detail))
+    if node.op == "cast" and dtype.is_float and node.args[0].op == "read":
+        return bool(node.args[0].detail.tensor.dtype.bytes == 1)
     source = node.detail.tensor.dtype if node.op == "read" else node.detail
     return node.op in ("read", "narrow") and source is dtype
 

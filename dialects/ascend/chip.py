@@ -128,7 +128,7 @@ class Chip:
         vector = Core("vector", count, REPEAT, scratchpad=buffer, nearest=buffer, temporaries=3)
         cube = Core("cube", self.cube_cores, partners=VECTOR_CORES_PER_CUBE)
         # Huawei's compiler takes minutes over a body of a thousand instructions.
-        return replace(vector, window_taps=49), cube
+        return replace(vector, window_taps=49, bytes_from=DType.F16, shortest_run=BLOCK), cube
 
     @property
     def l2(self) -> Memory:

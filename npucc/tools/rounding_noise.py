@@ -53,9 +53,10 @@ class NoisyRun(Follower):
         places = range(3) if node.target is _ATTENTION else operand_places(node)
         if places and self._is_reduced(node):
             has_weight = any(args[place] in self.sources for place in places)
-            for place in places if has_weight or self._precision in _HALVES else ():
+            for place in places:
                 is_right = place == places[1] and node.target is not CONVOLUTION
-                args[place] = self._rounded(node, args[place], -2 if is_right else -1)
+                half = None if has_weight else torch.bfloat16  # the most that integers bring them
+                args[place] = self._rounded(node, args[place], -2 if is_right else -1, half)
         return args
 
     def result(self, node: Node, value: Any) -> Any:
@@ -76,11 +77,13 @@ class NoisyRun(Follower):
         is_matrix = value in self.sources and value.ndim == 2
         return self._rounded(node, self._rounded(node, value, -1), -1) if is_matrix else value
 
-    def _rounded(self, node: Node, value: torch.Tensor, depth: int) -> torch.Tensor:
+    def _rounded(
+        self, node: Node, value: torch.Tensor, depth: int, half: torch.dtype | None = None
+    ) -> torch.Tensor:
         if not value.is_floating_point() or not value.numel():
             return value
         size = value.abs().float()
-        if half := _HALVES.get(str(self._precision)):
+        if half := _HALVES.get(str(self._precision), half):
             form = torch.finfo(half)
             steps = size.clamp(min=form.smallest_normal) * form.eps
             return self.shaken(value, steps.where(size < form.max, math.nan))

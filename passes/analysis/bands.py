@@ -28,16 +28,24 @@ class Side:
         address, axes = roles.left.address, roles.rows
         steps = [(address.stride(position) or ZERO).constant or 0 for position in axes]
         upright = roles.depth and address.stride(roles.depth[-1]) == 1
-        return _side(axes, extents, unit, steps if upright else None, unit.m)
+        granule = unit.m if upright else _turned(unit.m, unit)
+        return _side(axes, extents, unit, steps if upright else None, granule)
 
     @staticmethod
     def columns(roles: Roles, unit: MatrixUnit, extents: Sequence[int] | dict[int, int]) -> Side:
-        return _side(roles.columns, extents, unit, None, unit.n)
+        address = roles.right.address
+        deep = roles.depth and address.stride(roles.depth[-1]) == 1 != address.stride(roles.vector)
+        return _side(roles.columns, extents, unit, None, unit.n if deep else _turned(unit.n, unit))
 
     def length(self, tile: Sequence[int] | dict[int, int]) -> int:
         """Padded to whole instructions."""
         last = sum([(tile[axis] - 1) * pitch for axis, pitch in zip(self.axes, self.pitches)])
         return (last // self.granule + 1) * self.granule
+
+
+def _turned(granule: int, unit: MatrixUnit) -> int:
+    """A matrix that does not run along the depth is turned over in squares."""
+    return max(granule, unit.k) if unit.takes_matrices else granule
 
 
 def _side(
@@ -48,7 +56,6 @@ def _side(
     granule: int,
 ) -> Side:
     """Without `steps`, each band must start on a whole instruction."""
-    granule = max(granule, unit.k) if unit.takes_matrices else granule
     pitches, banded = [1] * len(axes), list[int]()
     for level in reversed(range(len(axes) - 1)):
         span = extents[axes[level + 1]] * pitches[level + 1]

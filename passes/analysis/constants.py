@@ -4,12 +4,13 @@
 %y = npu.map(%x, %scale)                    calls: (%x, %scale) -> %y
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from npucc.dialects.graph import Graph
 from npucc.dialects.index import Index, Quotient, Size
-from npucc.dialects.stage import Stage
+from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Tensor
 
 _FEW_BYTES = 1 << 10  # no more than this is a few numbers, and not a weight
@@ -58,6 +59,12 @@ def made_of_weights(graph: Graph, weights: Collection[int]) -> set[Tensor]:
     return _from_weights(graph, weights)[0]
 
 
+def read_once(graph: Graph, constant: Collection[Tensor]) -> set[Tensor]:
+    """The constants that one stage of a call reads, so that it may have them in any layout."""
+    readers = Counter(x for s in graph.stages if s.result not in constant for x in s.operands)
+    return {tensor for tensor in constant if readers[tensor] == 1}
+
+
 def made_on_the_way(graph: Graph, weights: Collection[int]) -> set[Tensor]:
     """Those, and the bigger results that can be steps towards them, as unpacked nibbles are."""
     return _from_weights(graph, weights)[1]
@@ -69,6 +76,8 @@ def _from_weights(graph: Graph, weights: Collection[int]) -> tuple[set[Tensor], 
     outputs = set(graph.outputs)
     for stage in graph.stages:
         if stage.result in outputs or not all(tensor in roots for tensor in stage.operands):
+            continue
+        if dequantizes(stage):
             continue
         size, read = _bytes([stage.result]), _bytes(stage.operands)
         if size > _MOST_PASSING_GROWTH * read + _TABLE_BYTES or any(
@@ -87,6 +96,12 @@ def _from_weights(graph: Graph, weights: Collection[int]) -> tuple[set[Tensor], 
             if whole > _FEW_BYTES and _bytes(parts) > _ROUNDING_UP * whole + _FEW_BYTES:
                 known -= parts & graph.producers.keys()  # such as the two nibbles of each byte
     return known, {*roots}
+
+
+def dequantizes(stage: Stage) -> bool:
+    """Whether it is a map from bytes to floats that is pinned, and so meant to run in each call."""
+    is_pinned = stage.kind is Kind.MAP and bool(stage.along) and stage.result.dtype.is_float
+    return is_pinned and any(x.dtype.is_integer and x.dtype.bytes == 1 for x in stage.operands)
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

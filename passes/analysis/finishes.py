@@ -23,6 +23,14 @@ class Finish:
 
 def finish_of(op: Stage | TileOp, sums: Access, roles: Roles, unit: MatrixUnit) -> Finish | None:
     """How the unit computes `op`, a map on the product's own axes that reads it at `sums`."""
+    finish = finish_if_upright(op, sums, roles, unit)
+    return finish if finish and (finish.bias is None or is_upright(roles)) else None
+
+
+def finish_if_upright(
+    op: Stage | TileOp, sums: Access, roles: Roles, unit: MatrixUnit
+) -> Finish | None:
+    """The same, if the operands can still be laid out to suit."""
     dtype, address = op.result.dtype, op.write.address
     in_rows = address.stride(roles.vector) == 1 and not address.quotients
     if op.kind is not Kind.MAP or dtype not in unit.stores or not in_rows:
@@ -42,7 +50,7 @@ def finish_of(op: Stage | TileOp, sums: Access, roles: Roles, unit: MatrixUnit) 
     own = bias.axes & roles.extents.keys()
     by_column = own == {*roles.columns} == {roles.vector} and bias.address.stride(roles.vector) == 1
     takes = unit.bias_columns and bias.tensor.dtype in unit.biases
-    return Finish(bias, relu) if takes and by_column and is_upright(roles) else None
+    return Finish(bias, relu) if takes and by_column else None
 
 
 def is_upright(roles: Roles) -> bool:

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
+from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.softmax import seen_through
+from npucc.passes.analysis.unpacking import NIBBLE
 
 Limits = tuple[int, int]
 
+BYTES = DType.I8, DType.U8
+_WIDEST_ZERO = 256  # one that may be further from zero could overflow a sum
 _DEEPEST = 12  # ops that are followed to bound an integer
 
 
@@ -46,6 +51,41 @@ class Dequantized:
     def factor_axes(self) -> frozenset[int]:
         """The axes along which the zero, the scale or the offset varies."""
         return scalar.axes_used(scalar.walk(self.zero, self.scale, self.offset))
+
+    @property
+    def stored_in(self) -> set[Tensor]:
+        return {node.detail.tensor for node in scalar.walk(self.levels) if node.op == "read"}
+
+    @property
+    def fits_a_nibble(self) -> bool:
+        return self.limits[1] - self.limits[0] <= NIBBLE
+
+    def divisors_of(self, position: int) -> list[int]:
+        """What its factors' indices divide an axis by: the lengths of their groups."""
+        nodes = scalar.walk(self.zero, self.scale, self.offset)
+        found = (x for node in nodes for index in node.indices for x in index.quotients)
+        return [each.divisor.constant or 1 for each in found if position in each.dividend.axes]
+
+    def shift_into(self, dtype: DType) -> int:
+        """What to add to the levels for this kind of byte to hold them."""
+        low, high = self.limits
+        return -128 if high > dtype.highest else 128 if low < dtype.lowest else 0
+
+    def shifted(self, shift: int) -> Dequantized:
+        """The same value, with this added to the levels and to the zero."""
+        zero = self.zero + shift if shift else self.zero
+        if self.zero.op == "const":
+            zero = scalar.const(self.zero.detail + shift, self.zero.dtype)
+        limits = self.limits[0] + shift, self.limits[1] + shift
+        return replace(self, levels=self.levels + shift, limits=limits, zero=zero)
+
+    def at(self, axes: Mapping[int, Index]) -> Dequantized:
+        return self.map_scalars(lambda value: scalar.substitute(value, axes))
+
+    @property
+    def value(self) -> Scalar:
+        value = (self.levels.cast(DType.F32) - self.zero.cast(DType.F32)) * self.scale
+        return value if is_zero(self.offset) else value + self.offset
 
     def map_scalars(self, change: Callable[[Scalar], Scalar]) -> Dequantized:
         levels, *factors = map(change, (self.levels, self.zero, self.scale, self.offset))
@@ -104,8 +144,12 @@ class Dequantizations:
             found: Limits | None = self.limits(source.term, depth - 1)
         else:
             integers = [arg for arg in value.args if arg.dtype.is_integer and value.op != "read"]
-            found = _limits_of(value.op, [self.limits(arg, depth - 1) for arg in integers])
+            found = limits_of(value.op, [self.limits(arg, depth - 1) for arg in integers])
         return found if found and _is_within(found, dtype) else whole
+
+    def has_small_zero(self, form: Dequantized) -> bool:
+        """Whether its zero is an integer that sums of levels can be corrected for in int32."""
+        return form.zero.dtype.is_integer and max(map(abs, self.limits(form.zero))) <= _WIDEST_ZERO
 
     def _of_integer(self, value: Scalar) -> Dequantized | None:
         levels, zero = self._unwidened(value), scalar.const(0, DType.I32)
@@ -115,7 +159,7 @@ class Dequantizations:
             if (second := self._factor(source.args[1], first)) is not None:
                 levels, zero = first, second
         limits = self.limits(levels)
-        if not _largest_read(levels) or not any(_is_within(limits, t) for t in _BYTES):
+        if not _largest_read(levels) or not any(_is_within(limits, t) for t in BYTES):
             return None
         one, nothing = scalar.const(1, DType.F32), scalar.const(0, DType.F32)
         return Dequantized(levels.cast(DType.I32), limits, zero, one, nothing)
@@ -162,9 +206,6 @@ class Dequantizations:
         return replace(factors, levels=levels, limits=(low, high))
 
 
-_BYTES = DType.I8, DType.U8
-
-
 def is_zero(value: Scalar) -> bool:
     return value.op == "const" and value.detail == 0
 
@@ -193,7 +234,7 @@ def _unguarded(value: Scalar) -> Scalar:
 
 
 def _is_byte(value: Scalar) -> bool:
-    return value.op == "read" and value.detail.tensor.dtype in _BYTES
+    return value.op == "read" and value.detail.tensor.dtype in BYTES
 
 
 def _largest_read(value: Scalar) -> int:
@@ -210,8 +251,8 @@ def _hull(parts: Iterable[Limits]) -> Limits:
     return min(lows), max(highs)
 
 
-def _limits_of(op: str, args: list[Limits]) -> Limits | None:
-    """Bounds on an op's exact result, from those on its integer arguments."""
+def limits_of(op: str, args: list[tuple[Any, Any]]) -> Limits | None:
+    """Bounds on an op's exact result, from those on its arguments."""
     match op, args:
         case (("cast" | "narrow" | "select"), [_, *_]):
             return _hull(args)

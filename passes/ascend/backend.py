@@ -15,8 +15,10 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
 from npucc.passes.ascend.bounds import static
+from npucc.passes.ascend.bytes_as_floats import BytesAsFloats
 from npucc.passes.ascend.double_buffer import DoubleBuffer
 from npucc.passes.ascend.emit_hivm import EmitHivm
+from npucc.passes.ascend.hand_on_epilogues import HandOnEpilogues
 from npucc.passes.ascend.insert_dma import InsertDma
 from npucc.passes.ascend.invert_scatters import InvertScatters
 from npucc.passes.ascend.keep_results import KeepResults
@@ -45,8 +47,11 @@ class AscendBackend(Backend):
     packager = "npucc.runtime.ascend.device_build:with_binaries"
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
-        products = MergeProducts(weights), PrepareContracts(target, weights)
-        return [InvertScatters(), SplitSorts(target), SpreadOperands(), *products]
+        return [
+            *(InvertScatters(), SplitSorts(target), SpreadOperands()),
+            *(MergeProducts(target, weights), PrepareContracts(target, weights)),
+            HandOnEpilogues(target),
+        ]
 
     def after_tiling(self, target: Target) -> list[Pass]:
         return [LoadMatrices(target), DoubleScans(extremes=True)]
@@ -65,6 +70,7 @@ class AscendBackend(Backend):
         staging = [
             KeepResults(planned),
             SplitCores(target),
+            BytesAsFloats(),
             ShareTaps(),
             SelectInstructions(),
             InsertDma(target, room.keeps_rows),

@@ -2,12 +2,12 @@
 
 from npucc.dialects.dtypes import DType
 from npucc.passes.ascend.builder import STORED_AS
-from npucc.passes.ascend.frame import Frame, Lanes, Value
+from npucc.passes.ascend.frame import WIDER, Frame, Lanes, Value
 
 COMPUTED_AS = {DType.BOOL: "i1", DType.I32: "i32", DType.I64: "i64", DType.F32: "f32"}
 
 # The chip has few conversions, so small integers go by way of floats, which hold them exactly.
-_WIDER = {"i8": "f16", "ui8": "f16", "i16": "f32", "f16": "f32", "bf16": "f32", "f32": "i32"}
+_WIDER = WIDER | {"f32": "i32"}
 _NARROWER = {"i32": "f32", "f32": "f16"}
 
 

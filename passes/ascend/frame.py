@@ -30,8 +30,14 @@ from npucc.passes.ascend.builder import Builder, ChipBuffer, Number, memref_type
 FILLER = -1
 """The position of an axis of extent one, which stands last when no other axis can."""
 
+WIDER = {"i8": "f16", "ui8": "f16", "i16": "f32", "f16": "f32", "bf16": "f32"}
+"""The float that each narrow type converts to exactly, and is rearranged as."""
+
+_FEW_TURNS = 4
+_COPY_GAIN = 4  # lanes that it may copy for each, and still beat a gather
 _TRANSPOSE_GAIN = 2  # padding lanes that it may turn for each, and still beat a gather
 _FLOATS = {"f32", "f16", "bf16"}
+_IN_ROWS = {"ascend.cast": _FLOATS | {"i32", "i8", "ui8"}, "ascend.binary": _FLOATS}
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,8 @@ class Frame:
     def apply(self, op: str, element: str, *operands: Value, **attributes: str) -> Lanes:
         """One flat instruction on operands that are first spread over the same axes."""
         axes = {position for operand in operands for position in operand.strides}
-        in_rows = (
-            op in ("ascend.cast", "ascend.binary") and {element, operands[0].element} <= _FLOATS
-        )
+        types = {element, operands[0].element}
+        in_rows = types <= _IN_ROWS.get(op, set()) and not types.isdisjoint(_FLOATS)
         cuts = [self._cut(operand, axes) if in_rows else None for operand in operands]
         cut = next(filter(None, cuts), None)
         spread = [
@@ -162,6 +167,8 @@ class Frame:
                     views.append(self.shaped(result, *shapes[1]))
                     self.builder.emit("ascend.binary", *views, function=function)
                     return result
+                if isinstance(narrow, Lanes) and (gap := self._short_gap(narrow, axes)):
+                    return self._in_turns(function, lhs, rhs, narrow, gap)
         return self.apply("ascend.binary", element, lhs, rhs, function=function)
 
     def clamp(self, value: Value, lowest: int, highest: int) -> Lanes:
@@ -207,10 +214,26 @@ class Frame:
         )
 
     def needs_gather(self, lanes: Lanes) -> bool:
-        reach = sum(step * (self.padded[p] - 1) for p, step in lanes.strides.items())
-        inside = lanes.offset.below(lanes.buffer.length - reach)
+        inside = lanes.offset.below(lanes.buffer.length - self._reach(lanes))
         in_rows = self.last in lanes.strides and self.has_rows(lanes)
         return not self.is_dense(lanes) and not (in_rows and inside)
+
+    def with_margins(self, lanes: Lanes) -> Lanes:
+        """Rows that hang over their buffer's ends, in one that is long enough: no gather."""
+        start, in_rows = lanes.offset.constant, self.last in lanes.strides and self.has_rows(lanes)
+        if start is None or not in_rows or not self.needs_gather(lanes):
+            return lanes
+        length = self.rounded(self._reach(lanes) + 1)
+        first, end = max(0, start), min(lanes.buffer.length, start + length)
+        if end <= first or length > _COPY_GAIN * self.volume(lanes.strides):
+            return lanes
+        longer, view = self.builder.alloc(lanes.element, length), self.builder.view
+        source = view(lanes.buffer, [end - first], offset=first)
+        self.builder.emit("ascend.copy", source, view(longer, [end - first], offset=first - start))
+        return Lanes(longer, lanes.strides)
+
+    def _reach(self, lanes: Lanes) -> int:
+        return sum(step * (self.padded[p] - 1) for p, step in lanes.strides.items())
 
     def dense(self, value: Value, axes: Collection[int] | None = None) -> Lanes:
         """`value` laid out densely over `axes`, by default those that it depends on."""
@@ -224,9 +247,11 @@ class Frame:
         value = self.turned(value)
         adds_columns = value.strides and self.last not in axes and len(axes) > len(value.strides)
         moves = adds_columns or self.needs_gather(value)
-        if value.element in ("f16", "bf16") and (moves or self._spreads_badly(value, axes)):
+        if value.element in WIDER and (moves or self._spreads_badly(value, axes)):
             frame, whole = self.whole(value.buffer)
-            wide = replace(value, buffer=frame.cast(whole, "f32").buffer)
+            wide = replace(value, buffer=frame.cast(whole, WIDER[value.element]).buffer)
+            if value.element == "i16":  # no float converts back to that
+                return self.cast(self.cast(self.dense(wide, axes), "i32"), "i16", "wrap")
             return self.cast(self.dense(wide, axes), value.element)
         if adds_columns:
             return self._gather(value, axes)
@@ -311,7 +336,7 @@ class Frame:
         return Frame(self.builder, {0: buffer.length}, self.granule), Lanes(buffer, {0: 1})
 
     def _spreads_badly(self, lanes: Lanes, axes: Collection[int]) -> bool:
-        """Whether a broadcast of 16-bit floats would have no instruction, or unaligned rows."""
+        """Whether a broadcast of a narrow type would have no instruction, or unaligned rows."""
         fits = lanes.element == "f16" and self.granule >= per_block("f16")
         return len(axes) > len(lanes.strides) and not fits
 
@@ -351,6 +376,33 @@ class Frame:
         if own == axes[: len(own)]:
             return [volume, 1], [volume, others]
         return ([1, volume], [others, volume]) if own == axes[-len(own) :] else None
+
+    def _short_gap(self, narrow: Lanes, axes: list[int]) -> list[int] | None:
+        """The lanes before, in and after one short middle axis, if it lacks only that."""
+        lacking = [position for position in axes if position not in narrow.strides]
+        if len(lacking) != 1 or lacking[0] == self.last:
+            return None
+        at = axes.index(lacking[0])
+        sizes = [self.volume(each) for each in (axes[:at], lacking, axes[at + 1 :])]
+        return sizes if sizes[1] <= _FEW_TURNS else None
+
+    def _in_turns(
+        self, function: str, lhs: Value, rhs: Value, narrow: Lanes, sizes: list[int]
+    ) -> Lanes:
+        """One instruction for each place on the middle axis, and no broadcast along it."""
+        (outer, count, inner), axes = sizes, {*lhs.strides, *rhs.strides}
+        sides = [self.dense(x, None if x is narrow else axes) for x in (lhs, rhs)]
+        result, builder = self.new(lhs.element, axes), self.builder
+
+        def part(lanes: Lanes, turn: int) -> ir.Value:
+            pitch = count if lanes.strides.keys() == axes else 1
+            offset = builder.index(lanes.offset + turn % pitch * inner)
+            return builder.view(lanes.buffer, [outer, inner], [pitch * inner, 1], offset)
+
+        for turn in range(count):
+            views = (part(each, turn) for each in (*sides, result))
+            builder.emit("ascend.binary", *views, function=function)
+        return result
 
     def _mask(self, mask: Value, axes: list[int]) -> Lanes:
         """A mask's bits cannot be moved, so it spreads as numbers. It is small enough to keep."""

@@ -10,9 +10,12 @@ from torch_mlir import ir
 from torch_mlir.dialects import arith, scf
 
 from npucc.dialects.ascend import ops
+from npucc.dialects.ascend.footprint import buffer_bytes
 from npucc.passes.ascend.effects import buffers_of, is_pure, with_nested, written_by
 from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
+
+_EARLY_BYTES = 16 << 10  # which are then held for longer
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class LoadAhead(Pass):
           %mean = memref.load ...               ...
 
     A second copy of the tile would not help: the scalar unit issues the next turn's load, and it
-    is still waiting for the vector unit.
+    is still waiting for the vector unit. For that reason, small loads outside loops go first too.
     """
 
     takes = (LEGALIZED,)
@@ -36,6 +39,23 @@ class LoadAhead(Pass):
             writes = Counter(written_by(function))
             for loop in [op for op in with_nested(function) if op.name == "scf.for"]:
                 _load_ahead(loop, writes)
+            _load_first(function.regions[0].blocks[0], writes)
+
+
+def _load_first(block: ir.Block, writes: Counter[ir.Value]) -> None:
+    body, room = list(block.operations), _EARLY_BYTES
+    work = (op for op in body if len(op.regions) or isinstance(op, ops.VectorInstruction))
+    if (first := next(work, None)) is None:
+        return
+    waiting = body[body.index(first) :]
+    for op in [each for each in waiting if isinstance(each, ops.Load)]:
+        (source, tile), steps = buffers_of(op), _steps_of(op, waiting)
+        is_free = all(is_pure(each) or each == tile.owner for each in steps)
+        if is_free and not writes[source] and writes[tile] == 1 and buffer_bytes(tile) <= room:
+            room -= buffer_bytes(tile)
+            for each in (*steps, op):
+                each.move_before(first)
+                waiting.remove(each)
 
 
 def _load_ahead(loop: ir.OpView, writes: Counter[ir.Value]) -> None:

@@ -7,14 +7,17 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
+from npucc.dialects.ascend.chip import SECTOR
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
+from npucc.dialects.hardware import MatrixUnit
 from npucc.dialects.index import ZERO, Index, axes_of, product
 from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor, dense_strides
-from npucc.passes.analysis.constants import made_of_weights
+from npucc.passes.analysis.constants import made_of_weights, read_once
+from npucc.passes.analysis.finishes import finish_if_upright
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.analysis.roles import (
     Roles,
@@ -52,22 +55,34 @@ class PrepareContracts(GraphPass):
 
     def transform(self, graph: Graph) -> Graph:
         constant = made_of_weights(graph, self.weights)
-        stages: list[Stage] = []
+        free, stages = read_once(graph, constant), list[Stage]()
         for stage in graph.stages:
-            free = {t for t in constant & {*stage.operands} if len(graph.consumers[t]) == 1}
             is_product = stage.kind is Kind.CONTRACT
-            stages += self._prepared(stage, free, constant) if is_product else [stage]
+            readers = graph.consumers[stage.result]
+            stages += self._prepared(stage, free, constant, readers) if is_product else [stage]
         return graph.with_stages(stages)
 
     def _prepared(
-        self, stage: Stage, free: Collection[Tensor], constant: Collection[Tensor]
+        self,
+        stage: Stage,
+        free: Collection[Tensor],
+        constant: Collection[Tensor],
+        readers: Sequence[Stage],
     ) -> list[Stage]:
         roles, unit = roles_of(stage), unit_of(stage, self.target)
         if roles is not None and unit is not None and _pays(roles, constant):
             copies, padded = _with_padded_images(stage, roles, unit.operands)
             if (roles := roles_of(padded)) is not None and (operands := zero_padded(padded)):
-                return [*copies, *_on_matrices(padded, roles, operands, unit.operands, free)]
+                biased = len(readers) == 1 and _adds_a_bias(readers[0], stage, roles, unit)
+                matrices = _on_matrices(padded, roles, operands, unit.operands, free, biased)
+                return [*copies, *matrices]
         return [replace(stage, kind=Kind.REDUCE, values=(stage.term,))]
+
+
+def _adds_a_bias(reader: Stage, stage: Stage, roles: Roles, unit: MatrixUnit) -> bool:
+    is_next = reader.extents == stage.result.shape
+    finish = finish_if_upright(reader, stage.write, roles, unit) if is_next else None
+    return finish is not None and finish.bias is not None
 
 
 def _pays(roles: Roles, constant: Collection[Tensor]) -> bool:
@@ -170,8 +185,17 @@ def _depth_order(roles: Roles, access: Access, side: Sequence[int]) -> list[int]
 
 
 def _on_matrices(
-    stage: Stage, roles: Roles, operands: Sequence[Scalar], dtype: DType, free: Collection[Tensor]
+    stage: Stage,
+    roles: Roles,
+    operands: Sequence[Scalar],
+    dtype: DType,
+    free: Collection[Tensor],
+    biased: bool,
 ) -> Iterator[Stage]:
+    """Weights lie along the depth, so that a tile of few columns still loads long runs of them.
+
+    But a product that starts from a bias takes no transposed operand.
+    """
     values, is_left = list(operands), [value.detail == roles.left for value in stage.values]
     sides = [roles.rows if left else roles.columns for left in is_left]
     tensors = [value.detail.tensor for value in stage.values]
@@ -195,9 +219,11 @@ def _on_matrices(
         ready = orders[n] == depth and len(_last_run(roles, value.detail.address, depth)) >= len(
             run
         )
-        upright = ready and (value.detail.address.stride(depth[-1]) == 1) == is_left[n]
-        if not ready or (tensors[n] in free and not upright):
-            along_depth = is_left[n] if tensors[n] in free else _is_along(value, depth, sides[n])
+        is_deep = product(roles.extents[position] for position in run).hint * dtype.bytes >= SECTOR
+        along_depth = is_left[n] or (is_deep and not biased)
+        is_laid = ready and (value.detail.address.stride(depth[-1]) == 1) == along_depth
+        if not ready or (tensors[n] in free and not is_laid):
+            along_depth = along_depth if tensors[n] in free else _is_along(value, depth, sides[n])
             matrix = [*sides[n], *depth] if along_depth else [*depth, *sides[n]]
             positions = [*sorted(_axes(value) - {*matrix}), *matrix]
             strides = dense_strides([stage.extents[position] for position in positions])

@@ -7,11 +7,12 @@ from torch_mlir.dialects import memref
 
 from npucc.dialects.ascend import memrefs, ops
 from npucc.dialects.ascend.chip import MemorySpace
-from npucc.dialects.ascend.footprint import VIEWS, allocation_of
+from npucc.dialects.ascend.footprint import VIEWS, allocation_of, buffer_bytes
 from npucc.passes.ascend.level import LEGALIZED
 from npucc.passes.base import Pass
 
 _SMALL = 64  # elements
+_KEPT_BYTES = 12 << 10
 
 
 @dataclass
@@ -60,7 +61,7 @@ class ReuseBuffers(Pass):
 
 def _lives(body: ir.Block) -> list[_Life]:
     lives: dict[ir.Value, _Life] = {}
-    clock = 0
+    clock, stored = 0, list[_Life]()
 
     def visit(blocks: list[ir.Block]) -> set[ir.Value]:
         nonlocal clock
@@ -84,9 +85,15 @@ def _lives(body: ir.Block) -> list[_Life]:
                     if buffer in lives:
                         lives[buffer].ticks.append(clock + tick)
                         touched.add(buffer)
+                        if isinstance(op, ops.Store) and len(blocks) == 1:
+                            stored.append(lives[buffer])
         return touched
 
     visit([body])
+    room = _KEPT_BYTES
+    for life in sorted(stored, key=lambda each: buffer_bytes(each.buffer)):
+        if (room := room - buffer_bytes(life.buffer)) >= 0:
+            life.ticks.append(clock + 1)  # its next value would wait for the store's latency
     return [life for life in lives.values() if life.ticks]
 
 

@@ -12,6 +12,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, select
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.tile import Statement, TileKernel, TileOp, replace_ops
+from npucc.passes.ascend.bytes_as_floats import is_rounded_to_bytes
 from npucc.passes.ascend.tile_ops import in_two_steps, is_on_cube, ragged_edges
 from npucc.passes.base import TilePass
 
@@ -52,7 +53,8 @@ def _selected(op: TileOp) -> TileOp:
         start = op.values[0] if op.kind is Kind.SCATTER else op.combiner.identity(op.result.dtype)
         where = ragged_edges(op)
         op = replace(op, kind=Kind.MAP, values=(start,), reduced=(), where=where, along=())
-    if op.kind is Kind.MAP and op.result.dtype.is_integer:
+    wraps = op.result.dtype.is_integer and not is_rounded_to_bytes(op.values[0], op.result.dtype)
+    if op.kind is Kind.MAP and wraps:
         op = op.map_values(lambda value: value.narrow(op.result.dtype))
     return op.map_values(lambda value: scalar.rewrite(value, _native))
 

@@ -123,10 +123,7 @@ class VectorOps:
 
     def _store(self, op: TileOp, value: Value, address: Index) -> None:
         frame = self._frame(transfers.memory_order(address, _parallel_extents(op)))
-        rows, dtype = frame.in_rows(value), op.result.dtype
-        if not dtype.is_float and dtype.bytes < 4 and rows.strides.keys() != frame.extents.keys():
-            rows = frame.dense(rows, frame.extents)  # a cast would pack this column for good
-        lanes = frame.in_rows(narrowed(frame, rows, dtype))
+        lanes = frame.in_rows(narrowed(frame, frame.in_rows(value), op.result.dtype))
         result = self._arguments[op.result]
         transfers.transfer("ascend.store", frame, lanes, result, address, ragged_edges(op))
 
@@ -171,13 +168,18 @@ class VectorOps:
             term = combining.masked(op, masked)
         vectorizer = self._vectorizer(op, [term], own, [*reduced, *along])
         frame = vectorizer.frame
-        stored_as = op.result.dtype if op.kind is Kind.MAP else None
+        is_narrow = op.result.dtype.is_float or self._is_held_narrow(op.result)
+        stored_as = op.result.dtype if op.kind is Kind.MAP and is_narrow else None
         value = frame.as_number(vectorizer.value(term, stored_as))
         if op.kind is Kind.REDUCE:
             value = combining.reduce(frame, value, function, counts)
         elif along:
             value = combining.scan(frame, value, function, *along)
         return frame, value
+
+    def _is_held_narrow(self, tensor: Tensor) -> bool:
+        """Bytes stay bytes only where a frame's rows are whole blocks of them."""
+        return tensor not in self._shared and self._granule == BLOCK
 
     def _scatter(self, op: TileOp, along: list[int]) -> tuple[Frame, Value]:
         own, (initial, *others) = own_extents(op), op.values

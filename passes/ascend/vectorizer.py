@@ -15,9 +15,11 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Axis, Index, Quotient
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.tensor import Access, Tensor
+from npucc.passes.analysis.quantization import BYTES
 from npucc.passes.ascend.bounds import at_origin, static_steps, sweep
 from npucc.passes.ascend.builder import STORED_AS, ChipBuffer
-from npucc.passes.ascend.elements import COMPUTED_AS, held_as, widened
+from npucc.passes.ascend.bytes_as_floats import before_saturation
+from npucc.passes.ascend.elements import COMPUTED_AS, held_as, narrowed, widened
 from npucc.passes.ascend.frame import Constant, Frame, Lanes, Value
 from npucc.passes.ascend.placement import Placement
 from npucc.passes.ascend.tile_ops import replace_nodes
@@ -31,6 +33,7 @@ _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "rint", "trunc": "trunc
 _BINARY = {
     name: name for name in ["add", "sub", "mul", "div", "max", "min", "and", "or", "shl", "shr"]
 } | {"rem": "mod"}
+_BYTES = "i8", "ui8"
 _MIRRORED = {"eq": "eq", "lt": "gt", "le": "ge"}
 _COMMUTATIVE = ("add", "mul", "max", "min", "and", "or")
 
@@ -54,7 +57,9 @@ class Vectorizer:
         self._widened: dict[Tensor, ChipBuffer] = {}
 
     def value(self, root: Scalar, stored_as: DType | None = None) -> Value:
-        """In its compute type, or perhaps already in the 16-bit float that it will be stored as."""
+        """In its compute type, or perhaps already in the narrow one that it will be stored as."""
+        if stored_as and (source := before_saturation(root, stored_as)) is not None:
+            return narrowed(self.frame, self.value(source, DType.F16), stored_as)
         if stored_as in (DType.F16, DType.BF16):
             root = root.narrow(stored_as)
         root = replace_nodes(root, lambda _, rebuilt: self._at_edges(rebuilt))
@@ -74,12 +79,12 @@ class Vectorizer:
         return value if is_ready else self._wide(root)
 
     def _wide(self, node: Scalar) -> Value:
-        """A 16-bit float is widened only when something needs that."""
+        """A 16-bit float or a byte is widened only when something needs that."""
         value = self._values[node]
-        if value.element not in ("f16", "bf16"):
+        if isinstance(value, Constant) or value.element not in ("f16", "bf16", *_BYTES):
             return value
         if node not in self._wide_values:
-            self._wide_values[node] = self.frame.cast(value, "f32")
+            self._wide_values[node] = widened(self.frame, value, node.dtype)
         return self._wide_values[node]
 
     def _in_f16(self, node: Scalar, is_rounded: bool) -> Value | None:
@@ -128,6 +133,8 @@ class Vectorizer:
             value = self._values[node.args[0]]
             is_done = value.element == repr(node.detail)
             return value if is_done else frame.cast(self._wide(node.args[0]), repr(node.detail))
+        if node.op == "cast" and element == "f32" and self._values[node.args[0]].element in _BYTES:
+            return frame.cast(self._values[node.args[0]], "f16")
         args = list(map(self._wide, node.args))
         match node.op:
             case "const":
@@ -266,12 +273,13 @@ class Vectorizer:
         steps = static_steps(address, frame.extents)
         if steps is not None and not lookups:
             offset = at_origin(address, frame.extents)
-            lanes = frame.turned(Lanes(place.buffer, steps, offset))
+            lanes = frame.with_margins(frame.turned(Lanes(place.buffer, steps, offset)))
             if frame.needs_gather(lanes) or (
                 frame.volume(frame.extents) > frame.granule and not steps
             ):
                 lanes = Lanes(self._widened_buffer(tensor), steps, offset)
-            return lanes if tensor.dtype.is_float else widened(frame, lanes, tensor.dtype)
+            is_lazy = tensor.dtype.is_float or tensor.dtype in BYTES
+            return lanes if is_lazy else widened(frame, lanes, tensor.dtype)
         source = self._widened_buffer(tensor)
         if not lookups and (swept := sweep(address, frame.extents)):
             lowest, width = swept

@@ -14,14 +14,12 @@ from npucc.dialects.scalar import Scalar, plain_read
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
-from npucc.passes.analysis.quantization import Dequantizations, Dequantized, is_zero
+from npucc.passes.analysis.quantization import BYTES, Dequantizations, Dequantized, is_zero
+from npucc.passes.analysis.roles import plain_operands, unit_of
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.operand_sums import operand_sums
 from npucc.passes.graph.simplify import Simplify
 from npucc.passes.graph.store_operands import stored
-
-_BYTES = DType.U8, DType.I8
-_WIDEST_ZERO = 256  # one that may be further from zero joins the offset, and so cannot overflow
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,12 @@ class FactorScales(GraphPass):
     def _factored(self, stage: Stage, known: Dequantizations) -> list[Stage] | None:
         if stage.kind is not Kind.CONTRACT:
             return None
-        forms = [_with_small_zero(form, known) for form in map(known.of, stage.values) if form]
+        values = stage.values
+        if stage.result.dtype is DType.I32 and plain_operands(stage):
+            if unit_of(stage, self.target):
+                return None
+            values = tuple(value.cast(DType.F32) for value in values)  # only their signs must move
+        forms = [_with_small_zero(form, known) for form in map(known.of, values) if form]
         if len(forms) < 2 or any(n >= stage.result.rank for x in forms for n in x.factor_axes):
             return None
         if (dtypes := self._fastest(forms)) is None:
@@ -72,14 +75,14 @@ class FactorScales(GraphPass):
         """The operands' kinds of byte. Of equals, those that keep the second, a weight, signed."""
         costs = {
             pair: (unit.cycles_per_product, pair[1].is_unsigned, pair[0] is not forms[0].dtype)
-            for pair in itertools.product(_BYTES, repeat=2)
+            for pair in itertools.product(BYTES, repeat=2)
             if (unit := self.target.unit(pair, DType.I32))
         }
         return min(costs, key=costs.__getitem__, default=None)
 
 
 def _with_small_zero(form: Dequantized, known: Dequantizations) -> Dequantized:
-    if form.zero.dtype.is_integer and max(map(abs, known.limits(form.zero))) <= _WIDEST_ZERO:
+    if known.has_small_zero(form):
         return replace(form, zero=form.zero.cast(DType.I32))
     offset = form.offset - form.zero.cast(DType.F32) * form.scale
     return replace(form, zero=scalar.const(0, DType.I32), offset=offset)
@@ -130,14 +133,9 @@ def _in_bytes(
         levels = known.results[access.tensor].levels
     else:
         return None
-    low, high = form.limits
-    shift = -128 if high > dtype.highest else 128 if low < dtype.lowest else 0
-    copy = Tensor(access.tensor.shape, dtype)
+    shift, copy = form.shift_into(dtype), Tensor(access.tensor.shape, dtype)
     made.append(Stage(Kind.MAP, copy, (levels + shift,), origins=stage.origins))
-    zero = form.zero + shift
-    if form.zero.op == "const":
-        zero = scalar.const(form.zero.detail + shift, DType.I32)
-    return replace(form, levels=scalar.read(copy, access.indices), zero=zero)
+    return replace(form.shifted(shift), levels=scalar.read(copy, access.indices))
 
 
 def _padded(
@@ -181,21 +179,29 @@ def _integer_product(stage: Stage, a: Dequantized, b: Dequantized) -> list[Stage
     one = scalar.const(1, DType.I32)
     of_a, of_b, count = (operand_sums(stage, x, made) for x in (a.levels, b.levels, one))
 
+    def is_whole(value: Scalar) -> bool:
+        axes = scalar.axes_used(scalar.walk(value))
+        return product(stage.extents[n] for n in axes) == sums.volume
+
     def times(factor: Scalar, value: Scalar) -> Scalar:
         """The product, in a stage of its own if that is smaller than the result."""
         if is_zero(factor):
             return factor
-        axes = sorted(scalar.axes_used(scalar.walk(both := factor * value)))
-        if product(stage.extents[n] for n in axes) == sums.volume:
+        if is_whole(both := factor * value):
             return both
-        small, read = stored(stage, both, both.dtype, axes)
+        small, read = stored(stage, both, both.dtype, sorted(scalar.axes_used(scalar.walk(both))))
         made.append(small)
         return read
 
     # Integers wrap, so only the whole must fit.
     from_a, from_b = of_a - times(a.zero, count), of_b - times(b.zero, count)
     exact = scalar.load(made[0].write) - times(a.zero, of_b) - times(b.zero, from_a)
-    value = exact.cast(DType.F32) * times(a.scale, b.scale)
+    if stage.result.dtype.is_integer:
+        return [*made, Stage(Kind.MAP, stage.result, (exact,), origins=stage.origins)]
+    if is_whole(a.scale * b.scale):  # two broadcasts cost less than an outer product
+        value = exact.cast(DType.F32) * b.scale * a.scale
+    else:
+        value = exact.cast(DType.F32) * times(a.scale, b.scale)
     of_x = from_a.cast(DType.F32) * a.scale
     of_y = from_b.cast(DType.F32) * b.scale + count.cast(DType.F32) * b.offset
     for offset, total in ((b.offset, of_x), (a.offset, of_y)):

@@ -10,6 +10,7 @@ from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.reader import Unit
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
+from npucc.passes.analysis.epilogues import taker_of
 from npucc.passes.analysis.locality import main_walk, points
 from npucc.passes.base import UnitPass
 from npucc.passes.graph import partial_sums, product_fusion
@@ -41,7 +42,8 @@ class Fuse(UnitPass):
         if not isinstance(unit, Graph) or unit.shared is not None:
             return [unit]
         unit = replace(unit, stages=tuple(self._with_partial_sums(unit)))
-        alone, names = set[Stage](), list(self.apart)
+        alone = {stage for stage in unit.stages if taker_of(stage, unit, self.target)}
+        names = list(self.apart)
         while True:
             launches = dict(self._launches(unit, alone))
             kernels = {launch.kernel for launch in launches.values()}

@@ -19,6 +19,7 @@ from npucc.passes.analysis.roles import product_of
 from npucc.passes.graph import partial_sums, product_fusion, tied_fusion
 from npucc.passes.graph.mask_fusion import MaskedAttention
 from npucc.passes.graph.partial_sums import PartialSum
+from npucc.passes.graph.unpacked_weights import unpacking_kernels
 from npucc.passes.schedule import footprint, search, sorts
 from npucc.passes.schedule.cycles import Tiling
 from npucc.passes.schedule.sketch import sketch
@@ -89,6 +90,7 @@ class Grouping:
         self.groups: dict[Tensor, Group] = {}
         self._tilings: dict[Group, Tiling] = {}
         self._waits, self._masked = tied_fusion.waits(graph), MaskedAttention(graph)
+        self._unpacking = unpacking_kernels(graph, target)
         self._awaited_by: dict[Tensor, list[Tensor]] = defaultdict(list)
         for later, earlier in self._waits.items():
             for tensor in earlier:
@@ -192,6 +194,9 @@ class Grouping:
             return refusal
         if refusal := self._masked.refusal(members) or partial_sums.refusal(members):
             return refusal
+        if kernel := next(filter(None, map(self._unpacking.get, members)), None):
+            is_own = all(stage in kernel for stage in members) and all(members.values())
+            return None if is_own else "a product that unpacks weights is tiled by columns"
         local = {stage.result for stage in members if not self.escapes(stage.result, merged)}
         members, results = partial_sums.in_chunks(members)
         if any(product_of(stage, target) for stage in members):

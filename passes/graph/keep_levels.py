@@ -17,15 +17,14 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.constants import made_on_the_way
-from npucc.passes.analysis.quantization import Dequantizations, Dequantized, is_zero
+from npucc.passes.analysis.quantization import BYTES, Dequantizations, Dequantized, is_zero
 from npucc.passes.analysis.roles import unit_of, with_value
 from npucc.passes.analysis.unpacking import NIBBLE
 from npucc.passes.base import GraphPass
 from npucc.passes.graph.operand_sums import operand_sums
+from npucc.passes.graph.unpacked_weights import with_unpacking
 
-_BYTES = DType.I8, DType.U8
 _SHORTEST_GROUP = 8  # a shorter one costs more to scale than to multiply as floats
-_WIDEST_ZERO = 256
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,8 @@ class KeepLevels(GraphPass):
     each group's start. Otherwise one is dequantized in registers, by an expression in the
     contraction. Sixteen levels are read as `byte & 15`, so that `pack-weights` can pair them.
 
-    A target whose units can do neither gets floats. `weights` are the constant inputs' positions.
+    For a unit that takes whole matrices, stages before the product unpack its columns. Any other
+    gets floats. `weights` are the constant inputs' positions.
     """
 
     target: Target
@@ -51,16 +51,16 @@ class KeepLevels(GraphPass):
         known = Dequantizations(graph)
         if not known.results:
             return graph
-        keeper = _Keeper(self.target, known, made_on_the_way(graph, self.weights))
+        tables = {x.tensor for stage in graph.stages for x in stage.reads if x.lookups}
+        keeper = _Keeper(self.target, known, made_on_the_way(graph, self.weights), tables)
         kept = {stage: keeper.kept(stage) for stage in graph.stages}
         stages: list[Stage] = []
         for stage in graph.stages:
             copies = list(keeper.copies.get(stage.result, {}).values())
             stages += (copy for copy, _ in copies)
-            reads = (access for user in graph.consumers[stage.result] for access in user.reads)
-            if copies and any(x.lookups and x.tensor is stage.result for x in reads):
+            if copies and stage.result in tables:
                 # A tied table is looked up in the copy too, so that it is held once.
-                stage = replace(stage, values=(_as_float(copies[0][1]),))
+                stage = replace(stage, values=(copies[0][1].value,))
             stages += kept.get(stage) or [stage]
         return graph.with_stages(stages)
 
@@ -70,6 +70,7 @@ class _Keeper:
     target: Target
     known: Dequantizations
     constant: Collection[Tensor]
+    tables: Collection[Tensor]
     copies: dict[Tensor, dict[DType, tuple[Stage, Dequantized]]] = field(default_factory=dict)
     """For a dequantized tensor, its levels in each kind of byte, and what it is in those."""
 
@@ -90,21 +91,32 @@ class _Keeper:
         return self._widened(stage, last) if is_second or self._is_weight(last) else []
 
     def _is_weight(self, operand: Access) -> bool:
-        nodes = scalar.walk(self.known.results[operand.tensor].levels)
-        return all(node.detail.tensor in self.constant for node in nodes if node.op == "read")
+        return all(each in self.constant for each in self.known.results[operand.tensor].stored_in)
+
+    def _is_table(self, form: Dequantized) -> bool:
+        """Whether its levels are looked up too, so that a copy would hold them twice."""
+        forms = (self.known.results[each] for each in self.tables if each in self.known.results)
+        return not form.stored_in.isdisjoint(
+            itertools.chain(self.tables, *(x.stored_in for x in forms))
+        )
 
     def _widened(self, stage: Stage, operand: Access) -> list[Stage]:
         own = {position for position in operand.axes if position < stage.result.rank}
         unit = self.target.unit([stage.result.dtype], stage.result.dtype)
+        form = self.known.results[operand.tensor]
+        if unit and unit.takes_matrices:
+            repacks = self._is_weight(operand) and not self._is_table(form)
+            return with_unpacking(
+                stage, operand, form.at(dict(enumerate(operand.indices))), repacks
+            )
         if not unit or not unit.unpacks or any(own & c.axes for c in stage.where):
             return []
-        form = self.known.results[operand.tensor]
-        value = _as_float(self._stored(operand, DType.U8 if _fits_a_nibble(form) else form.dtype))
+        value = self._stored(operand, DType.U8 if form.fits_a_nibble else form.dtype).value
         kept = with_value(stage, scalar.load(operand), value)
         return [kept] if unit_of(kept, self.target) else []
 
     def _scaled(self, stage: Stage, operands: list[Access]) -> list[Stage]:
-        forms = [_at(self.known.results[x.tensor], dict(enumerate(x.indices))) for x in operands]
+        forms = [self.known.results[x.tensor].at(dict(enumerate(x.indices))) for x in operands]
         if stage.where or not stage.reduced or not all(map(self._has_small_zero, forms)):
             return []
         if (fastest := min(self._units(forms), key=lambda x: x[0], default=None)) is None:
@@ -115,7 +127,7 @@ class _Keeper:
         if group < _SHORTEST_GROUP:
             return []
         reduced, axes = _in_groups(stage, position, group)
-        a, b = (_at(self._stored(*each), axes) for each in zip(operands, dtypes))
+        a, b = (self._stored(*each).at(axes) for each in zip(operands, dtypes))
         grouped, made = replace(stage, reduced=reduced, values=()), list[Stage]()
         start = _start(grouped, a, b, made)
         first = scalar.select(scalar.holds(-grouped.axes[-1]), start, 0)
@@ -132,8 +144,7 @@ class _Keeper:
 
     def _has_small_zero(self, form: Dequantized) -> bool:
         """Whether a group's sum, less what its zero points add, is a small integer."""
-        is_integer = form.zero.dtype.is_integer and is_zero(form.offset)
-        return is_integer and max(map(abs, self.known.limits(form.zero))) <= _WIDEST_ZERO
+        return self.known.has_small_zero(form) and is_zero(form.offset)
 
     def _units(
         self, forms: Sequence[Dequantized]
@@ -142,52 +153,33 @@ class _Keeper:
 
         Moving the other operand's levels would need the weight's sums, which would make it bigger.
         """
-        for dtypes in itertools.product(_BYTES, repeat=2):
-            nibbles = any(_fits_a_nibble(x) and t.is_unsigned for x, t in zip(forms, dtypes))
+        for dtypes in itertools.product(BYTES, repeat=2):
+            nibbles = any(x.fits_a_nibble and t.is_unsigned for x, t in zip(forms, dtypes))
             unit = self.target.unit(dtypes, DType.I32, nibbles)
             if unit and unit.longest_group:
-                zero = _moved(forms[0].zero, _shift(forms[0], dtypes[0]))
+                zero = forms[0].shifted(_shift(forms[0], dtypes[0])).zero
                 yield (unit.cycles_per_product, not is_zero(zero)), unit, dtypes
 
     def _stored(self, operand: Access, dtype: DType) -> Dequantized:
         """The operand, with levels that lie in bytes of this kind."""
         tensor, form = operand.tensor, self.known.results[operand.tensor]
-        shift, mask = _shift(form, dtype), NIBBLE if _fits_a_nibble(form) else -1
+        shift, mask = _shift(form, dtype), NIBBLE if form.fits_a_nibble else -1
         source = plain_read(form.levels)
         # Nibbles get a stage that is no view, so that how they were packed stays out of sight.
         if shift or mask == NIBBLE or source is None or source.tensor.dtype is not dtype:
-            copy = Stage(Kind.MAP, Tensor(tensor.shape, dtype), ((form.levels + shift) & mask,))
+            form = form.shifted(shift)
+            copy = Stage(Kind.MAP, Tensor(tensor.shape, dtype), (form.levels & mask,))
             form = replace(form, levels=scalar.load(copy.write) & mask)
-            form = replace(form, zero=_moved(form.zero, shift))
             _, form = self.copies.setdefault(tensor, {}).setdefault(dtype, (copy, form))
-        return _at(form, dict(enumerate(operand.indices)))
-
-
-def _at(form: Dequantized, axes: dict[int, Index]) -> Dequantized:
-    return form.map_scalars(lambda value: scalar.substitute(value, axes))
-
-
-def _as_float(form: Dequantized) -> Scalar:
-    value = (form.levels.cast(DType.F32) - form.zero.cast(DType.F32)) * form.scale
-    return value if is_zero(form.offset) else value + form.offset
-
-
-def _fits_a_nibble(form: Dequantized) -> bool:
-    return form.limits[1] - form.limits[0] <= NIBBLE
+        return form.at(dict(enumerate(operand.indices)))
 
 
 def _shift(form: Dequantized, dtype: DType) -> int:
     """What brings the levels into a nibble if they fit one, and otherwise into `dtype`."""
     low, high = form.limits
-    if _fits_a_nibble(form):
+    if form.fits_a_nibble:
         return 0 if low >= 0 and high <= NIBBLE else -low
-    return -128 if high > dtype.highest else 128 if low < dtype.lowest else 0
-
-
-def _moved(zero: Scalar, shift: int) -> Scalar:
-    if zero.op == "const":
-        return scalar.const(zero.detail + shift, zero.dtype)
-    return zero + shift if shift else zero
+    return form.shift_into(dtype)
 
 
 def _longest_group(
@@ -196,9 +188,7 @@ def _longest_group(
     """The longest run of an axis that divides it, and along which no factor changes."""
     extent = stage.extents[position].constant or 0
     factors = [x for form in forms for x in (form.zero, form.scale)]
-    indices = (index for node in scalar.walk(*factors) for index in node.indices)
-    divisions = (x for index in indices for x in index.quotients if position in x.dividend.axes)
-    common = math.gcd(extent, *(each.divisor.constant or 1 for each in divisions))
+    common = math.gcd(extent, *(each for form in forms for each in form.divisors_of(position)))
     runs = (n for n in range(min(common, unit.longest_group), 0, -1) if common % n == 0)
     if not extent or not (group := next(runs, 0)):
         return 0

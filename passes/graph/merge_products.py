@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
@@ -12,8 +12,11 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.index import ZERO, Index, axes_of, axis, dot, product, unflatten
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
+from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Shape, Tensor, dense_strides
-from npucc.passes.analysis.roles import Roles, is_plain, plain_operands, roles_of
+from npucc.passes.analysis.constants import made_of_weights, read_once
+from npucc.passes.analysis.epilogues import epilogue_of, is_one_round, taker_of
+from npucc.passes.analysis.roles import Roles, is_plain, plain_operands, roles_of, unit_of
 from npucc.passes.base import GraphPass
 
 
@@ -25,22 +28,23 @@ class MergeProducts(GraphPass):
         %k = contract<8x2> over 6 { %x, %wk }   ->   %y = contract<8x6> over 6 { %x, %w }
         ... %k[d0, d1] ...                           ... %y[d0, d1 + 4] ...
 
-    So attention's three projections are one launch. Each may have a bias and be rounded; one with
-    more work after it is better fused with that. `weights` are the positions of constant inputs.
+    So attention's three projections are one launch. Each may have a bias and be rounded. Of those
+    with other work after them only the sums are joined, if they are few and would not share a
+    kernel anyway. `weights` are the positions of constant inputs.
     """
 
+    target: Target
     weights: tuple[int, ...] = ()
 
     def transform(self, graph: Graph) -> Graph:
-        weights = {graph.inputs[position] for position in self.weights}
-        families: dict[Hashable, list[_Projection]] = defaultdict(list)
-        for stage in graph.stages:
-            if projection := _Projection.of(stage, graph, weights):
-                families[projection.family].append(projection)
+        constant = made_of_weights(graph, self.weights)
+        weights = read_once(graph, constant)
+        calls = (stage for stage in graph.stages if stage.result not in constant)
+        siblings = _families(_Projection.of(stage, graph, weights) for stage in calls)
 
         added: dict[Stage, list[Stage]] = {}
         places: dict[Tensor, tuple[_Projection, Tensor, Index]] = {}
-        for family in (each for each in families.values() if len(each) > 1):
+        for family in (x for each in siblings for x in self._to_merge(each, graph, weights)):
             stages = added[family[0].contract] = list(_merged(family))
             for each, start in zip(family, _starts(family)):
                 places[each.finish.result] = each, stages[-1].result, start
@@ -54,14 +58,29 @@ class MergeProducts(GraphPass):
                 return stage
             return stage.map_accesses(lambda a: moved(a) if a.tensor in places else a)
 
-        return graph.with_stages(
-            updated(new) for stage in graph.stages for new in added.get(stage, [stage])
-        )
+        stages = [updated(new) for stage in graph.stages for new in added.get(stage, [stage])]
+        # The weights of a later product may have been made after the first.
+        stages.sort(key=lambda stage: stage.result not in constant)
+        return graph.with_stages(stages) if added else graph
+
+    def _to_merge(
+        self, siblings: list[_Projection], graph: Graph, weights: Collection[Tensor]
+    ) -> list[list[_Projection]]:
+        finished = _families(plain := [each.finished(graph, weights) for each in siblings])
+        if all(plain) and len({each.finish.result.dtype for each in filter(None, plain)}) == 1:
+            return finished
+        products = [each.contract for each in siblings]
+        unit = unit_of(products[0], self.target)
+        if not unit or not all(is_one_round(each, unit, self.target) for each in products):
+            return finished
+        epilogues = Counter(stage for each in products for stage in epilogue_of(each, graph))
+        meet = max(epilogues.values(), default=0) > 1
+        return finished if meet and not taker_of(products[0], graph, self.target) else [siblings]
 
 
 @dataclass(frozen=True)
 class _Projection:
-    """A product with weights of its own, and the map that adds its bias and rounds it."""
+    """A product with weights of its own. `finish` is itself, or adds its bias and rounds it."""
 
     contract: Stage
     roles: Roles
@@ -70,10 +89,15 @@ class _Projection:
 
     @staticmethod
     def of(stage: Stage, graph: Graph, weights: Collection[Tensor]) -> _Projection | None:
-        roles, readers = roles_of(stage), graph.consumers[stage.result]
-        if roles is None or roles.batch or stage.where or len(readers) != 1:
+        roles = roles_of(stage)
+        if roles is None or roles.batch or stage.where or not plain_operands(stage):
             return None
-        if not plain_operands(stage):
+        is_free = roles.right.tensor in weights and _may_move(stage.result, graph)
+        return _Projection(stage, roles, stage, None) if is_free else None
+
+    def finished(self, graph: Graph, weights: Collection[Tensor]) -> _Projection | None:
+        stage, roles, readers = self.contract, self.roles, graph.consumers[self.contract.result]
+        if len(readers) != 1:
             return None
         (finish,), sums = readers, scalar.load(stage.write)
         if finish.kind is not Kind.MAP or finish.extents != stage.result.shape:
@@ -85,14 +109,8 @@ class _Projection:
             value, bias = value.args[0], value.args[1].detail
         if value is not sums or (bias is not None and not bias.axes <= {*roles.columns}):
             return None
-        own = [access.tensor for access in (roles.right, bias) if access is not None]
-        if any(tensor not in weights or len(graph.consumers[tensor]) > 1 for tensor in own):
-            return None
-        reads = (access for user in graph.consumers[finish.result] for access in user.reads)
-        looked_up = any(access.lookups for access in reads if access.tensor is finish.result)
-        if looked_up or stage.result in graph.outputs or finish.result in graph.outputs:
-            return None
-        return _Projection(stage, roles, finish, bias)
+        is_free = _may_move(finish.result, graph) and (not bias or bias.tensor in weights)
+        return _Projection(stage, roles, finish, bias) if is_free else None
 
     def shape(self, side: Sequence[int]) -> Shape:
         return tuple(self.roles.extents[position] for position in side)
@@ -122,6 +140,19 @@ class _Projection:
         return replace(access, tensor=wide, indices=indices)
 
 
+def _families(projections: Iterable[_Projection | None]) -> list[list[_Projection]]:
+    families: dict[Hashable, list[_Projection]] = defaultdict(list)
+    for each in filter(None, projections):
+        families[each.family].append(each)
+    return [each for each in families.values() if len(each) > 1]
+
+
+def _may_move(tensor: Tensor, graph: Graph) -> bool:
+    reads = (access for user in graph.consumers[tensor] for access in user.reads)
+    looked_up = any(access.lookups for access in reads if access.tensor is tensor)
+    return not looked_up and tensor not in graph.outputs
+
+
 def _starts(family: Sequence[_Projection]) -> list[Index]:
     """Each one's first column, and then the number of all the columns."""
     widths = (product(each.shape(each.roles.columns)) for each in family)
@@ -138,6 +169,8 @@ def _merged(family: Sequence[_Projection]) -> Iterator[Stage]:
     right = scalar.read(weights.result, [*axes_of(depth, len(shape)), column])
     sums = Tensor(shape, first.contract.result.dtype, dense_strides(shape))
     yield (contract := Stage(Kind.CONTRACT, sums, (first.left, right), depth, origins=origins))
+    if first.finish is first.contract:
+        return
     value = scalar.load(contract.write)
     if biases := [each.bias for each in family if each.bias is not None]:
         yield (bias := _side_by_side(family, biases, ()))

@@ -13,9 +13,10 @@ from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Tensor
+from npucc.passes.analysis.quantization import is_zero
 from npucc.passes.lowering.array import Array, emit
 from npucc.passes.precision.products import Candidates, Layer, Statistics
-from npucc.passes.precision.rounding import SIGNED, UNSIGNED, Bytes, through_bytes
+from npucc.passes.precision.rounding import SIGNED, Bytes, through_bytes
 
 _MAY_GIVE_NAN = "sqrt", "log", "log1p", "pow", "rem"
 
@@ -33,10 +34,10 @@ class _Fixed:
 
 
 class Convolutions:
-    """Give it each stage in order. `form` is for images that may be negative."""
+    """Give it each stage in order. `unsigned` is the form of images that are never negative."""
 
-    def __init__(self, graph: Graph, found: Candidates, form: Bytes) -> None:
-        self._graph, self._found, self._form = graph, found, form
+    def __init__(self, graph: Graph, found: Candidates, form: Bytes, unsigned: Bytes) -> None:
+        self._graph, self._found, self._form, self._unsigned = graph, found, form, unsigned
         self._calibrated: dict[Tensor, dict[Layer, Statistics]] = defaultdict(dict)
         for layer in (each for each in found.layers.values() if each.is_convolution):
             image, dim = layer.activation.tensor, _channel_dim(layer)
@@ -44,8 +45,20 @@ class Convolutions:
             if ranges and all(_channel_dim(each) == dim for each in self._calibrated[image]):
                 self._calibrated[image][layer] = ranges
         self._fixed: dict[Tensor, _Fixed] = {}
-        self._poisons: dict[Tensor, Array] = {}
-        """For each tensor that is made from bytes alone: which samples were not finite before."""
+        self._entries: dict[Tensor, Tensor] = {}
+        """For each tensor that is made from bytes alone, the image at which those began."""
+        for stage in (each for each in graph.stages if self._calibrated):
+            if self._is_fixed(stage):
+                image = found.layers[stage].activation.tensor
+                self._entries[stage.result] = self._entries.get(image, image)
+            elif stage not in found.layers and (entry := self._inherited_entry(stage)):
+                self._entries[stage.result] = entry
+        self.unpoisoned: set[Tensor] = set()
+        """Those of them that lead only to more bytes, and so need show no NaN."""
+        for tensor in reversed(self._entries):
+            readers = graph.consumers[tensor]
+            if tensor not in graph.outputs and all(self._hides(x, tensor) for x in readers):
+                self.unpoisoned.add(tensor)
 
     def product(self, layer: Layer) -> Stage:
         activation, weight = layer.activation, layer.weight
@@ -62,8 +75,10 @@ class Convolutions:
             return Array.of(filters.shape, scalar.substitute(value, _axes_in(layer)))
 
         fixed = self._fixed_form(activation.tensor)
-        self._poisons[layer.stage.result] = fixed.poison
-        levels = (fixed.levels * (_by_sample(fixed.poison, image) + 1).stored()).stored()
+        levels = fixed.levels
+        if layer.stage.result not in self.unpoisoned:
+            levels *= (_by_sample(fixed.poison, image) + 1).stored()
+        levels = levels.stored()
         exact = (filters * by_filter(fixed.steps)).stored()
         rounded = through_bytes(exact, weight.summed_dims, SIGNED)
         # An image's mean is seldom zero, so rounding its weights would shift every result.
@@ -74,20 +89,12 @@ class Convolutions:
 
     def other(self, stage: Stage) -> Stage:
         """Between convolutions, a stage such as a residual sum reads their bytes too."""
-        if not self._poisons or self._poisons.keys().isdisjoint(stage.operands):
-            return stage
-        if (poison := self._inherited_poison(stage)) is not None:
-            self._poisons[stage.result] = poison
-        if stage.kind is not Kind.MAP or stage in self._found.kept:
-            return stage
-        for tensor in stage.operands:
-            if self._calibrated[tensor] and tensor in self._poisons and tensor.dtype is DType.F32:
-                fixed = self._fixed_form(tensor)
-                poison = _by_sample(fixed.poison, fixed.levels)
-                copy = (
-                    (fixed.levels * self._by_channel(fixed.steps, tensor) + poison).stored().tensor
-                )
-                stage = _reading(stage, tensor, copy or tensor)
+        for tensor in (each for each in stage.operands if self._reads_bytes(stage, each)):
+            fixed = self._fixed_form(tensor)
+            values = fixed.levels * self._by_channel(fixed.steps, tensor)
+            if stage.result not in self.unpoisoned:
+                values += _by_sample(fixed.poison, fixed.levels)
+            stage = _reading(stage, tensor, values.stored().tensor or tensor)
         return stage
 
     def _fixed_form(self, tensor: Tensor) -> _Fixed:
@@ -95,9 +102,10 @@ class Convolutions:
             image, form = Array.reading(tensor), self._form_of(tensor)
             ranges = (each.spreads for each in self._calibrated[tensor].values())
             steps = (reduce(Array.maximum, ranges) / form.highest).stored()
-            poison = self._poisons.get(tensor)
-            if poison is None:
+            if (entry := self._entries.get(tensor)) is None:
                 poison = (image - image).sum(range(1, image.rank)).reshape(image.shape[:1])
+            else:
+                poison = self._fixed[entry].poison
             stored = self._stored(tensor, self._by_channel((1 / steps).stored(), tensor), form)
             self._fixed[tensor] = _Fixed(form.levels(stored), steps, poison)
         return self._fixed[tensor]
@@ -115,26 +123,50 @@ class Convolutions:
                 before = self._stored(read.tensor, factors, form)[read.indices]
                 fields = {"reduced": pool.reduced, "combiner": pool.combiner, "where": pool.where}
                 pooled = emit(pool.kind, tensor.shape, DType.I32, before, **fields)
-                return pooled.cast(form.dtype).stored()
-        levels = Array.reading(tensor) * factors
+                return pooled.maximum(form.dtype.lowest).cast(form.dtype).stored()
+        levels = self._before_relu(tensor, form) * factors
         name = tensor.name if factors.rank == tensor.rank - 1 else None  # for `check`, by channel
-        return form.stored(levels.maximum(form.lowest).minimum(form.highest), name)
+        return form.clipped(levels, name)
 
-    def _inherited_poison(self, stage: Stage) -> Array | None:
+    def _before_relu(self, tensor: Tensor, form: Bytes) -> Array:
+        """Clipping to levels that start at zero does a ReLU's work."""
+        source = self._graph.producers.get(tensor)
+        if source is not None and source.kind is Kind.MAP and form.lowest == 0:
+            value = source.term
+            if value.op == "max" and is_zero(value.args[1]) and len(source.nodes) == 3:
+                return Array.of(tensor.shape, value.args[0])
+        return Array.reading(tensor)
+
+    def _is_fixed(self, stage: Stage) -> bool:
+        layer = self._found.layers.get(stage)
+        return layer is not None and layer in self._calibrated.get(layer.activation.tensor, ())
+
+    def _reads_bytes(self, stage: Stage, tensor: Tensor) -> bool:
+        is_fixed = tensor in self._entries and bool(self._calibrated.get(tensor))
+        is_free = stage.kind is Kind.MAP and stage not in self._found.kept
+        return is_fixed and is_free and tensor.dtype is DType.F32
+
+    def _hides(self, reader: Stage, tensor: Tensor) -> bool:
+        """Whether the reader has no use for a NaN in the tensor, since it knows the poison."""
+        takes_bytes = self._is_fixed(reader) or self._reads_bytes(reader, tensor)
+        return takes_bytes or reader.result in self.unpoisoned
+
+    def _inherited_entry(self, stage: Stage) -> Tensor | None:
         """That of its operands, if it keeps samples apart and finite values finite."""
         reads = [each for each in stage.reads if each.tensor not in self._found.sources]
-        poison = self._poisons.get(reads[0].tensor)
+        if not reads or (entry := self._entries.get(reads[0].tensor)) is None:
+            return None
         in_step = stage.result.rank > 0 and all(
-            self._poisons.get(each.tensor) is poison is not None
+            self._entries.get(each.tensor) is entry
             and (each.indices[0], each.tensor.shape[0]) == (stage.axes[0], stage.extents[0])
             for each in reads
         )
         is_finite = stage.result.dtype is DType.F32 and all(map(_stays_finite, stage.nodes))
-        return poison if in_step and is_finite and stage.kind is not Kind.SCATTER else None
+        return entry if in_step and is_finite and stage.kind is not Kind.SCATTER else None
 
     def _form_of(self, tensor: Tensor) -> Bytes:
         is_unsigned = self._is_nonnegative(Array.reading(tensor).value)
-        return UNSIGNED if is_unsigned else self._form
+        return self._unsigned if is_unsigned else self._form
 
     def _is_nonnegative(self, value: Scalar, depth: int = 12) -> bool:
         parts = value.args[value.op == "select" :]

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.stage import Stage
+from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access
 from npucc.passes.lowering.array import Array, as_array, where
 from npucc.passes.lowering.indexing import lookup
@@ -26,10 +28,12 @@ class _Scheme:
     activation: Hashable
     nibbles: bool
     statistics: Statistics | None
+    is_even: bool = False
+    """Whether its rows are taken as they are."""
 
     @property
     def rotates(self) -> bool:
-        return self.nibbles or self.statistics is None
+        return self.nibbles or (self.statistics is None and not self.is_even)
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,12 @@ class Matrices:
     """Gives each row of each operand one scale, once no few of its elements dwarf the others.
 
     With `nibbles`, weights have four bits where their depth is whole groups. Tables never do.
+    A unit that takes whole matrices cannot scale groups, so it multiplies those in bfloat16.
     """
 
-    def __init__(self, found: Candidates, form: Bytes, nibbles: bool) -> None:
-        self._form = form
+    def __init__(self, found: Candidates, form: Bytes, nibbles: bool, target: Target) -> None:
+        self._form, self._rotated = form, partial(rotated, shortest_run=target.core.shortest_run)
+        self._scales_groups = not any(unit.takes_matrices for unit in target.units)
         tables = {access.tensor for access in found.lookups.values()}
         self._schemes: dict[Layer, _Scheme] = {}
         self._layers: dict[_Scheme, list[Layer]] = defaultdict(list)
@@ -57,6 +63,9 @@ class Matrices:
             (depth,), is_table = layer.stage.reduced, layer.weight.tensor in tables
             in_nibbles = nibbles and not is_table and depth % rounding.GROUP == 0
             scheme = _Scheme(_identity(layer.activation.rows), in_nibbles, None)
+            # A rotation in runs costs more than it gains on means of rows, such as attention's.
+            if target.core.shortest_run > 1 and not is_table and found.is_mixture(layer.activation):
+                scheme = replace(scheme, is_even=True)
             if not is_table and (statistics := found.statistics(layer, depth)):
                 scheme = first.setdefault(scheme, replace(scheme, statistics=statistics))
             self._schemes[layer] = scheme
@@ -67,11 +76,14 @@ class Matrices:
     def product(self, layer: Layer) -> Stage:
         scheme, rows = self._schemes[layer], layer.weight.rows
         given = self._input(scheme)
-        if given.balance is None:
+        if given.balance is None and not scheme.rotates:
+            weight = rounding.through_bytes(rows, [-1], SIGNED)
+        elif given.balance is None:
             stored, scale = self._table(rows)
             weight = (SIGNED.levels(stored) * scale).stored()
         elif scheme.nibbles:
-            weight = rounding.through_nibbles(rotated(rows / given.balance))
+            weight = rounding.through_nibbles(self._rotated(rows / given.balance))
+            weight = weight if self._scales_groups else weight.cast(DType.BF16).stored()
         else:
             weight = rounding.through_bytes(rows / given.balance, [-1], SIGNED)
         operands = layer.activation.from_rows(given.rounded), layer.weight.from_rows(weight)
@@ -88,7 +100,7 @@ class Matrices:
         stored, scale = self._table(Array.reading(access.tensor))
         levels = lookup(stored, (row, stage.axes[-1])).cast(DType.F32)
         rows = Array.of(shape, levels * lookup(scale, (row, scale.axes[-1])))
-        return replace(stage, values=(rotated(rows).value,))
+        return replace(stage, values=(self._rotated(rows).value,))
 
     def _input(self, scheme: _Scheme) -> _Input:
         if scheme not in self._inputs:
@@ -101,14 +113,21 @@ class Matrices:
                 centre, spread = scheme.statistics.means, scheme.statistics.spreads
                 rows, balance = rows - centre, (balance / _halfway(spread * spread)).stored()
             rows = rows if balance is None else rows * balance
-            rows = rotated(rows, is_pinned=balance is not None) if scheme.rotates else rows.stored()
-            rounded = rounding.through_bytes(rows, [-1], self._form)
+            rows = (
+                self._rotated(rows, is_pinned=balance is not None)
+                if scheme.rotates
+                else rows.stored()
+            )
+            if scheme.nibbles and not self._scales_groups:
+                rounded = rows.cast(DType.BF16).stored()
+            else:
+                rounded = rounding.through_bytes(rows, [-1], self._form)
             self._inputs[scheme] = _Input(rounded, centre, balance)
         return self._inputs[scheme]
 
     def _table(self, rows: Array) -> tuple[Array, Array]:
         if (key := _identity(rows)) not in self._tables:
-            self._tables[key] = rounding.in_bytes(rotated(rows), [-1], SIGNED)
+            self._tables[key] = rounding.in_bytes(self._rotated(rows), [-1], SIGNED)
         return self._tables[key]
 
 

@@ -20,6 +20,8 @@ from npucc.passes.lowering.array import Array, contract, emit
 SHALLOWEST = 16
 """A shorter sum gains nothing from narrow operands."""
 
+_RESCALING = "read", "const", "narrow", "mul", "div"
+
 
 def is_within(module: str, names: Iterable[str]) -> bool:
     """Whether it is one of these modules or inside one. A `*` in a name stands for any text."""
@@ -130,6 +132,7 @@ class Candidates:
         self, graph: Graph, weights: Collection[int], kept: Sequence[str], statistics: Sequence[int]
     ) -> None:
         inputs = [graph.inputs[position] for position in statistics]
+        self._producers = graph.producers
         self._statistics = dict(zip(inputs[::2], inputs[1::2]))
         self.sources: dict[Tensor, tuple[Tensor, ...]] = {
             graph.inputs[at]: (graph.inputs[at],) for at in weights
@@ -170,6 +173,15 @@ class Candidates:
         """What calibration found of the layer's input, if that had this many channels."""
         found = map(self._statistics.get, self.sources[layer.weight.tensor])
         return next((Statistics(x) for x in found if x and x.shape == (2, channels)), None)
+
+    def is_mixture(self, operand: Operand) -> bool:
+        """Whether it is a product of two activations, that at most was scaled or rearranged."""
+        stage = self._producers.get(operand.tensor)
+        while stage is not None and stage.kind is Kind.MAP and stage.operands:
+            if any(node.op not in _RESCALING for node in stage.nodes):
+                return False
+            stage = self._producers.get(max(stage.operands, key=lambda each: each.volume.hint))
+        return stage in self.others
 
     def _is_weight(self, tensor: Tensor) -> bool:
         sources = self.sources.get(tensor, ())

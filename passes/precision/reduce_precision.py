@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.graph import Graph
 from npucc.dialects.stage import Stage
 from npucc.dialects.targets import Target
+from npucc.dialects.tensor import Tensor
 from npucc.passes.base import GraphPass
+from npucc.passes.graph.reshaping import Replacements
 from npucc.passes.lowering.array import recording
 from npucc.passes.precision.convolutions import Convolutions
 from npucc.passes.precision.halves import Halves
 from npucc.passes.precision.matrices import Matrices
 from npucc.passes.precision.products import Candidates
-from npucc.passes.precision.rounding import SHIFTED, SIGNED
+from npucc.passes.precision.rounding import forms_for
 
 HALVES = {"bf16": DType.BF16, "f16": DType.F16}
 PRECISIONS = (*HALVES, "int8", "int4")
@@ -51,13 +53,19 @@ class ReducePrecision(GraphPass):
 
     def transform(self, graph: Graph) -> Graph:
         found = Candidates(graph, self.weights, self.kept, self.statistics)
-        reduced = (self._in_halves if self.precision in HALVES else self._in_integers)(graph, found)
+        unnamed: set[Tensor] = set()
+        if self.precision in HALVES:
+            reduced = self._in_halves(graph, found)
+        else:
+            convolutions = Convolutions(graph, found, *forms_for(self.target))
+            reduced = self._in_integers(graph, found, convolutions)
+            unnamed = convolutions.unpoisoned
         stages = [stage for stage in graph.stages if stage.result in found.sources]
         for stage in (stage for stage in graph.stages if stage.result not in found.sources):
             with recording(added := list[Stage]()):
                 new = reduced(stage)
             stages += [*(replace(each, origins=stage.origins) for each in added), new]
-        return graph.with_stages(stages)
+        return _without_names(graph.with_stages(stages), unnamed)
 
     def _in_halves(self, graph: Graph, found: Candidates) -> Callable[[Stage], Stage]:
         halves = Halves(graph, HALVES[self.precision], self.target)
@@ -71,19 +79,39 @@ class ReducePrecision(GraphPass):
 
         return reduced
 
-    def _in_integers(self, graph: Graph, found: Candidates) -> Callable[[Stage], Stage]:
-        unit = self.target.unit([DType.U8, DType.I8], DType.I32)
-        form = SHIFTED if unit and unit.mixed_signs else SIGNED
-        convolutions = Convolutions(graph, found, form)
+    def _in_integers(
+        self, graph: Graph, found: Candidates, convolutions: Convolutions
+    ) -> Callable[[Stage], Stage]:
+        form, _ = forms_for(self.target)
+        halves = Halves(graph, DType.BF16, self.target)
+        # Cores that only multiply are fed through memory, so that narrow operands always pay.
+        is_fed = any(unit.takes_matrices for unit in self.target.units)
         # A target that cannot unpack them would store four-bit weights as floats.
-        unpacks = any(each.unpacks for each in self.target.units)
-        matrices = Matrices(found, form, nibbles=self.precision == "int4" and unpacks)
+        unpacks = is_fed or any(each.unpacks for each in self.target.units)
+        matrices = Matrices(
+            found, form, nibbles=self.precision == "int4" and unpacks, target=self.target
+        )
 
         def reduced(stage: Stage) -> Stage:
             if layer := found.layers.get(stage):
                 return (convolutions if layer.is_convolution else matrices).product(layer)
             if stage in found.lookups:
                 return matrices.lookup(stage, found.lookups[stage])
+            if is_fed and stage in found.others:
+                return halves.of_activations(found.others[stage])
             return convolutions.other(stage)
 
         return reduced
+
+
+def _without_names(graph: Graph, tensors: Collection[Tensor]) -> Graph:
+    """They no longer show eager's NaNs, so `check` must not take them for eager's values."""
+    if not tensors:
+        return graph
+    replacements, stages = Replacements(), []
+    for stage in map(replacements.update, graph.stages):
+        if stage.result in tensors:
+            replacements.rename(stage.result, result := replace(stage.result, name=None))
+            stage = replace(stage, result=result)
+        stages.append(stage)
+    return replacements.finish(graph, stages)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npucc.dialects.dtypes import DType
 from npucc.dialects.stage import Kind
+from npucc.dialects.targets import Target
 from npucc.passes.lowering.array import Array, apply, emit, positions, where
 
 GROUP = 32
@@ -26,10 +27,22 @@ class Bytes:
     lowest: int
     highest: int
     zero: int = 0
+    through: DType | None = None
+    """The float type from which the target converts to bytes, which clamps them for nothing."""
+
+    def clipped(self, levels: Array, name: str | None = None) -> Array:
+        """As `stored`, for floats of any size."""
+        inside = levels if self.through else levels.maximum(self.lowest).minimum(self.highest)
+        return self.stored(inside, name)
 
     def stored(self, levels: Array, name: str | None = None) -> Array:
         """`levels` are floats within the range. `name` is that of the value that they stand for."""
-        whole = apply("round", levels).cast(DType.I32) + self.zero
+        if self.through is None:
+            whole = apply("round", levels).cast(DType.I32) + self.zero
+        else:
+            moved = (levels + self.zero if self.zero else levels).cast(self.through)
+            inside = moved.maximum(self.dtype.lowest).minimum(self.dtype.highest)
+            whole = apply("round", inside).cast(DType.I32)
         return emit(Kind.MAP, whole.shape, self.dtype, whole.value, name=name)
 
     def levels(self, stored: Array) -> Array:
@@ -38,6 +51,14 @@ class Bytes:
 
 SIGNED, UNSIGNED = Bytes(DType.I8, -127, 127), Bytes(DType.U8, 0, 255)
 SHIFTED = Bytes(DType.U8, -127, 127, zero=128)
+
+
+def forms_for(target: Target) -> tuple[Bytes, Bytes]:
+    """For activations of either sign, and for those that are never negative."""
+    unit, through = target.unit([DType.U8, DType.I8], DType.I32), target.core.bytes_from
+    if through is None:
+        return SHIFTED if unit and unit.mixed_signs else SIGNED, UNSIGNED
+    return replace(SIGNED, through=through), Bytes(DType.I8, 0, 255, -128, through)
 
 
 def in_bytes(values: Array, dims: Sequence[int], form: Bytes) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ Sizes = dict[int, int]
 """The tile size of each axis that is cut."""
 
 _COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_MOST_OWN_ROWS = 256
 _BLOCKS_HELD = 4  # two of each operand: one in use, and one on its way
 
 
@@ -41,6 +42,10 @@ def block_sizes(sketch: Sketch, tile: Sequence[int], target: Target) -> Sizes:
 
     # Where the cut falls on the innermost loop, as on unpacked filters, that must stay long.
     deepest = unit.deepest * (3 if product.turned and not unit.takes_matrices else 1)
+    if unit.takes_matrices and not {*product.rows.axes} & {*sketch.shared}:  # tiled by columns
+        most = sums.capacity // (product.columns.length(tile) * unit.sums.bytes)
+        cut(product.rows.axes, min(most, _MOST_OWN_ROWS) // granule * granule, granule)
+        rows = product.rows.length(block)
     if not sums.spills:
         columns = min(unit.longest_side, sums.capacity // (rows * unit.sums.bytes))
         cut(free, columns // granule * granule, granule)

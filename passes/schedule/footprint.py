@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -27,7 +28,10 @@ def footprint(
     """The bytes of each memory that hold everything which the stages touch on these tiles."""
     scratchpad, needs = target.scratchpad, Counter[str]()
     held: dict[int, float] = {}
-    busiest = 0
+    first, busiest = sketches[0], 0
+    count = math.prod(math.ceil(first.extents[n] / tiles[0][n]) for n in first.shared)
+    is_one_round = 1 < count <= target.core.count and not any(x.dynamic or x.loop for x in sketches)
+    copies = 1 if is_one_round else scratchpad.copies
     for sketch, tile in zip(sketches, tiles, strict=True):
         if sketch.absorbed:
             continue
@@ -45,9 +49,10 @@ def footprint(
         else:
             busiest = max(busiest, sketch.points(tile))
         for use in sketch.uses:
-            size = padded_bytes(use, tile, target) * (1 if use.local else scratchpad.copies)
+            size = padded_bytes(use, tile, target) * (1 if use.local else copies)
             held[use.tensor] = max(held.get(use.tensor, 0), size)
-    needs[scratchpad.name] += int(sum(held.values())) + target.core.temporaries * WORD * busiest
+    at_once = _most_at_once(held, sketches, target)
+    needs[scratchpad.name] += int(at_once) + target.core.temporaries * WORD * busiest
     return needs
 
 
@@ -58,14 +63,26 @@ def padded_bytes(use: Use, tile: Sequence[int], target: Target) -> float:
 
 def local_bytes(sketches: Sequence[Sketch], sizes: Sequence[int], target: Target) -> float:
     """The bytes of the tensors that stay in the scratchpad, even when stages stream."""
-    nbytes = 0.0
+    nbytes: dict[int, float] = {}
     for each in sketches:
         if (use := each.uses[-1]).local:
             tile = each.tile(sizes)
             row = next((tile[axis] for axis in use.walk.axes if tile[axis] > 1), 1)
             padded = round_up(row * max(WORD, use.element_bytes), target.scratchpad.alignment)
-            nbytes += use.walk.measure(tile)[0] / row * padded
-    return nbytes
+            nbytes[use.tensor] = use.walk.measure(tile)[0] / row * padded
+    return _most_at_once(nbytes, sketches, target)
+
+
+def _most_at_once(nbytes: dict[int, float], sketches: Sequence[Sketch], target: Target) -> float:
+    """In a scratchpad that is no cache, a local tensor gives up its place after its last reader."""
+    if target.scratchpad.spills or any(each.loop or each.product for each in sketches):
+        return sum(nbytes.values())
+    steps = [(use.tensor, n) for n, each in enumerate(sketches) for use in each.uses if use.local]
+    first, last = dict(reversed(steps)), dict(steps)
+    return max(
+        sum(size for x, size in nbytes.items() if first.get(x, step) <= step <= last.get(x, step))
+        for step in range(len(sketches))
+    )
 
 
 def locals_fit(sketches: Sequence[Sketch], sizes: Sequence[int], target: Target) -> bool:

@@ -74,6 +74,8 @@ def _grown(sketches: Sketches, target: Target) -> Tiling:
     """Grow the tile along whichever axis helps most, and keep the best seen on the way."""
     extents = [sketches[0].extents[position] for position in sketches[0].shared]
     ladders = list(map(_ladder, extents, _granules(sketches, target)))
+    if len(ladders) == 1 and not target.scratchpad.spills and ladders[0][0] == 1:
+        ladders = [sorted({*ladders[0], math.ceil(extents[0] / target.core.count)})]  # one round
     rungs = [0] * len(ladders)
 
     def at(rungs: Sequence[int]) -> Tiling:

@@ -31,8 +31,8 @@ class FoldRescaling(GraphPass):
           ((%s[d0, d1] * %t[d1]) * %a[d1]       ->   %m = map<8> { %b[d0] * %c[d0] }
             + %b[d1]) * %c[d1]) }                    %y = map { round(fma(%s, %k[d1], %m[d1])) }
 
-    Those are a scale, a batch norm, a residual, a ReLU and the next layer's scale. Their order
-    changes only the last bits of a float, of which a byte keeps none but for a near tie.
+    Those are a zero point, a scale, a batch norm, a residual, a ReLU and the next layer's scale.
+    Their order changes only the last bits of a float, which a byte shows only at a near tie.
     """
 
     def transform(self, graph: Graph) -> Graph:
@@ -56,6 +56,7 @@ def _folded(stage: Stage) -> Iterator[Stage]:
     value, has_floor = rounded[0], False
     while value.op in ("min", "max") and value.args[1].op == "const":
         value, has_floor = value.args[0], value.op == "max" and is_zero(value.args[1])
+    value = value.args[0] if value.op == "narrow" else value
     terms = _terms(_through_relu(value, stage) if has_floor else value, stage)
     if not all(_is_small(each, stage) for each in terms.values()):
         yield stage
@@ -85,6 +86,14 @@ def _through_relu(value: Scalar, stage: Stage) -> Scalar:
 def _terms(value: Scalar, stage: Stage) -> Terms:
     if _is_small(value, stage):
         return {None: value}
+    match value.op, value.args:
+        case "narrow", [exact]:
+            return _terms(exact, stage)
+        case "sub", [first, second] if _is_small(second, stage):
+            return _terms(first + -second, stage)
+        case "cast", [Scalar(op="sub", args=[Scalar(op="read") as first, zero])]:
+            if _is_small(zero, stage):  # a zero point, or what it adds to the sums
+                return {first.cast(DType.F32): _ONE, None: -zero.cast(DType.F32)}
     if value.op == "add":
         left, right = (_terms(each, stage) for each in value.args)
         return left | right | {part: left[part] + right[part] for part in left if part in right}

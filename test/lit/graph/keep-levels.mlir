@@ -20,6 +20,11 @@
 // CHECK: "npu.scale"
 // CHECK: reduced = [2, 32]
 // FLOATS-LABEL: @both
+// FLOATS: arith.ori
+// FLOATS: -> tensor<16x32xui8
+// FLOATS: arith.shrsi
+// FLOATS: along = [1, 3]
+// FLOATS: along = [1]
 // FLOATS-NOT: "npu.scale"
 func.func @both(%a: !a, %s: !s, %b: !b, %t: !t) -> !y {
   %x = "npu.map"() ({

@@ -1,5 +1,5 @@
-// RUN: npucc-opt %s --merge-products=weights=1,2 | FileCheck %s
-// RUN: npucc-opt %s --merge-products=weights=1 | FileCheck %s --check-prefix=APART
+// RUN: npucc-opt %s --merge-products="target=ascend910b weights=1,2" | FileCheck %s
+// RUN: npucc-opt %s --merge-products="target=ascend910b weights=1" | FileCheck %s --check-prefix=APART
 
 // CHECK: %[[WEIGHTS:.*]] = "npu.map"
 // CHECK: -> tensor<6x12xf16
