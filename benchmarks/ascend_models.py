@@ -1,57 +1,147 @@
-"""Estimates whole float16 models on the Ascend, and prints the table of docs/ascend.md.
+"""Estimates whole models on the Ascend at each precision, and prints the table of docs/ascend.md.
 
-`python -m benchmarks.ascend_models [--check] [name ...]`. The weights are downloaded on first use.
+`python -m benchmarks.ascend_models [--check] [--precision half int8 ...] [name ...]`. It needs
+scikit-learn and pillow for two photographs. The weights are downloaded on first use.
 """
 
 import argparse
+import copy
 import runpy
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from sklearn.datasets import load_sample_images
 
 import npucc
 from benchmarks.contenders import Inputs
-from benchmarks.models import MODELS, MORE_MODELS, cases
+from benchmarks.models import MODELS, MORE_MODELS
+from npucc.passes.precision.reduce_precision import PRECISIONS
 from npucc.tools.profiling import profile
 
-NAMES = ["resnet50", "minilm", "smollm2"]
-VENDOR = Path(__file__).parent.parent / "test" / "vendor.py"
+ROOT = Path(__file__).parent.parent
+NAMES = ["resnet50", "minilm", "smollm2", "smollm2_step", "wide_layer", "wide_layer_step"]
+CALIBRATION_SAMPLES, CAPACITY = 16, 256
 
 
-def check(program: npucc.Program, model: torch.nn.Module, args: Inputs) -> None:
-    """Build every kernel for a card as the tests do, and hold the simulator's results to eager."""
-    build = runpy.run_path(str(VENDOR))["built"]
-    for kernel in program.plan.kernels:
-        build(kernel)
-    if not (report := npucc.check(program, model, args)):
-        raise SystemExit(str(report))
+class Workload(NamedTuple):
+    model: torch.nn.Module
+    inputs: Inputs
+    calibration: list[Inputs] | None = None
+    wrapped: Callable[[Any], torch.nn.Module] = lambda model: model
+    """What is compiled, once the model has its dtype."""
 
 
+def photograph() -> Inputs:
+    photo = torch.tensor(load_sample_images().images[torch.randint(2, ())]).permute(2, 0, 1)
+    top, left, side = (int(torch.randint(*each, ())) for each in ((0, 100), (0, 300), (150, 320)))
+    crop = photo[None, :, top : top + side, left : left + side] / 255
+    crop = torch.nn.functional.interpolate(crop, (224, 224), mode="bilinear")
+    return (((crop - 0.45) / 0.226).contiguous(),)
+
+
+def pretrained(name: str) -> Workload:
+    """With a photograph or English text, which is what an error is worth measuring on."""
+    model, (first, *others) = (MODELS | MORE_MODELS)[name]()
+    if first.ndim == 4:
+        return Workload(model, photograph(), [photograph() for _ in range(CALIBRATION_SAMPLES)])
+    if not first.is_floating_point():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(model.model.name_or_path)
+        words = " ".join(topics["compound"].split()[: first.numel()])
+        tokens = tokenizer(words, truncation=True, max_length=first.numel()).input_ids
+        first = torch.tensor(tokens).view_as(first)
+    return Workload(model, (first, *others))
+
+
+def wide_layer() -> Workload:
+    """One layer of a language model that is 2048 wide, with random weights."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32}
+    config = transformers.LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes)
+    return Workload(Logits(transformers.LlamaForCausalLM(config)), (torch.randint(256, (1, 128)),))
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model.eval()
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens, use_cache=False).logits
+
+
+def one_step(prompt: Callable[[], Workload]) -> Workload:
+    """One token of the same model, with a cache."""
+    whole, read = prompt(), runpy.run_path(str(ROOT / "examples" / "chat" / "build.py"))["Read"]
+    token = whole.inputs[0][0, :1].clone()
+    return Workload(whole.model, (token,), wrapped=lambda each: read(each.model, CAPACITY))
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    **{name: partial(pretrained, name) for name in (*MODELS, *MORE_MODELS)},
+    "smollm2_step": partial(one_step, partial(pretrained, "smollm2")),
+    "wide_layer": wide_layer,
+    "wide_layer_step": partial(one_step, wide_layer),
+}
+
+
+def cells(workload: Workload, precision: str, checks: bool) -> list[str]:
+    model, args, options = workload.model, workload.inputs, dict[str, Any]()
+    if precision == "half":
+        model = copy.deepcopy(model).half()
+        args = tuple(each.half() if each.is_floating_point() else each for each in args)
+    else:
+        calibration = workload.calibration if precision.startswith("int") else None
+        options = {"precision": precision, "calibration": calibration}
+    program = npucc.compile(workload.wrapped(model), args, target="ascend910b", **options)
+    timed, megabytes = profile(program, args), program.artifact.weight_bytes / 1e6
+    numbers = len(timed.launches), megabytes, timed.microseconds, timed.roofline
+    found = [f"{number:.0f}" for number in numbers]
+    if checks:
+        build = runpy.run_path(str(ROOT / "test" / "vendor.py"))["built"]
+        for kernel in program.plan.kernels:
+            build(kernel)
+        expected = workload.wrapped(workload.model)(*workload.inputs)
+        for each in program, npucc.compile(workload.wrapped(model), args, **options):
+            found.append(f"{(each(*args) - expected).norm() / expected.norm():.2%}")
+    return found
+
+
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    known = [*MODELS, *MORE_MODELS]
-    parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(known)}")
-    parser.add_argument("--check", action="store_true", help="also build and simulate each model")
+    parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(WORKLOADS)}")
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        choices=["half", *PRECISIONS],
+        default=["half", "f16", "int8", "int4"],
+        help="half is model.half()",
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also build each kernel as for a card, and give the error there and on this CPU",
+    )
     options = parser.parse_args()
-    if unknown := set(options.names) - set(known):
+    if unknown := set(options.names) - set(WORKLOADS):
         parser.error(f"there is no model called {min(unknown)!r}")
 
     transformers.logging.disable_progress_bar()
-    print("| model | launches | estimated µs | roofline µs | ratio |\n|---|--:|--:|--:|--:|")
-    for name, model, inputs in cases(options.names):
-        args = tuple(each.half() if each.is_floating_point() else each for each in inputs)
-        program = npucc.compile(model.half(), args, target="ascend910b")
-        if options.check:
-            check(program, model, args)
-        timed = profile(program, args)
-        estimate, roofline = timed.microseconds, timed.roofline
-        cells = (
-            f"{len(timed.launches)} | {estimate:.0f} | {roofline:.0f} | {estimate / roofline:.1f}"
-        )
-        print(f"| {name} | {cells} |", flush=True)
+    columns = ["launches", "weights MB", "estimated µs", "roofline µs"]
+    columns += ["error", "error on cpu"] * options.check
+    print(f"| model | precision | {' | '.join(columns)} |\n|---|---|{'--:|' * len(columns)}")
+    for name in options.names:
+        torch.manual_seed(0)
+        workload = WORKLOADS[name]()
+        for precision in options.precision:
+            row = name, precision, *cells(workload, precision, options.check)
+            print(f"| {' | '.join(row)} |", flush=True)
     if options.check:
-        print("\nEvery kernel builds as far as hivmc, and each model matches eager.")
+        print("\nEvery kernel builds as far as hivmc.")
     print("\nSimulated for a 910B2: nothing ran on a card.")
 
 
