@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -76,7 +77,11 @@ class ArrayBlock(Block):
         return sys.getrefcount(self.owner) == self._own_references
 
 
-_blocks: dict[tuple[type[Block], int], list[Block]] = {}
+_Key = tuple[type[Block], int]
+_blocks: dict[_Key, list[Block]] = {}
+_given_up: deque[_Key] = deque(maxlen=_MOST_SIZES)
+"""The sizes of which blocks were lately freed or forgotten, to make room."""
+_most_lent = 0
 
 
 def borrow(kind: type[Block], nbytes: int, view: Callable[[Any], View]) -> View:
@@ -91,8 +96,9 @@ def borrow(kind: type[Block], nbytes: int, view: Callable[[Any], View]) -> View:
         if block.is_ready():
             break
     else:
-        blocks = [busy for busy in blocks if not busy.is_idle()][: _MOST_BLOCKS_OF_A_SIZE - 1]
-        release_idle(keep=_SPARE_BYTES)
+        blocks = [busy for busy in blocks if not busy.is_idle()]
+        _make_room(key, len(blocks) + 1)
+        del blocks[_MOST_BLOCKS_OF_A_SIZE - 1 :]
         block = _fresh(kind, nbytes)
         blocks.insert(0, block)
     result = view(block)
@@ -100,19 +106,42 @@ def borrow(kind: type[Block], nbytes: int, view: Callable[[Any], View]) -> View:
     return result
 
 
-def release_idle(keep: int = 0) -> None:
-    """Free the blocks that nobody holds, but for `keep` bytes of the most recently used."""
-    survivors: dict[tuple[type[Block], int], list[Block]] = {}
+def release_idle() -> None:
+    """Free the blocks that nobody holds."""
+    global _most_lent
+    _trim(keep=0)
+    _given_up.clear()
+    _most_lent = 0
+
+
+def _make_room(key: _Key, count: int) -> None:
+    """A size that comes back shows a cycle, as of the forward and backward passes of training.
+
+    Each part of that would free what the next one needs, so more is then kept.
+    """
+    global _most_lent
+    is_cycle = key in _given_up or count > _MOST_BLOCKS_OF_A_SIZE
+    lent = _trim(keep=max(_SPARE_BYTES, 2 * _most_lent * is_cycle))
+    _most_lent = max(_most_lent, lent + key[1] * count)
+
+
+def _trim(keep: int) -> int:
+    """Free idle blocks, but for `keep` bytes of the most recently used. Returns the bytes lent."""
+    survivors: dict[_Key, list[Block]] = {}
+    lent = 0
     for key in reversed(list(_blocks)):
         kept = []
         for block in _blocks.pop(key, []):
             idle = block.is_idle()
-            keep -= key[1] * idle
+            keep, lent = keep - key[1] * idle, lent + key[1] * (not idle)
             if not idle or keep >= 0:
                 kept.append(block)
+            elif key not in _given_up:
+                _given_up.append(key)
         if kept and len(survivors) < _MOST_SIZES:
             survivors[key] = kept
     _blocks.update(reversed(survivors.items()))
+    return lent
 
 
 def _fresh(kind: type[Block], nbytes: int) -> Block:

@@ -95,6 +95,17 @@ def test_idle_memory_is_bounded_when_sizes_keep_changing():
     assert held < 48 << 20
 
 
+def test_phases_that_take_turns_do_not_free_each_others_memory(monkeypatch):
+    made, fresh = [], memory._fresh
+    monkeypatch.setattr(memory, "_fresh", lambda *key: made.append(key) or fresh(*key))
+    for _ in range(3):
+        made.clear()
+        for rows in (20_000, 21_000):
+            results = [allocator(NumpyArrays(), rows + n)() for n in (0, 0, 1)]
+            del results
+    assert not made
+
+
 def test_idle_memory_is_freed_with_a_program():
     function = add_three()
     function(np.arange(100_000))
