@@ -16,6 +16,8 @@ from npucc.torch_internals.decomposition_tables import (
 
 aten = torch.ops.aten
 
+_SMALL = 128
+
 
 @torch.library.custom_op("npucc::resize_backward", mutates_args=())
 def resize_backward(
@@ -43,7 +45,20 @@ def _with_size(name: str, x: Tensor, size: Sequence[int] | None, *options: Any) 
     """The overload `vec` takes either a size or factors, and the default one takes both."""
     *aligned, factors = options
     size = resized_shape(x.shape, size, factors)
+    if factors and name.startswith("upsample_nearest"):
+        factors = [
+            None if factor % 1 and 1 < factor < 3 and _is_overruled(x, size, dim) else factor
+            for dim, factor in enumerate(factors)
+        ]
     return getattr(aten, name).default(x, size, *aligned, *factors or ())
+
+
+def _is_overruled(x: Tensor, size: Sequence[int], dim: int) -> bool:
+    """One of eager's kernels for the nearest element ignores the factor at these sizes."""
+    if size[dim] != x.shape[2 + dim] and size[dim] != 2 * x.shape[2 + dim]:
+        return False
+    is_channels_last = suggest_memory_format(x) != torch.contiguous_format and x.shape[1] > 3
+    return bool(is_channels_last or (len(size) == 2 and sum(size) <= _SMALL))
 
 
 WITH_SIZES: Decompositions = {

@@ -49,11 +49,27 @@ def _masked_scatter_backward(grad: Tensor, mask: Tensor, shape: Sequence[int]) -
     mask, zeros = mask.expand_as(grad), grad.new_zeros(shape).flatten()
     places = torch.where(mask.flatten(), _ranks(mask) - 1, zeros.numel())
     padded = torch.nn.functional.pad(zeros, (0, 1))
-    return padded.scatter(0, places, grad.flatten())[:-1].view(shape)
+    return padded.scatter(0, places.long(), grad.flatten())[:-1].view(shape)
 
 
 def _ranks(mask: Tensor) -> Tensor:
-    return mask.flatten().cumsum(0)
+    is_short = statically_known_true(mask.numel() < 2**31)
+    return mask.flatten().cumsum(0, dtype=torch.int32 if is_short else torch.int64)
+
+
+def _pad_circular(x: Tensor, padding: Sequence[int]) -> Tensor:
+    """torch's own copies the whole result again for each edge."""
+    if not 0 < x.dim() - len(padding) // 2 < 3 or len(padding) % 2:
+        raise RuntimeError("circular padding takes two numbers for all but the first dim or two")
+    for dim, before, after in zip(range(-1, -x.dim(), -1), padding[::2], padding[1::2]):
+        if before > x.shape[dim] or after > x.shape[dim]:
+            raise RuntimeError("Padding value causes wrapping around more than once.")
+        x = x.narrow(dim, max(0, -before), x.shape[dim] + min(0, before) + min(0, after))
+        before, after = max(0, before), max(0, after)
+        x = torch.cat(
+            [x.narrow(dim, x.shape[dim] - before, before), x, x.narrow(dim, 0, after)], dim
+        )
+    return x.contiguous()
 
 
 def _index_reduce(
@@ -99,6 +115,7 @@ def _multi_margin_loss_backward(
 
 
 REWRITES: Decompositions = {
+    aten._pad_circular.default: _pad_circular,
     aten._trilinear.default: _trilinear,
     aten.addbmm.default: _addbmm,
     aten.index_reduce.default: _index_reduce,

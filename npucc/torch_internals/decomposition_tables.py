@@ -23,7 +23,8 @@ with relying_on("tables of decompositions"):
 
 __all__ = ["resized_shape", "suggest_memory_format"]
 
-BEFORE_AUTOGRAD = (torch.ops.aten.hardshrink.default, torch.ops.aten.softshrink.default)
+_ATEN = torch.ops.aten
+BEFORE_AUTOGRAD = (_ATEN.hardshrink.default, _ATEN.softshrink.default, _ATEN._pad_circular.default)
 """Tracing decomposes these in its own way, before it looks at any table."""
 
 Decompositions = dict[OpOverload, Callable[..., Any]]
@@ -49,12 +50,13 @@ def traced(function: Callable[..., Any], fakes: Sequence[Any], table: Decomposit
 @contextlib.contextmanager
 def used_before_autograd(table: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Have tracing follow `table` for those ops too, and for resizes, which it then keeps whole."""
-    changes = {op: {**op.py_kernels, _AUTOGRAD: table[op]} for op in BEFORE_AUTOGRAD}
-    for op in table:
-        if op.name().endswith(".vec") and "upsample" in op.name():
-            changes[op] = {**op.py_kernels, _AUTOGRAD: table[op], _COMPOSITE: table[op]}
-            kernels = (whole := op.overloadpacket.default).py_kernels
-            changes[whole] = {k: kernels[k] for k in kernels.keys() - {_AUTOGRAD, _COMPOSITE}}
+    resizes = [op for op in table if op.name().endswith(".vec") and "upsample" in op.name()]
+    changes = {}
+    for op in (*BEFORE_AUTOGRAD, *resizes):
+        keys = [_AUTOGRAD, *[_COMPOSITE] * op.has_kernel_for_dispatch_key(_COMPOSITE)]
+        changes[op] = op.py_kernels | dict.fromkeys(keys, table[op])
+    for op in (each.overloadpacket.default for each in resizes):
+        changes[op] = {k: op.py_kernels[k] for k in op.py_kernels.keys() - {_AUTOGRAD, _COMPOSITE}}
     with contextlib.ExitStack() as stack:
         for op, kernels in changes.items():
             stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))

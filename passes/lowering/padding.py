@@ -17,7 +17,7 @@ def _padded_dims(x: Array, padding: Sequence[Int]) -> Iterator[tuple[int, Int]]:
     return ((dim, before) for dim, before, after in pairs if (before, after) != (0, 0))
 
 
-def _pad(out: Out, x: Array, padding: Sequence[Int], reflects: bool) -> Array:
+def _pad(reflects: bool, out: Out, x: Array, padding: Sequence[Int]) -> Array:
     for dim, before in _padded_dims(x, padding):
         at = axes_of(shape := replaced(x.shape, dim, out.shape[dim]))
         inner, last = at[dim] - before, x.shape[dim] - 1
@@ -30,8 +30,8 @@ def _pad(out: Out, x: Array, padding: Sequence[Int], reflects: bool) -> Array:
     return x
 
 
-lowering(*(f"reflection_pad{rank}d" for rank in _RANKS))(lambda *args: _pad(*args, reflects=True))
-lowering(*(f"replication_pad{rank}d" for rank in _RANKS))(lambda *args: _pad(*args, reflects=False))
+lowering(*(f"reflection_pad{rank}d" for rank in _RANKS))(lambda *args: _pad(True, *args))
+lowering(*(f"replication_pad{rank}d" for rank in _RANKS))(lambda *args: _pad(False, *args))
 
 
 def _share(grad: Array, dim: int, extent: Index, source: Index, *guards: Index) -> Array:

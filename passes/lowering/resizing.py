@@ -155,8 +155,8 @@ class _Resize:
         output = positions(row, axes_of(row)[1]).cast(self.dtype)
         tap, step = positions(column, axes_of(column)[0]).cast(self.dtype), self._step()
         weigh, radius = self.filter.weigh, self.filter.radius
-        if weigh is None:  # eager finds these in float32, whatever it resizes
-            return self._in_range((output + self.filter.shift) * step.cast(DType.F32)), None
+        if weigh is None:
+            return self._in_range((output + self.filter.shift) * step), None
         if self.filter.antialiases:
             centre, stretch = (output + 0.5) * step, step.maximum(1)
             place = apply("floor", centre - radius * stretch + 0.5).maximum(0) + tap
@@ -174,19 +174,17 @@ class _Resize:
 
 
 def _resizes(
-    name: str, small: Sequence[Index], large: Sequence[Index], dtype: DType, *options: Any
+    name: str, source: Sequence[Index], result: Sequence[Index], dtype: DType, *options: Any
 ) -> list[_Resize]:
     """In the order that does least work. The last dim is dearest, so it goes when least is left."""
     aligned, factors, is_gradient = options
     chosen = _FILTERS[name]
-    if chosen.weigh is None:  # eager's kernels differ on this, and so do we
-        is_small = len(factors) == 2 and sum(n.constant or math.inf for n in large[2:]) <= 128
-        trusts_sizes = not chosen.shift and (is_gradient or is_small)
-        dtype = DType.F32
+    if chosen.weigh is None:  # eager's kernels differ in what they trust
+        trusts_sizes, dtype = is_gradient and not chosen.shift, DType.F32
     else:
-        trusts_sizes = chosen.antialiases or chosen.radius == 1
+        trusts_sizes = not is_gradient if chosen.antialiases else chosen.radius == 1
     found = [
-        _Resize(chosen, dim, small[dim], large[dim], aligned, factor or None, dtype, trusts_sizes)
+        _Resize(chosen, dim, source[dim], result[dim], aligned, factor or None, dtype, trusts_sizes)
         for dim, factor in enumerate(factors, 2)
     ]
     shrinking = [each for each in found if each.outputs.hint < each.extent.hint]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from npucc.dialects.index import Index, axes_of
+from npucc.dialects.index import ONE, Index, axes_of
 from npucc.dialects.stage import Combiner
 from npucc.passes.lowering.array import Array, apply, as_array, loops, where
 from npucc.passes.lowering.indexing import lookup, scatter
@@ -107,7 +107,7 @@ class _Corner:
 
 def _corners(x: Array, grid: Array, *options: Any) -> Iterator[_Corner]:
     """The grid's last dim lists the sides from the innermost."""
-    shape = (grid.shape[0], 1, *grid.shape[1:-1])
+    shape = (grid.shape[0], ONE, *grid.shape[1:-1])
     sides = (
         _Side(extent, *options).taps(grid.along(-1, 1, Index.of(n).__add__).reshape(shape))
         for n, extent in zip(reversed(range(x.rank - 2)), x.shape[2:])

@@ -71,7 +71,7 @@ FEWEST_ROWS = {
     "last_but_one": (lambda x: x[-2::2] + 1, 2),
     "squeeze": (lambda x: x.squeeze().sum(0), 2),
     "smaller_size": (lambda x: x * min(x.shape[0], 2), 0),
-    "resampling": (resample, 2),
+    "resampling": (resample, 1),
     "branch_at_one": (lambda x: x * 2 if x.shape[0] > 1 else x - 1, 2),
     "branch_at_zero": (lambda x: x.sum(0) if x.numel() else x.new_ones(4), 1),
     "branch_of_constants": (lambda x: x * torch.tensor(2.0 if x.size(0) >= 2 else 3.0), 2),

@@ -9,6 +9,7 @@ from fuzz.campaign import Campaign
 _DEEDS = {
     "products": "multiplies matrices",
     "orders": "sorts or searches",
+    "moves": "resizes, pads, joins or looks up",
     "levels": "multiplies dequantized integers",
 }
 

@@ -13,9 +13,11 @@ from fuzz.expressions import (
     cached_attention,
     convolution,
     dequantized_product,
+    join,
     near_attention,
     order,
     product,
+    resample,
 )
 from npucc.dialects.dot_products import DOT_PRODUCTS
 
@@ -34,6 +36,7 @@ _FOCUSES = {
         "@|linear|conv|attention",
     ),
     "levels": (KINDS + [dequantized_product] * 40, r"\.repeat_interleave\(\d+, -1\)\["),
+    "moves": (KINDS + [resample, resample, join] * 10, r"interpolate|pad|cat|bag|index_select"),
     "orders": (KINDS + [order] * 20, r"sort|topk|kth|median|\.mode|cumm|logcum|isin"),
 }
 _MOST_TRIES = 60

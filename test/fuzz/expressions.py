@@ -148,6 +148,31 @@ def pool(draw, x):
     )
 
 
+@kind(2)
+def resample(draw, x):
+    n = max(1, min(3, x.rank - 2))
+    linear = ("linear", "bilinear", "trilinear")[n - 1]
+    sizes = tuple(draw.pick(1, 3, 8, 21, 40) for _ in range(n))
+    amount = draw.pick(f"{sizes}", "scale_factor=2", "scale_factor=0.5")
+    padding, dim = [draw.pick(0, 1, 2, 5, -1) for _ in range(2 * n)], draw.dim(x)
+    rows = f"{x}.shape[0]"
+
+    def places(*shape):
+        return f"{draw.input(shape, 'i64')}.remainder({rows})"
+
+    return draw.pick(
+        lambda: f"F.interpolate({x}, scale_factor={draw.pick(2, 4)})",
+        lambda: f"F.interpolate({x}, {amount}, mode='{linear}', align_corners={draw.chance(0.5)})",
+        lambda: f"F.interpolate({x}, {amount}, mode='bicubic', antialias={draw.chance(0.5)})",
+        lambda: f"F.pad({x}, {padding}, '{draw.pick('reflect', 'replicate')}')",
+        lambda: f"F.embedding_bag({places(draw.size(), draw.size())}, {x}, mode='sum')",
+        lambda: f"{x}.transpose(0, {dim}).index_select({dim}, {places(draw.size())})",
+        lambda: draw.pick(
+            f"{x}.erfc()", f"({x}.abs() + 1).lgamma()", f"{x}.tanh().mul(0.9).erfinv()"
+        ),
+    )()
+
+
 @kind(4)
 def product(draw, x):
     *batch, depth = x.sizes or [1]

@@ -53,7 +53,7 @@ def test_grid_sample(options):
 
 def test_spans():
     def spans(x):
-        padded = (F.pad(x, (2, 3, -1, 1), mode) for mode in ("reflect", "replicate"))
+        padded = (F.pad(x, (2, 3, -1, 1), mode) for mode in ("reflect", "replicate", "circular"))
         return *padded, x.roll((1, -30), (1, 2)), torch.cat([x.sin(), x.cos(), x[..., :3]], -1)
 
     assert_gradients_agree(spans, noise(2, 5, 21))
@@ -90,3 +90,11 @@ def test_long_scans():
     x = noise(2**15 + 13)
     x[30_000] = math.nan
     assert_agrees(lambda x: (x.cummax(0), x.cumsum(0), (x > 0).cumsum(0)), x)
+
+
+def test_cores_share_a_long_sort():
+    x = (noise(2**18 + 77) * 300).round()
+    x[::1000] = math.nan
+    assert_agrees(lambda x: x.sort(stable=True), x, target="cpu,cores=4")
+    wide = torch.randint(-3, 3, (2, 2**17 + 5)) * 2**31
+    assert_agrees(lambda x: x.sort(stable=True, descending=True), wide, target="cpu,cores=4")
