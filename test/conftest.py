@@ -8,6 +8,7 @@ import pytest
 import torch
 import vendor
 
+from npucc.compiler import cache
 from npucc.runtime.simulator.executor import Simulator
 
 os.environ.setdefault("NPUCC_VERIFY", "1")
@@ -47,3 +48,22 @@ def kernels_build_for_a_card(simulated_kernels):
 def ctrl_c_interrupts():
     """A shell starts a background job with it ignored, and endless loops would then never end."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def reads(tmp_path, monkeypatch):
+    """Turns the cache on. Gives each kind of entry that was asked for since the last time."""
+    monkeypatch.setenv("NPUCC_CACHE", str(tmp_path / "cache"))
+    seen, read = [], cache.Entry.read
+
+    def recording(entry):
+        value = read(entry)
+        seen.append(f"{entry.kind} {'miss' if value is None else 'hit'}")
+        return value
+
+    def taken():
+        found, seen[:] = set(seen), []
+        return found
+
+    monkeypatch.setattr(cache.Entry, "read", recording)
+    return taken

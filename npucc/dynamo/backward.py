@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from npucc.capture import nodes
+from npucc.compiler.cache.pickles import made_by
 from npucc.dialects.targets import Target
 from npucc.dynamo.fallback import eager_when, hidden_state
 from npucc.dynamo.host import compile_with_host
@@ -21,7 +22,12 @@ def compile_backward(module: GraphModule, target: Target, fallback: bool) -> Cal
         for position, node in enumerate(placeholders)
         if is_gradient(node) and nodes.is_tensor(node) and nodes.value(node).layout == torch.strided
     ]
+    return _checked(compile_with_host(module, target, fallback), module, gradients, fallback)
 
+
+def _checked(
+    compiled: Callable[..., Any], module: GraphModule, gradients: Sequence[int], fallback: bool
+) -> Callable[..., Any]:
     def obstacle(inputs: Sequence[Any]) -> str | None:
         for position in gradients:
             if reason := hidden_state(inputs[position]):
@@ -30,4 +36,5 @@ def compile_backward(module: GraphModule, target: Target, fallback: bool) -> Cal
                 return "a gradient is batched, sparse or a wrapper"
         return None
 
-    return eager_when(obstacle, compile_with_host(module, target, fallback), module, fallback)
+    function = eager_when(obstacle, compiled, module, fallback)
+    return made_by(function, _checked, compiled, module, gradients, fallback)

@@ -23,6 +23,7 @@ from torch.fx import Graph, Node
 
 from npucc.capture import nodes, noise
 from npucc.capture.decompositions import decompositions
+from npucc.compiler.cache.pickles import made_by
 from npucc.torch_internals.bernoulli import quick_bernoulli
 from npucc.torch_internals.decomposition_tables import traced
 from npucc.torch_internals.dispatcher import without_modes
@@ -199,4 +200,9 @@ def _flip_in_vectors(call: Node) -> None:
     is_plain = mask.is_cpu and mask.dtype == torch.bool and nodes.memory_order(mask) is not None
     if is_plain and isinstance(p, float) and 0 <= p <= 1:
         with without_modes():
-            call.target, call.args = quick_bernoulli() or call.target, (call.args[0], p)
+            call.target, call.args = _bernoulli(), (call.args[0], p)
+
+
+def _bernoulli() -> Any:
+    quick = quick_bernoulli()
+    return made_by(quick, _bernoulli) if quick else aten.bernoulli_.float

@@ -15,6 +15,7 @@ from npucc.capture import nodes
 from npucc.capture.importer import import_graph
 from npucc.capture.literals import without_literals
 from npucc.capture.support import describe, report_fallback
+from npucc.compiler.cache.pickles import made_by
 from npucc.compiler.garbage import collecting_rarely
 from npucc.dialects.targets import Target
 from npucc.dynamo.draws import draw_ahead
@@ -64,6 +65,8 @@ def compile_with_host(
         return module.forward
     if partition.fallbacks:
         report_fallback(describe(partition.fallbacks), allowed=True)
+    elif isinstance(host := getattr(function, "__self__", None), GraphModule):
+        made_by(function, getattr, host, "forward")  # one that warns is traced again, and warns
     return function
 
 
@@ -209,7 +212,7 @@ class _Host:
         if expression in self._symbols:
             return self._symbols[expression]
         symbols = sorted(expression.free_symbols, key=str)
-        function = sympy.lambdify(symbols, expression, _MODULES, printer=PythonPrinter())
+        function = _evaluator(symbols, expression)
         self._symbols[expression] = self._call(function, *(self._symbols[s] for s in symbols))
         return self._symbols[expression]
 
@@ -217,6 +220,11 @@ class _Host:
         name = f"npucc_function_{len(self._attributes)}"
         self._attributes[name] = function
         return self._graph.call_function(operator.call, (self._graph.get_attr(name), *arguments))
+
+
+def _evaluator(symbols: list[sympy.Basic], expression: sympy.Basic) -> Callable[..., Any]:
+    function = sympy.lambdify(symbols, expression, _MODULES, printer=PythonPrinter())
+    return made_by(function, _evaluator, symbols, expression)
 
 
 def _at_offset(tensor: torch.Tensor, offset: int) -> torch.Tensor:

@@ -17,6 +17,7 @@ from npucc.dynamo import custom_ops
 from npucc.dynamo.backward import compile_backward
 from npucc.dynamo.host import compile_with_host
 from npucc.dynamo.saved import revise_saved
+from npucc.dynamo.traces import store_for
 from npucc.dynamo.writes import view_inputs_directly
 from npucc.tensors.overlap import writes_interleave, writes_overlap
 from npucc.torch_internals.aot_autograd import Effects, mark_dynamic, separate_inputs, trace
@@ -59,40 +60,46 @@ def compile_module(
 
     Without `in_place`, all inputs are read before any is written, even if they overlap.
     """
+    store = store_for(module, inputs, target, (fallback, check_aliases, in_place))
     spell_out_optimizers(module)
-    written: frozenset[int] = frozenset()
-    bare = None
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     is_plain = all(type(x) in PLAIN for x in tensors)
     records_history = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     may_go_bare = is_plain and not records_history and not is_autocast_on()
 
-    def compile_forward(graph: GraphModule, effects: Effects) -> Callable[..., Any]:
-        nonlocal written, bare
+    def written_by(effects: Effects) -> frozenset[int]:
         same_inputs = effects.input_count == len(inputs)  # else some were opened or merged
-        if effects.written:
-            written = effects.written if same_inputs else frozenset(range(len(inputs)))
-            # A graph of merged inputs is right only for views that lie as the examples do.
-            clash = writes_overlap if same_inputs and is_plain else writes_interleave
-            if clash(inputs, written):
-                raise OverlappingInputs
+        everything = frozenset(range(len(inputs)))
+        return effects.written if same_inputs or not effects.written else everything
+
+    def compile_forward(graph: GraphModule, effects: Effects) -> Callable[..., Any]:
+        # A graph of merged inputs is right only for views that lie as the examples do.
+        is_exact = is_plain and effects.input_count == len(inputs)
+        clash = writes_overlap if is_exact else writes_interleave
+        if effects.written and clash(inputs, written_by(effects)):
+            raise OverlappingInputs
         _add_guards(graph.graph)
         if is_plain:
             view_inputs_directly(graph.graph, effects.aliases)
         if check_aliases:
             custom_ops.check_results(graph.graph)
         function = compile_with_host(graph, target, fallback, in_place)
-        # A device's tensors are written through aliases, so only the wrappers can tell autograd.
-        hides_writes = bool(written) and not all(x.is_cpu for x in tensors)
-        if may_go_bare and same_inputs and not (effects.needs_wrappers or hides_writes):
-            bare = _marking(function, effects.dynamic_dims) if effects.dynamic_dims else function
         return function if is_plain else _without_modes(function)
 
     backward = functools.partial(compile_backward, target=target, fallback=fallback)
     interleave = is_plain and writes_interleave(inputs, range(len(inputs)))
     with separate_inputs() if interleave else nullcontext():  # its own test is not exact
-        wrapped = trace(module, inputs, decompositions(), compile_forward, backward, revise_saved)
-    return Traced(bare or wrapped, written)
+        wrapped, forward, effects = trace(
+            module, inputs, decompositions(), compile_forward, backward, revise_saved, store
+        )
+    written = written_by(effects)
+    # A device's tensors are written through aliases, so only the wrappers can tell autograd.
+    hides_writes = bool(written) and not all(x.is_cpu for x in tensors)
+    needs_wrappers = effects.needs_wrappers or hides_writes or effects.input_count != len(inputs)
+    if needs_wrappers or not may_go_bare:
+        return Traced(wrapped, written)
+    dims = effects.dynamic_dims
+    return Traced(_marking(forward, dims) if dims else forward, written)
 
 
 def _add_guards(graph: Graph) -> None:

@@ -1,6 +1,7 @@
 """AOTAutograd, which turns a module into functional aten graphs for the two passes."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from npucc.torch_internals import double_backward, relying_on
+from npucc.torch_internals import autograd_cache, double_backward, relying_on
 from npucc.torch_internals.decomposition_tables import used_before_autograd
 from npucc.torch_internals.dynamo import compile_lock, takes_a_list
 from npucc.torch_internals.repeated_draws import draws_kept_apart
@@ -60,21 +61,32 @@ def trace(
     compile_forward: Callable[[GraphModule, Effects], Function],
     compile_backward: Callable[[GraphModule], Function],
     revise_saved: Callable[[Graph, Graph, int, set[Node]], None],
-) -> Function:
-    """The module as a function over its compiled graphs, which end with their writes to inputs."""
+    store: autograd_cache.EntryStore | None = None,
+) -> tuple[Function, Function, Effects]:
+    """The module as a function over its compiled graphs, which end with their writes to inputs.
 
-    def forward(gm: GraphModule, example_inputs: Any) -> Function:
+    With that come the forward graph's own function, and its effects. Both may be from the `store`.
+    """
+    forwards: list[tuple[Function, Effects]] = []
+
+    def adopt_forward(compiled: tuple[Function, Effects]) -> Function:
+        forwards[:] = [compiled]
+        return make_boxed_func(compiled[0])
+
+    def adopt_backward(function: Function) -> Function:
+        return torch.compiler.disable(make_boxed_func(function))
+
+    def forward(gm: GraphModule, example_inputs: Any, training: bool = True) -> Function:
         # No kernel overwrites a saved tensor, so any backward pass may retain its graph.
         (_metadata().bw_donated_idxs or []).clear()
-        return make_boxed_func(compile_forward(gm, _effects(training=True)))
-
-    def inference(gm: GraphModule, example_inputs: Any) -> Function:
-        return make_boxed_func(compile_forward(gm, _effects(training=False)))
+        compiled = compile_forward(gm, effects := _effects(training)), effects
+        return autograd_cache.mark(adopt_forward(compiled), store, compiled)
 
     @torch.compiler.disable
     def backward(gm: GraphModule, example_inputs: Any) -> Function:
         with compile_lock:  # this runs in the first backward pass, when Dynamo has let go of it
-            return torch.compiler.disable(make_boxed_func(compile_backward(gm)))
+            function = compile_backward(gm)
+            return autograd_cache.mark(adopt_backward(function), store, function)
 
     def partition(joint: GraphModule, *args: Any, **options: Any) -> tuple[GraphModule, ...]:
         results = joint.graph.output_node().meta["desc"]
@@ -95,18 +107,20 @@ def trace(
         config.patch(backward_pass_autocast=autocast),
         double_backward.always_refused(),
         used_before_autograd(decompositions),
+        autograd_cache.using(store, module, adopt_forward, adopt_backward) as cached,
     ):
         function = aot_module_simplified(
             module,  # type: ignore[arg-type]
             inputs,
-            fw_compiler=forward,
+            fw_compiler=cached(forward),
             bw_compiler=backward,
-            inference_compiler=inference,
+            inference_compiler=functools.partial(forward, training=False),
             partition_fn=partition,
             decompositions=dict(decompositions),
             keep_inference_input_mutations=True,  # or autograd records writes under no_grad
         )
-    return (lambda *arguments: function(list(arguments))) if takes_a_list(module) else function
+    flat = (lambda *arguments: function(list(arguments))) if takes_a_list(module) else function
+    return flat, *forwards[0]
 
 
 def dense_gradients() -> contextlib.AbstractContextManager[None]:

@@ -26,6 +26,11 @@ def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)
 
 
+def hint_of(number: Symbolic) -> Any:
+    """Its value in the call that is traced, or None if it depends on data."""
+    return number.node.hint
+
+
 def has_dynamic_layout(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides
 

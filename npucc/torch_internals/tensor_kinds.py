@@ -10,6 +10,7 @@ from npucc.torch_internals import relying_on
 with relying_on("tensor subclasses and wrappers"):
     from torch._C import _has_storage
     from torch._C._functorch import is_functorch_wrapped_tensor as is_transformed
+    from torch._subclasses import FakeTensor
     from torch.autograd.forward_ad import _current_level  # noqa: F401 (read anew on each call)
     from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -21,6 +22,7 @@ __all__ = [
     "inner_tensors",
     "is_dense",
     "is_lazy_zero",
+    "is_plain",
     "is_transformed",
     "storage_of",
     "was_written",
@@ -31,6 +33,12 @@ def is_dense(x: torch.Tensor) -> bool:
     """Whether the tensor's elements lie at its strides in a storage of its own."""
     is_wrapper = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return not is_wrapper and not x.is_nested and _has_storage(x)
+
+
+def is_plain(x: torch.Tensor) -> bool:
+    """Whether a tensor, real or fake, is of no subclass and no wrapper."""
+    kinds = torch.Tensor, torch.nn.Parameter, FakeTensor
+    return type(x) in kinds and not (x.is_nested or is_transformed(x) or is_lazy_zero(x))
 
 
 def storage_of(x: torch.Tensor) -> int | None:

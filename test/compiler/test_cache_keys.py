@@ -20,24 +20,7 @@ from npucc.passes import backend, pipeline
 from npucc.passes.cpu.backend import CpuBackend
 from npucc.passes.lowering.registry import LOWERINGS, lowering
 
-
-@pytest.fixture(autouse=True)
-def reads(tmp_path, monkeypatch):
-    """Gives each kind of entry that was asked for since the last time, and whether it was there."""
-    monkeypatch.setenv("NPUCC_CACHE", str(tmp_path / "cache"))
-    seen, read = [], cache.Entry.read
-
-    def recording(entry):
-        value = read(entry)
-        seen.append(f"{entry.kind} {'miss' if value is None else 'hit'}")
-        return value
-
-    def taken():
-        found, seen[:] = set(seen), []
-        return found
-
-    monkeypatch.setattr(cache.Entry, "read", recording)
-    return taken
+pytestmark = pytest.mark.usefixtures("reads")
 
 
 def network():

@@ -3,34 +3,26 @@
 An entry is a pickle, and holds native code anyway: `folder` sees to it that only its user wrote it.
 """
 
-import copyreg
-import io
 import logging
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 
-from npucc.compiler.cache import folder, keys
-from npucc.dialects.scalar import Scalar
+from npucc.compiler.cache import folder, keys, pickles
+from npucc.compiler.cache.pickles import Reduce
 from npucc.dialects.targets import Target
 from npucc.passes import lowering
 from npucc.passes.backend import is_registered
 from npucc.passes.runner import DUMP_VARIABLE
 
 Result = TypeVar("Result")
-Reducers = Mapping[type, Callable[[Any], Any]]
 
 logger = logging.getLogger("npucc.cache")
-
-# Equal scalars must be one object, also in the process that reads them.
-_REDUCERS: Reducers = {
-    Scalar: lambda node: (Scalar, (node.op, node.dtype, node.args, node.detail)),
-}
 
 
 @dataclass(frozen=True)
@@ -66,15 +58,20 @@ class Entry:
         logger.debug("hit of %s %s", self.kind, self.digest)
         return value
 
-    def write(self, value: Any, reducers: Reducers | None = None) -> None:
-        pickler = pickle.Pickler(data := io.BytesIO())
-        pickler.dispatch_table = {**copyreg.dispatch_table, **_REDUCERS, **(reducers or {})}
+    def write(self, value: Any, reduce: Reduce | None = None) -> None:
         try:
             keys.installation()  # the compile may have imported a file that was just edited
-            pickler.dump(value)
-            folder.write(self.root, self.digest, data.getvalue())
+            if (data := self.pickled(value, reduce)) is not None:
+                folder.write(self.root, self.digest, data)
         except Exception as error:
             logger.debug("cannot keep %s %s: %r", self.kind, self.digest, error)
+
+    def pickled(self, value: Any, reduce: Reduce | None = None) -> bytes | None:
+        try:
+            return pickles.dumps(value, reduce)
+        except Exception as error:
+            logger.debug("cannot pickle %s %s: %r", self.kind, self.digest, error)
+            return None
 
 
 def remembered(
