@@ -30,6 +30,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from npucc.dialects.caches import cached_for_a_compile
 from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Index, conditions
 from npucc.dialects.operators import Operators
@@ -284,10 +285,12 @@ def deferred(node: Scalar) -> Scalar:
 
 def rewrite(root: Scalar, change: Callable[[Scalar], Scalar]) -> Scalar:
     """Rebuild `root` from the leaves up, passing each rebuilt node through `change`."""
+    if not root.args:
+        return change(root)
     new: dict[Scalar, Scalar] = {}
     changed: set[Scalar] = set()
     for node in walk(root):
-        args = tuple(new[arg] for arg in node.args)
+        args = tuple(map(new.__getitem__, node.args))
         rebuilt = node if args == node.args else _rebuild(node, args, node.detail)
         # A node may fold into one under it, which must not be changed a second time.
         new[node] = rebuilt if rebuilt.args != args and rebuilt in changed else change(rebuilt)
@@ -307,6 +310,12 @@ def map_indices(root: Scalar, change: Callable[[Index], Index]) -> Scalar:
 
 
 def substitute(root: Scalar, axes: Mapping[int, Index]) -> Scalar:
+    return _substitute(root, tuple(axes.items()))
+
+
+@cached_for_a_compile
+def _substitute(root: Scalar, pairs: tuple[tuple[int, Index], ...]) -> Scalar:
+    axes = dict(pairs)
     return map_indices(root, lambda index: index.substitute(axes))
 
 
