@@ -120,7 +120,9 @@ def _is_reused(stage: Stage, right: Access, left: Access) -> bool:
     """Whether there are rows; for windows of a single channel, enough to repay packing them."""
     rows = [stage.extents[n] for n in left.axes - right.axes if n < stage.result.rank]
     depth = {n for n in right.axes if n >= stage.result.rank}
-    is_filter = bool(depth) and depth <= sliding_axes(stage, [right])
+    # Runs that do not overlap, such as the parts of attention's keys, are read only once.
+    overlaps = product(stage.extents[n] for n in right.axes).hint >= 2 * right.tensor.volume.hint
+    is_filter = bool(depth) and depth <= sliding_axes(stage, [right]) and overlaps
     return bool(rows) and (not is_filter or product(rows).hint > _FEWEST_COLUMNS)
 
 
