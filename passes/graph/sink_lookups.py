@@ -12,15 +12,17 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind
 from npucc.dialects.tensor import Access, Tensor
 from npucc.passes.analysis.constants import made_of_weights
+from npucc.passes.analysis.locality import points
 from npucc.passes.analysis.quantization import Dequantizations
 from npucc.passes.base import GraphPass
 
 _DEEPEST = 8  # maps, from a table back to what is stored
+_FEW = 8  # elements of a table for each one that is looked up
 
 
 @dataclass(frozen=True)
 class SinkLookups(GraphPass):
-    """Dequantizes only those rows of a table that are looked up.
+    """Computes only what is looked up, of a table that is dequantized or mostly unused.
 
         %t = map<1000x8> { %q[d0, d1] * %s[d0] }
         %y = map<4x8> { %t[%i[d0], d1] }       ->   %y = map<4x8> { %q[%i[d0], d1] * %s[%i[d0]] }
@@ -36,20 +38,27 @@ class SinkLookups(GraphPass):
             return graph
         held = made_of_weights(graph, self.weights)
         held.update(t for s in graph.stages if s.kind is Kind.CONTRACT for t in s.operands)
-        tables &= Dequantizations(graph).results.keys()
+        depths = {table: 1 for table in tables - held if _is_mostly_unused(table, graph)}
+        depths |= dict.fromkeys(tables & Dequantizations(graph).results.keys(), _DEEPEST)
 
         def sunk(node: Scalar) -> Scalar:
-            is_table = node.op == "read" and node.detail.tensor in tables
-            return (
-                _computed(node, graph, held - {node.detail.tensor}, _DEEPEST) if is_table else node
-            )
+            if node.op != "read" or (table := node.detail.tensor) not in depths:
+                return node
+            return _computed(node, graph, held - {table}, depths[table])
 
         return graph.with_stages(
             stage
-            if tables.isdisjoint(stage.operands)
+            if depths.keys().isdisjoint(stage.operands)
             else stage.map_values(lambda value: scalar.rewrite(value, sunk))
             for stage in graph.stages
         )
+
+
+def _is_mostly_unused(table: Tensor, graph: Graph) -> bool:
+    """As are the log-probabilities, of which a loss takes one in each row."""
+    reads = [(s, a) for s in graph.consumers[table] for a in s.reads if a.tensor is table]
+    is_few = sum(points(stage) for stage, _ in reads) * _FEW <= table.volume.hint
+    return is_few and table not in graph.outputs and all(access.lookups for _, access in reads)
 
 
 def _computed(lookup: Scalar, graph: Graph, held: Collection[Tensor], depth: int) -> Scalar:

@@ -27,3 +27,21 @@ func.func @embedding(%q: !q, %s: !s, %i: !i) -> !y {
   }) : () -> !y
   return %y : !y
 }
+
+// CHECK-LABEL: @one_of_each_row
+// CHECK: "npu.read"(%arg0, {{.*}}lookups = [1]
+// CHECK: math.exp
+// CHECK-NOT: "npu.map"
+func.func @one_of_each_row(%x: tensor<4x100xf32>, %at: tensor<4xi32>) -> tensor<4xf32> {
+  %t = "npu.map"() ({
+    %a = "npu.read"(%x) : (tensor<4x100xf32>) -> f32
+    %e = math.exp %a : f32
+    "npu.yield"(%e) : (f32) -> ()
+  }) : () -> tensor<4x100xf32>
+  %y = "npu.map"() ({
+    %place = "npu.read"(%at) : (tensor<4xi32>) -> i32
+    %a = "npu.read"(%t, %place) {at = affine_map<(d0) -> (d0, 0)>, lookups = [1]} : (tensor<4x100xf32>, i32) -> f32
+    "npu.yield"(%a) : (f32) -> ()
+  }) : () -> tensor<4xf32>
+  return %y : tensor<4xf32>
+}
