@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from agreement import assert_gradients_agree, assert_same, compiled, noise
 from torch import nn
 
+from npucc.passes.lowering import attention
 from npucc.runtime.errors import FallbackWarning
 
 
@@ -113,3 +114,22 @@ def test_an_op_in_eager_sees_a_saved_image_as_it_was_traced():
             torch.compile(function, backend="npucc")(*arguments).sum(), arguments[1]
         )
     assert_same(got, torch.autograd.grad(function(*arguments).sum(), arguments[1]))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(70, 70), (50, 90), (90, 40)])
+def test_the_gradients_of_causal_attention_in_bands(queries, keys, monkeypatch):
+    def function(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+    monkeypatch.setattr(attention, "_BAND_ROWS", 24)
+    monkeypatch.setattr(attention, "_GRANULE", 8)
+    target = "ascend910b" if queries < keys else "cpu"
+    operands = noise(1, 4, queries, 16), noise(1, 2, keys, 16), noise(1, 2, keys, 16)
+    assert_gradients_agree(function, *operands, target=target)
+
+
+def test_cheap_values_are_computed_again_and_not_saved():
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        compiled(lambda x: (x.sin() * x).cos().sum())(x := noise(5, 7).requires_grad_())
+    assert [each.data_ptr() for each in saved] == [x.data_ptr()]
