@@ -32,23 +32,25 @@ def choose(sketches: Sketches, target: Target) -> Tiling:
     if not products:
         return _grown(sketches, target)
     largest = max(products, key=lambda sketch: math.prod(sketch.extents))
-    tiles = _product_tiles(largest, _batch_axes(products, sketches[-1]), target)
+    stored = (each for each in reversed(sketches) if not each.uses[-1].local)
+    main = max(stored, key=lambda each: each.uses[-1].total_bytes, default=sketches[-1])
+    tiles = _product_tiles(largest, _batch_axes(products, main), target)
     tilings = (estimate(sketches, sizes, target) for sizes in tiles)
     return min(tilings, key=lambda tiling: tiling.rank(target))
 
 
-def _batch_axes(products: Sequence[Sketch], last: Sketch) -> set[int]:
+def _batch_axes(products: Sequence[Sketch], main: Sketch) -> set[int]:
     """The numbers of the shared axes that both operands of some product use.
 
-    A short one along which the last result is contiguous stays whole, so that stores are too.
+    A short one along which the largest result is contiguous stays whole, so that stores are too.
     """
-    fastest = [n for n in last.uses[-1].walk.axes[:1] if last.extents[n] <= _SHORT_AXIS]
+    fastest = [n for n in main.uses[-1].walk.axes[:1] if main.extents[n] <= _SHORT_AXIS]
     return {
         number
         for each in products
         for number, position in enumerate(each.shared)
         if each.product and position in each.product.batch
-        if each.product.unit.takes_matrices or last.shared[number] not in fastest
+        if each.product.unit.takes_matrices or main.shared[number] not in fastest
     }
 
 
