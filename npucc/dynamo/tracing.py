@@ -65,7 +65,7 @@ def compile_module(
     tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
     is_plain = all(type(x) in PLAIN for x in tensors)
     records_history = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-    may_go_bare = is_plain and not records_history and not is_autocast_on()
+    may_go_bare = is_plain and not is_autocast_on()
 
     def written_by(effects: Effects) -> frozenset[int]:
         same_inputs = effects.input_count == len(inputs)  # else some were opened or merged
@@ -98,6 +98,8 @@ def compile_module(
     needs_wrappers = effects.needs_wrappers or hides_writes or effects.input_count != len(inputs)
     if needs_wrappers or not may_go_bare:
         return Traced(wrapped, written)
+    if records_history:  # but has no backward pass: it turns gradients off, as an optimizer does
+        forward = torch.no_grad()(forward)
     dims = effects.dynamic_dims
     return Traced(_marking(forward, dims) if dims else forward, written)
 
