@@ -88,7 +88,10 @@ def _joined(bands: Sequence[Array], like: Array) -> Array:
 def _added(parts: Sequence[Array], like: Array) -> Array:
     """Each part has the first rows of the sum."""
     out = Out((like.shape,), (parts[0].dtype,))
-    whole = (x if x.shape == like.shape else pad(out, x, (0, 0, 0, like.shape[2] - x.shape[2]), 0) for x in parts)
+    whole = (
+        x if x.shape == like.shape else pad(out, x, (0, 0, 0, like.shape[2] - x.shape[2]), 0)
+        for x in parts
+    )
     return functools.reduce(operator.add, whole)
 
 
@@ -101,11 +104,15 @@ def _scale(query: Array, scale: Operand | None) -> Operand:
     return 1 / as_array(depth, query.dtype.compute).sqrt()
 
 
-def _scores(query: Array, key: Array, causal: bool, mask: Array | None, scale: Operand, first: int = 0) -> Array:
+def _scores(
+    query: Array, key: Array, causal: bool, mask: Array | None, scale: Operand, first: int = 0
+) -> Array:
     scores = matmul(query, _transposed(_per_head(key, query))) * scale
     if causal:
         *_, row, column = scores.axes
-        scores = where(Array.of(scores.shape, scalar.holds(first + row - column)), scores, -math.inf)
+        scores = where(
+            Array.of(scores.shape, scalar.holds(first + row - column)), scores, -math.inf
+        )
     return scores if mask is None else scores + mask
 
 
