@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 
 from benchmarks import chart, contenders, kernels, long_graphs
+from benchmarks.everyday import EVERYDAY
 from benchmarks.random_cases import draw_cases
 from benchmarks.timing import keep_freed_memory
 
-SUITES = "stated", "random", "training", "compile"
+SUITES = "stated", "everyday", "random", "training", "compile"
 CHART = Path(__file__).parent.parent / "docs" / "speed.svg"
 RACERS = [contenders.eager, contenders.inductor, contenders.torch_compile]
 
@@ -31,6 +32,13 @@ def stated(options: argparse.Namespace) -> None:
     print(f"compiles {statistics.median(compiling.values()):.1f}x as fast as Inductor (median)")
     if options.scale == 1:
         chart.draw(times, CHART)
+
+
+def everyday(options: argparse.Namespace) -> None:
+    cases = kernels.stated_cases(options.scale, EVERYDAY)
+    times, _ = kernels.measure(cases, [*RACERS, contenders.program])
+    for ours in ("torch_compile", "program"):
+        kernels.summarize(times, ours, worst=10)
 
 
 def random(options: argparse.Namespace) -> None:
@@ -57,7 +65,7 @@ def main() -> None:
     warnings.filterwarnings("ignore")
     logging.disable(logging.ERROR)
     keep_freed_memory()
-    suites = dict(zip(SUITES, (stated, random, training, lambda _: long_graphs.report())))
+    suites = dict(zip(SUITES, (stated, everyday, random, training, lambda _: long_graphs.report())))
     with tempfile.TemporaryDirectory() as empty_cache, torch.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = empty_cache
         for name in options.only:

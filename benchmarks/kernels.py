@@ -12,7 +12,7 @@ from benchmarks import contenders
 from benchmarks.contenders import Function, Inputs
 from benchmarks.random_cases import Case
 from benchmarks.timing import Call, race, seconds
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import WORKLOADS, Builder
 
 Contender = Callable[[Function, Inputs], Call]
 Results = dict[str, dict[str, float]]
@@ -22,8 +22,8 @@ PEERS = "eager", "inductor"
 _BOUNDS = {torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
-def stated_cases(scale: float) -> Iterator[Case]:
-    for name, build in WORKLOADS.items():
+def stated_cases(scale: float, builders: dict[str, Builder] = WORKLOADS) -> Iterator[Case]:
+    for name, build in builders.items():
         torch.manual_seed(0)
         yield name, *build(scale)
 

@@ -11,13 +11,14 @@ from npucc.dialects.index import Index, axes_of, axis, conditions, product, with
 from npucc.dialects.stage import Combiner, Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, Space, Tensor, dense_strides
-from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp
+from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp, replace_ops
 from npucc.passes.analysis.locality import hints, walk_of
 from npucc.passes.base import TilePass
 from npucc.passes.cpu.cache_hints import streamed_outputs, uncached_outputs
 
 _PIECES = 8  # to the nearest cache: one's stores are still under way while the next is computed
 _SHORTEST_RUN = 1024  # bytes; the lines at the two ends of a run go through the caches
+_PAGE = 4096  # within which one core's prefetcher takes the lines that another is writing
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,19 @@ class StageOutputs(TilePass):
                                                map %y[4 * d1 + d2, d3] <4x999> { %s[d2, d3] } }
 
     A store can bypass the caches only with its whole line. The copy can keep to the lines, however
-    short or odd the rows are, and wherever a scatter writes.
+    short or odd the rows are, and wherever a scatter writes. A scatter into a narrow strip goes the
+    same way, so that cores do not take each other's lines.
     """
 
     target: Target
 
     def body(self, kernel: TileKernel) -> Iterable[Statement]:
+        if contested := {op for op in kernel.ops if self._is_contested(op, kernel)}:
+            steps = replace_ops(
+                kernel.body,
+                lambda op: _through_buffers([op], [op.result]) if op in contested else [op],
+            )
+            kernel = kernel.with_body(steps)
         wanted = uncached_outputs(kernel, self.target)
         if not wanted or any(op.kind in (Kind.CONTRACT, Kind.SORT) for op in kernel.ops):
             return kernel.body
@@ -46,6 +54,22 @@ class StageOutputs(TilePass):
             staged = [op for op in ops if op.result in wanted and _can_stage(op, ops, kernel)]
             body += self._staged(ops, staged) if staged else group
         return body
+
+    def _is_contested(self, op: TileOp, kernel: TileKernel) -> bool:
+        """Whether it scatters again and again into a strip whose pages other cores write too."""
+        if (
+            op.kind is not Kind.SCATTER
+            or op.reads_its_result
+            or op.result.space is not Space.GLOBAL
+        ):
+            return False
+        nbytes, extents = op.result.dtype.bytes, [1] * op.depth + hints(op.extents)
+        elements, run = walk_of(op.write.address).measure(extents)
+        fits = None not in (x.constant for x in op.parallel)
+        fits = fits and elements * nbytes <= 2 * self.target.scratchpad.capacity
+        repeats = product(op.reduced).hint >= 2 * product(op.parallel[d] for d in op.along).hint
+        is_strip = run < elements and run * nbytes < _PAGE and product(kernel.grid) != 1
+        return fits and repeats and is_strip
 
     def _staged(self, ops: Sequence[TileOp], staged: Collection[TileOp]) -> Sequence[Statement]:
         """Ops with the same loops, in pieces that the nearest cache holds."""

@@ -20,14 +20,13 @@ def encoder_layer(**options):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize("options", [{}, {"norm_first": True, "activation": "gelu"}])
-def test_the_fused_encoder_layer(options):
-    layer, x = encoder_layer(**options).eval(), noise(3, 6, 8)
+def test_the_fused_encoder_layer():
+    layer, other = encoder_layer().eval(), encoder_layer(norm_first=True, activation="gelu").eval()
 
     def encode(x, causal, padding):
-        return layer(x), layer(x, causal), layer(x, src_key_padding_mask=padding)
+        return other(x), layer(x, causal), layer(x, src_key_padding_mask=padding)
 
-    args = x, CAUSAL, torch.arange(6) >= torch.tensor([[6], [0], [4]])
+    args = noise(3, 6, 8), CAUSAL, torch.arange(6) >= torch.tensor([[6], [0], [4]])
     assert_close(compiled(encode)(*args), encode(*args))
 
 

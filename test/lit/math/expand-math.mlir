@@ -98,3 +98,20 @@
     }) {at = #each, parallel = #eight} : (!buffer) -> ()
   }) {extents = #once} : () -> ()
 }) {sym_name = "softmax"} : () -> ()
+
+// A CPU divides, and takes the long way only for a quotient that a float cannot count.
+// CPU: math.fma
+// CPU: npu.usually
+// NPU-NOT: npu.usually
+// CHECK: sym_name = "fmod"
+"npu_tile.kernel"() ({
+^bb0(%in: !buffer, %out: !buffer):
+  "npu_tile.grid"() ({
+    "npu_tile.map"(%out) ({
+      %x = "npu.read"(%in) {at = #each} : (!buffer) -> f32
+      %step = arith.constant 1.7 : f32
+      %y = arith.remf %x, %step : f32
+      "npu.yield"(%y) : (f32) -> ()
+    }) {at = #each, parallel = #eight} : (!buffer) -> ()
+  }) {extents = #once} : () -> ()
+}) {sym_name = "fmod"} : () -> ()

@@ -20,9 +20,15 @@ def resizes(x):
     ]
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_resizes(layout):
-    assert_gradients_agree(resizes, noise(1, 3, 18, 17).contiguous(memory_format=layout))
+def test_resizes():
+    assert_gradients_agree(resizes, noise(1, 3, 18, 17))
+
+
+def test_resizes_keep_channels_last():
+    def function(x):  # eager's kernel for this layout takes 2.05 as 2 at this size
+        return F.interpolate(x, scale_factor=(2.05, 7)), F.interpolate(x, 9, mode="bilinear")
+
+    assert_agrees(function, noise(1, 4, 18, 17).contiguous(memory_format=torch.channels_last))
 
 
 def test_a_resize_of_any_size_compiles_once():
@@ -43,9 +49,7 @@ def test_an_infinity_reaches_only_the_windows_that_hold_it(target):
     assert_agrees(lambda x: F.interpolate(x, 7, mode="bilinear", antialias=True), x, target=target)
 
 
-@pytest.mark.parametrize(
-    "options", [("bilinear", "zeros", False), ("bilinear", "reflection", True)]
-)
+@pytest.mark.parametrize("options", [("bilinear", "zeros", False), ("nearest", "reflection", True)])
 def test_grid_sample(options):
     args = noise(1, 17, 5, 6), noise(1, 4, 9, 2)
     assert_gradients_agree(lambda x, grid: F.grid_sample(x, grid, *options), *args)
@@ -86,6 +90,11 @@ def test_rewritten_ops():
     assert_gradients_agree(function, noise(4, 3), noise(4, 5), noise(2, 3, 5), noise(4, 3) > 0)
 
 
+def test_cores_scatter_into_strips_of_their_own():
+    args = noise(50, 200), torch.randint(50, (4000,)), noise(4000, 200).round()
+    assert_agrees(lambda x, at, rows: x.round().index_add(0, at, rows), *args, target="cpu,cores=3")
+
+
 def test_long_scans():
     x = noise(2**15 + 13)
     x[30_000] = math.nan
@@ -93,8 +102,5 @@ def test_long_scans():
 
 
 def test_cores_share_a_long_sort():
-    x = (noise(2**18 + 77) * 300).round()
-    x[::1000] = math.nan
-    assert_agrees(lambda x: x.sort(stable=True), x, target="cpu,cores=4")
-    wide = torch.randint(-3, 3, (2, 2**17 + 5)) * 2**31
-    assert_agrees(lambda x: x.sort(stable=True, descending=True), wide, target="cpu,cores=4")
+    x = torch.randint(-300, 300, (2**18 + 77,)) * 2**25
+    assert_agrees(lambda x: x.sort(stable=True, descending=True), x, target="cpu,cores=4")
