@@ -26,7 +26,7 @@ _DEEP_STEP_INSTRUCTIONS = 1024
 _SLIDING_STEPS, _SLIDING_BODY = 8, 12  # of each side of a block, and instructions in its body
 _CASES = 4
 _PAGE_BYTES = 4096
-_SHORT_ROW_VECTORS = 32  # up to here, combining the lanes is a large share of a row's work
+_SHORT_ROW_VECTORS = 64  # up to here, combining the lanes is a large share of a row's work
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,9 @@ class _Planner:
         vector = min([None, *self._candidates()], key=self.cost)
         order = [*self._slowest_first(nest.parallel), *self._slowest_first(list(nest.serial))]
         if self.kind is Kind.SCATTER:
-            # Each update takes its whole row, so that its place is found once.
-            outer = (n for n in (*order[: len(nest.parallel)], *nest.serial) if n != vector)
-            return Blocking((*outer, *([] if vector is None else [vector])), vector, {})
+            return self._scattering(vector, order)
         if vector is None:
-            return Blocking(tuple(order), None, {})
+            return Blocking(tuple(order), None, self._unrolled(order))
         if (pair := self._foldable(order, self.cost(vector))) is not None:
             return Blocking(tuple(order[:-1]), pair[0], {}, folded=pair[1])
         order.remove(vector)
@@ -109,6 +107,26 @@ class _Planner:
             return Blocking(tuple(order), vector, fields, batch=math.prod(fields.values()))
         return Blocking(tuple(order), vector, {vector: self._map_copies(vector)})
 
+    def _scattering(self, vector: int | None, order: list[int]) -> Blocking:
+        """The updates keep their order. Each takes its whole row, so that its place is found once.
+
+        With no such rows, a step takes a few updates that lie side by side.
+        """
+        nest = self.nest
+        order = [*order[: len(nest.parallel)], *nest.serial]
+        if vector is not None:
+            return Blocking(tuple(sorted(order, key=lambda n: n == vector)), vector, {})
+        fastest = self._slowest_first([*nest.parallel, *nest.serial[-1:]])[-1:]
+        return Blocking(tuple(order), None, dict.fromkeys(fastest, self._affordable(8)))
+
+    def _unrolled(self, order: list[int]) -> dict[int, int]:
+        """For a map with no vectors, a short last axis whose divisions so become constants."""
+        if self.nest.serial or not order or not self._is_whole(last := order[-1]):
+            return {}
+        divides = any(access.address.stride(last) is None for access in self.nest.reads)
+        is_short = self.extents[last] * self.body <= _STEP_INSTRUCTIONS
+        return {last: self.extents[last]} if divides and is_short else {}
+
     def _foldable(self, order: list[int], cost: float) -> tuple[int, int] | None:
         """The last two axes, if a map's rows are too short for its vectors and lie end to end."""
         nest = self.nest
@@ -130,7 +148,8 @@ class _Planner:
     def _candidates(self) -> list[int]:
         nest = self.nest
         if self.kind is Kind.SCATTER:
-            return [*nest.parallel, *nest.serial[-1:]]
+            moving = scalar.axes_used(scalar.walk(*nest.ops[0].values[1:]))
+            return [position for position in nest.parallel if position not in moving]
         in_order = self.kind is Kind.SCAN and not scans_in_lanes(nest.ops[-1])
         return nest.parallel if in_order else list(nest.extents)
 
@@ -141,9 +160,7 @@ class _Planner:
         step = self.arithmetic + 1 + sum(self._read_cost(a, vector) for a in self.nest.reads)
         finish = 0.0
         for op in self.nest.ops:
-            if op.kind is Kind.SCATTER and vector in scalar.axes_used(scalar.walk(*op.values[1:])):
-                step += 3 * self.lanes
-            elif op.kind not in (Kind.REDUCE, Kind.CONTRACT):
+            if op.kind not in (Kind.REDUCE, Kind.CONTRACT):
                 step += self._write_cost(op.write, vector)
             elif vector in self.nest.serial:
                 finish += 4 / self.length

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property, partial, reduce
+from functools import cached_property, partial
 
 from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
@@ -49,8 +49,8 @@ class BlockEmitter:
     def step(self, points: list[Point], state: list[Value]) -> list[Value]:
         """Away from every edge, the block runs without masks."""
         if self.nest.ops[0].kind is Kind.SCATTER:
-            (point,) = points
-            scatter(self.evaluator, self.nest.ops[0], point, self.blocking.vector is not None)
+            for point in points:
+                scatter(self.evaluator, self.nest.ops[0], point)
             return []
         terms = [with_loose_guards(point.term(op)) for point in points for op in self.nest.ops]
         if not (tests := interior_tests(terms)):
@@ -76,7 +76,7 @@ class BlockEmitter:
                 continue
             own, turns = state[number :: len(self.sums)], self.blocking.turns
             writes = [
-                (point.target(op), reduce(partial(self._merge, op), own[n * turns :][:turns]))
+                (point.target(op), self._total(op, own[n * turns :][:turns]))
                 for n, point in enumerate(points)
             ]
             if self.blocking.vector in self.nest.serial:
@@ -172,6 +172,12 @@ class BlockEmitter:
                 )
                 known |= {node: value for nodes, value in zip(square, turned) for node in nodes}
         return known
+
+    def _total(self, op: TileOp, values: Sequence[Value]) -> Value:
+        """In a tree, so that few steps wait for each other."""
+        if not (half := len(values) // 2):
+            return values[0]
+        return self._merge(op, self._total(op, values[:half]), self._total(op, values[half:]))
 
     def _merge(self, op: TileOp, left: Value, right: Value) -> Value:
         return self.evaluator.value(op.combiner.combine(given(left), given(right)))

@@ -174,41 +174,21 @@ class LlvmBuilder:
         """`constant`, loaded from the stack at this very point."""
 
         def slot() -> Value:
-            pointer = self._slot(constant)
+            kind = {"elem_type": ir.TypeAttr.get(constant.handle.type)}
+            pointer = self._place("llvm.alloca", None, 0, [self.constant(1)], kind, 0)
             handles = [constant.handle, pointer.handle]
             ir.Operation.create("llvm.store", [], handles, ip=self._scopes[0].cursor)
             return pointer
 
-        pointer = self.remembered(("slot", constant), slot)
-        result = self._load_here(pointer, constant.dtype, constant.lanes)
+        pointer, volatile = (
+            self.remembered(("slot", constant), slot),
+            {"volatile_": ir.UnitAttr.get()},
+        )
+        result = self._place(
+            "llvm.load", constant.dtype, constant.lanes, [pointer], volatile, self.depth
+        )
         self._orders[result] = _ANY_ORDER
         return result
-
-    def lane_reader(self, value: Value) -> Callable[[Value], Value]:
-        """From a lane's number to its element, by way of the stack: a load is the cheapest move."""
-        if not value.lanes:
-            return lambda lane: value
-        # In integer registers, which a core loads and stores more of at once.
-        is_bool = value.dtype is DType.BOOL
-        there, back = ("arith.extui", "arith.trunci") if is_bool else ("arith.bitcast",) * 2
-        dtype = DType.I64 if value.dtype in (DType.I64, DType.F64) else DType.I32
-        held = self.elementwise(there, value, dtype=dtype)
-        pointer = self._slot(held)
-        self.store("llvm.store", held, pointer)
-
-        def read(lane: Value) -> Value:
-            element = self._load_here(self.offset(pointer, lane, dtype), dtype, 0)
-            return self.elementwise(back, element, dtype=value.dtype)
-
-        return read
-
-    def _slot(self, like: Value) -> Value:
-        kind = {"elem_type": ir.TypeAttr.get(like.handle.type)}
-        return self._place("llvm.alloca", None, 0, [self.constant(1)], kind, 0)
-
-    def _load_here(self, pointer: Value, dtype: DType | None, lanes: int) -> Value:
-        volatile = {"volatile_": ir.UnitAttr.get()}
-        return self._place("llvm.load", dtype, lanes, [pointer], volatile, self.depth)
 
     def broadcast(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:
@@ -261,6 +241,30 @@ class LlvmBuilder:
             with self._inside(op, region, []), self.loads_stay_inside():
                 self.effect("scf.yield", arm())
         return self._wrap(op.results, state)
+
+    def unless_failed(
+        self,
+        passed: Value,
+        status: Value,
+        pointer: Value,
+        usual: Sequence[Value],
+        spare: Sequence[Value],
+    ) -> list[Value]:
+        """`usual`, at no cost. After a failure, which stores `status`, it is `spare` instead."""
+        op = self._structured("scf.execute_region", [], usual, 1)
+        blocks, locations = op.regions[0].blocks, [ir.Location.current] * len(usual)
+        test, report = blocks.append(), blocks.append()
+        end = blocks.append(*(x.handle.type for x in usual), arg_locs=locations)
+        odds = {"branch_weights": ir.DenseI32ArrayAttr.get([2000, 1])}
+        odds["operandSegmentSizes"] = ir.DenseI32ArrayAttr.get([1, len(usual), 0])
+        with ir.InsertionPoint(test):
+            handles = [x.handle for x in (passed, *usual)]
+            ir.Operation.create("cf.cond_br", [], handles, odds, [end, report])
+        with ir.InsertionPoint(report):
+            ir.Operation.create("llvm.store", [], [status.handle, pointer.handle])
+            ir.Operation.create("cf.br", [], [x.handle for x in spare], successors=[end])
+        ir.Operation.create("scf.yield", [], list(end.arguments), ip=ir.InsertionPoint(end))
+        return self._wrap(op.results, usual)
 
     def _structured(
         self, name: str, operands: Sequence[Value], results: Sequence[Value], regions: int

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from torch_mlir import ir
+from torch_mlir.dialects.arith import CmpIPredicate
 
 from npucc.dialects import arithmetic, scalar
 from npucc.dialects.dtypes import DType
+from npucc.dialects.index import Index
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import Target
 from npucc.passes.cpu import elements
@@ -49,6 +51,10 @@ class BodyEmitter:
         # With too few registers for them all, LLVM would run the chains one after the other.
         numbers = [x for walk in walks for x in walk if x.op == "const" and x.dtype.is_float]
         self._crowded = dict.fromkeys(numbers if len(set(numbers)) > self.registers // 3 else ())
+        selects = (
+            x for walk in walks for x in walk if x.op == "select" and x.args[0].op == "check"
+        )
+        choosing = {x.args[0] for x in selects if not x.args[0].detail.guards}
         chained = set() if "max" in self.native else _links_of_extrema(walks, roots)
         for nodes in itertools.zip_longest(*walks):
             for node in nodes:
@@ -59,7 +65,7 @@ class BodyEmitter:
                 elif node.op == "deferred":
                     done[node] = self._usually(node, done)
                 else:
-                    done[node] = self._compute(node, self._operands(node.args, done))
+                    done[node] = self._compute(node, done, choosing)
         return [done[root] for root in roots]
 
     def _usually(self, node: Scalar, done: dict[Scalar, Value]) -> Value:
@@ -106,8 +112,9 @@ class BodyEmitter:
                 )
         return values
 
-    def _compute(self, node: Scalar, args: list[Value]) -> Value:
-        builder, detail = self.builder, node.detail
+    def _compute(self, node: Scalar, done: dict[Scalar, Value], choosing: Set[Scalar]) -> Value:
+        """The checks in `choosing` are made by the selects that use them."""
+        builder, detail, args = self.builder, node.detail, self._operands(node.args, done)
         match node.op:
             case "given":
                 return detail
@@ -125,8 +132,14 @@ class BodyEmitter:
             case "cast" if node.args[0].dtype is DType.BOOL and node.dtype.is_float:
                 return self.value(scalar.select(given(args[0]), scalar.const(1, node.dtype), 0))
             case "check":
-                self._report(args[0], detail)
+                if args[0].lanes or node not in choosing:
+                    self._report(args[0], detail)
                 return args[0]
+            case "select" if node.args[0] in choosing and not args[0].lanes:
+                arms = (builder.broadcast(x, max(args[1].lanes, args[2].lanes)) for x in args[1:])
+                return self._report(args[0], node.args[0].detail, *arms)[0]
+            case "and" if (ends := _range_of(node)) is not None:
+                return builder.compare(CmpIPredicate.ult, *map(done.__getitem__, ends))
             case "div" | "rem" if node.dtype.is_integer:
                 args[1] = self._safe_divisor(node, *args)
             case "fma" if "fma" not in self.native:
@@ -142,16 +155,24 @@ class BodyEmitter:
         traps = bottom.eq(0) | (bottom.eq(-1) & top.eq(node.dtype.lowest))
         return self.value(scalar.select(traps, 1, bottom))
 
-    def _report(self, passed: Value, check: scalar.Check) -> None:
+    def _report(self, passed: Value, check: scalar.Check, *arms: Value) -> list[Value]:
+        """Fail the kernel unless it has passed, and choose between any `arms` as a select does."""
         builder = self.builder
-        failed = self._in_any_lane(self.value(~given(passed) & scalar.holds(*check.guards)))
+        if passed.lanes or check.guards:
+            failed = self._in_any_lane(self.value(~given(passed) & scalar.holds(*check.guards)))
+            passed = self.value(~given(failed))
         number = builder.constant(self.messages.index(check.message) + 1, DType.I32)
+        return builder.unless_failed(passed, number, self.status, arms[:1], arms[1:])
 
-        def report() -> list[Value]:
-            builder.store("llvm.store", number, self.status)
-            return []
 
-        builder.branch(failed, [], report)
+def _range_of(test: Scalar) -> tuple[Scalar, ...] | None:
+    """`x` and `n` if it is `0 <= x and x < n`, which is one comparison without signs."""
+    match test.args:
+        case [Scalar(op="le", args=[zero, x]), Scalar(op="lt", args=[same, end])] if x is same:
+            is_size = end.op in ("const", "index") and x.dtype.is_integer
+            if is_size and zero is scalar.const(0, x.dtype) and Index.of(end.detail).nonnegative:
+                return x, end
+    return None
 
 
 def _is_extremum(node: Scalar) -> bool:

@@ -80,7 +80,9 @@ class NestEmitter:
             is_row = not state and [*self.blocking.copies] == [self.blocking.vector]
             size = _BURST if is_row and self.cursors else len(points)
             for block in (points[first : first + size] for first in range(0, len(points), size)):
-                self._prefetch(block[0], len(block) * self.lanes)
+                self._prefetch(
+                    block[0], len(block) * (1 if self.blocking.vector is None else self.lanes)
+                )
                 state = self.block.step(block, state)
             return state
         position = self.order[level]

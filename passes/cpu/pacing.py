@@ -63,6 +63,11 @@ class Phase:
                 copies *= self.blocking.copies.get(position, 1)
         return done
 
+    @property
+    def takes_blocks(self) -> bool:
+        """Whether a step is long enough to bear a prefetch."""
+        return self.blocking.vector is not None or bool(self.blocking.copies)
+
     @cached_property
     def accesses(self) -> list[Access]:
         every = (*self.nest.reads, *(op.write for op in self.nest.ops))
@@ -126,7 +131,7 @@ def plan_cursors(
         room = target.memory(target.core.nearest).capacity
     times = {phase: phase.points * phase.blocking.cost for phase in phases}
     least = _SLIGHT * sum(times.values())
-    times = {p: time for p, time in times.items() if time > least and p.blocking.vector is not None}
+    times = {p: time for p, time in times.items() if time > least and p.takes_blocks}
     ahead = round(target.memories[-1].latency * target.bytes_per_cycle)
     found = [(region, user) for region, user in found if region.size.hint >= _SLIGHT * traffic]
     if is_far and len(found) == len(times) == 1 and not streamed:

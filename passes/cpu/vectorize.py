@@ -103,7 +103,7 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
 
 def _declare(module: ir.Module, kernel: TileKernel, target: Target) -> tuple[ir.Block, list[Value]]:
     """An empty kernel function's body and arguments."""
-    for dialect in ("llvm", "scf", "vector"):
+    for dialect in ("cf", "llvm", "scf", "vector"):
         ir.Context.current.get_dialect_descriptor(dialect)  # which loads it
     signature = FunctionType(ir.Type.parse("!llvm.func<i32 (ptr, ptr, i64, i64, ptr)>"))
     # With no list at all, LLVM would take this machine's features and not the named CPU's.

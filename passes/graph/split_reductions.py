@@ -22,6 +22,7 @@ from npucc.passes.schedule.attention import Attention
 
 _CHUNK_POINTS = 4096  # small enough to be read twice from the nearest cache
 _CHUNK_ROWS = 64  # so the partial results are a small share of what was read
+_CHUNKS_PER_CORE = 4
 _SHORT_RUN = 32
 _SEARCHED_CHUNK, _SEARCHED_CHUNKS = (
     512,
@@ -178,6 +179,11 @@ class SplitReductions(GraphPass):
         rows = max(_CHUNK_ROWS, _CHUNK_POINTS // width)
         if not ((idle and slow) or too_long or inexact) or length < 2 * rows:
             return None
+        if width >= _CHUNK_POINTS // _CHUNK_ROWS * 2 and target.scratchpad.spills:
+            # Each partial row moves from one core's cache to another's, so few are best.
+            cached = target.scratchpad.capacity // 2 // (4 * width)
+            rows = max(rows, min(cached, length * strips // (_CHUNKS_PER_CORE * target.core.count)))
+            rows = min(rows, length // 2)
         extent = stage.extents[reduced[-1]]
         size = max(1, rows * extents[reduced[-1]] // length)
         even = (n for n in range(size, size // 2, -1) if (extent.constant or 1) % n == 0)

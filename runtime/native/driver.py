@@ -44,7 +44,7 @@ _Argument = IntEnum("_Argument", "TABLE ADDRESS_OF FAIL TEAM WORKSPACE", start=0
 
 _STACK_BYTES = 64 << 10
 _SHARE_WORDS = 16  # so that no two threads' shares lie in one pair of cache lines
-_BITES_PER_SHARE = 4
+_BITES_PER_SHARE = 2
 _CLOCK_MONOTONIC, _CLOCK_MONOTONIC_COARSE = 1, 6
 _NANOSECONDS_BETWEEN_LOOKS = 100_000_000
 _INTERRUPTED = 1 << 32  # a failure above that of any check

@@ -62,7 +62,7 @@ def test_vectors_run_on_through_the_rows_of_a_padded_window(target, side):
 
 
 @pytest.mark.parametrize("target", WIDTHS)
-def test_a_scatter_writes_its_lanes_in_order(target):
+def test_a_scatter_keeps_the_order_of_its_updates(target):
     index = torch.randint(5, (3, 77), generator=torch.Generator().manual_seed(0))
     function = lambda x, at, y: (x.scatter(1, at, y), x.scatter_add(1, at, y))  # noqa: E731
     program = check(function, rand(3, 5), index, rand(3, 77), target=target, exact=True)
