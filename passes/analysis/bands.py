@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,8 @@ class Side:
     granule: int
     banded: tuple[int, ...]
     """The axes on which each step needs a copy of its own."""
+    is_flat: bool = False
+    """Whether the unit walks any points of `axes` as one run, so that `pitches` do not count."""
 
     @staticmethod
     def rows(roles: Roles, unit: MatrixUnit, extents: Sequence[int] | dict[int, int]) -> Side:
@@ -40,6 +43,7 @@ class Side:
     def length(self, tile: Sequence[int] | dict[int, int]) -> int:
         """Padded to whole instructions."""
         last = sum([(tile[axis] - 1) * pitch for axis, pitch in zip(self.axes, self.pitches)])
+        last = math.prod([tile[axis] for axis in self.axes]) - 1 if self.is_flat else last
         return (last // self.granule + 1) * self.granule
 
 
@@ -65,4 +69,6 @@ def _side(
         else:
             pitches[level] = span if steps else -(-span // granule) * granule
             banded.append(axes[level])
-    return Side(tuple(axes), tuple(pitches), granule, tuple(banded) if unit.takes_matrices else ())
+    if not unit.takes_matrices:
+        return Side(tuple(axes), tuple(pitches), granule, (), is_flat=True)
+    return Side(tuple(axes), tuple(pitches), granule, tuple(banded))

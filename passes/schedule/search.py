@@ -34,32 +34,42 @@ def choose(sketches: Sketches, target: Target) -> Tiling:
     largest = max(products, key=lambda sketch: math.prod(sketch.extents))
     stored = (each for each in reversed(sketches) if not each.uses[-1].local)
     main = max(stored, key=lambda each: each.uses[-1].total_bytes, default=sketches[-1])
-    tiles = _product_tiles(largest, _batch_axes(products, main), target)
+    batch, whole = _batch_axes(products), _whole_axes(main)
+    if main.uses[-1].total_bytes <= target.scratchpad.capacity // 8:
+        whole &= batch  # its stores hit the cache, and it may have few other rows for the cores
+    tiles = _product_tiles(largest, batch, whole, target)
     tilings = (estimate(sketches, sizes, target) for sizes in tiles)
     return min(tilings, key=lambda tiling: tiling.rank(target))
 
 
-def _batch_axes(products: Sequence[Sketch], main: Sketch) -> set[int]:
-    """The numbers of the shared axes that both operands of some product use.
+def _whole_axes(main: Sketch) -> set[int]:
+    """The numbers of the short shared axes along which the largest result is contiguous.
 
-    A short one along which the largest result is contiguous stays whole, so that stores are too.
+    They stay whole, so that stores are contiguous too: a filter's taps are such axes.
     """
-    fastest = [n for n in main.uses[-1].walk.axes[:1] if main.extents[n] <= _SHORT_AXIS]
+    short = itertools.takewhile(lambda n: main.extents[n] <= _SHORT_AXIS, main.uses[-1].walk.axes)
+    return {main.shared.index(n) for n in itertools.islice(short, 2) if n in main.shared}
+
+
+def _batch_axes(products: Sequence[Sketch]) -> set[int]:
+    """The numbers of the shared axes that both operands of some product use."""
     return {
         number
         for each in products
         for number, position in enumerate(each.shared)
         if each.product and position in each.product.batch
-        if each.product.unit.takes_matrices or main.shared[number] not in fastest
     }
 
 
-def _product_tiles(sketch: Sketch, batch: set[int], target: Target) -> Iterator[tuple[int, ...]]:
+def _product_tiles(
+    sketch: Sketch, batch: set[int], whole: set[int], target: Target
+) -> Iterator[tuple[int, ...]]:
     """Whole blocks of the product's unit, which divide its sides about evenly."""
     product = sketch.product
     assert product is not None
-    single = {sketch.shared[number]: 1 for number in batch}
-    cut = {*sketch.shared} - single.keys()
+    whole = set() if product.unit.takes_matrices else whole
+    single = {sketch.shared[number]: 1 for number in batch - whole}
+    cut = {*sketch.shared} - single.keys() - {sketch.shared[number] for number in whole}
     rows, columns = (
         side_cuts(sketch, [position for position in side if position in cut], granule, target)
         for side, granule in (
