@@ -19,7 +19,8 @@ from npucc.aot.one_token import OneToken
 from npucc.aot.sharing import SharedState
 from npucc.aot.tied_tables import tables_in_part
 from npucc.aot.written_strides import keep_written_strides
-from npucc.capture import Captured, capture, nodes
+from npucc.capture import Captured, nodes
+from npucc.capture.importer import capture
 from npucc.compiler.driver import Constants, compile_to_plan
 from npucc.compiler.garbage import collecting_rarely
 from npucc.compiler.options import Precision, chosen_precision, chosen_target, require_modules

@@ -6,11 +6,9 @@ needs no torch: strides, symbolic shapes, FX names, and the module and source li
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Graph, Node
 from torch_mlir import ir
@@ -18,7 +16,8 @@ from torch_mlir.extras.fx_importer import FxImporter
 
 from npucc.capture import control, nodes, numbers
 from npucc.capture.arguments import arguments_of
-from npucc.capture.sizes import SizeSource, SizeTable
+from npucc.capture.captured import Captured
+from npucc.capture.sizes import SizeTable
 from npucc.capture.support import DTYPES, describe, import_obstacle, is_ignored
 from npucc.dialects.attributes import Spelling, write_origins, write_sizes, write_writes
 from npucc.dialects.context import context
@@ -39,19 +38,6 @@ from npucc.torch_internals.symbols import has_free_unbacked_symbols
 aten = torch.ops.aten
 
 _RETURNS_DATA = "a Python number that depends on data is returned; make it a tensor with torch.full"
-
-
-@dataclass(frozen=True)
-class Captured:
-    """`@main` takes the graph's tensor placeholders and returns its tensor outputs, in order."""
-
-    module: ir.Module
-    sizes: tuple[SizeSource, ...]
-    free_symbols: tuple[sympy.Symbol, ...]
-    expression: Callable[[Any], str]
-    """Python text for a symbolic number, over the free sizes s0, s1..."""
-    float_dtype: torch.dtype
-    """Of the tensors in which it takes Python floats that vary."""
 
 
 Result = tuple[Node, Node | None]

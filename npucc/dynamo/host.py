@@ -12,7 +12,6 @@ from torch.fx import Graph, GraphModule, Node
 
 from npucc import progress
 from npucc.capture import nodes
-from npucc.capture.importer import import_graph
 from npucc.capture.literals import without_literals
 from npucc.capture.support import describe, report_fallback
 from npucc.compiler.cache.pickles import made_by
@@ -120,6 +119,8 @@ class _Host:
             self._bind_symbols(nodes.value(node), copy)
 
     def _call_region(self, region: Region) -> None:
+        from npucc.capture.importer import import_graph  # 0.5 s, which a cache hit is spared
+
         graph, operands = self._extract(region)
         written = [nodes.parent(node) for node in region.results if node in self._writes]
         inputs = dict(zip(operands, filter(nodes.is_operand, graph.find_nodes(op="placeholder"))))
