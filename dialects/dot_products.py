@@ -25,11 +25,21 @@ class DotProduct:
     nibbles: bool = False
     """If so, it adds only pairs of products, in 16 bits that saturate. So it takes only an
     unsigned operand of four bits, and `pmaddwd` finishes the sums of a group."""
+    short: bool = False
+    """If so, it adds only pairs too, and `pmaddwd` widens them at once. So it takes a signed
+    operand of seven bits."""
+    spared_rows: int = 0
+    """How many rows of sums give their registers to its constants."""
     longest_group: int = 2**13
     """The most products that its sums are sure to hold, of bytes less their zero points."""
 
 
 _EVERY_X86 = {"x86-64-v2": "ssse3", "x86-64-v3": "avx2", "x86-64-v4": "avx512bw"}
+_PMADDUBSW = {
+    16: "x86.ssse3.pmadd.ub.sw.128",
+    32: "x86.avx2.pmadd.ub.sw",
+    64: "x86.avx512.pmaddubs.w.512",
+}
 
 DOT_PRODUCTS = {
     "pmaddwd": DotProduct(
@@ -47,15 +57,21 @@ DOT_PRODUCTS = {
         DType.I8,
         cycles=0.6,
         features=_EVERY_X86,
-        intrinsics={
-            16: "x86.ssse3.pmadd.ub.sw.128",
-            32: "x86.avx2.pmadd.ub.sw",
-            64: "x86.avx512.pmaddubs.w.512",
-        },
+        intrinsics=_PMADDUBSW,
         mixed_signs=True,
         accumulates=False,
         nibbles=True,
         longest_group=32,  # each half of a lane sums 16 products, of at most 15 x 128
+    ),
+    "pmaddubsw_pmaddwd": DotProduct(
+        DType.I8,
+        cycles=1,
+        features=_EVERY_X86,
+        intrinsics=_PMADDUBSW,
+        mixed_signs=True,
+        accumulates=False,
+        short=True,
+        spared_rows=2,
     ),
     "vpdpbusd": DotProduct(
         DType.I8,

@@ -106,15 +106,17 @@ class MatrixUnit:
     """Whether one operand, and it may be either, must be unsigned and the other signed."""
     nibbles: bool = False
     """Whether it is exact only if the unsigned operand has four bits."""
+    short: bool = False
+    """Whether it is exact only if the signed operand is clamped to seven bits."""
     unpacks: bool = False
     """Whether operands pass through registers, where they can be unpacked and dequantized."""
     longest_group: int = 0
     """The most products that it can sum and then scale, as it goes along the depth."""
 
-    def takes(self, dtypes: Collection[DType], nibbles: bool = False) -> bool:
+    def takes(self, dtypes: Collection[DType], nibbles: bool = False, short: bool = False) -> bool:
         """Whether it multiplies operands of these dtypes, as they are or once they are widened."""
         own = self.operands
-        if self.nibbles and not nibbles:
+        if (self.nibbles and not nibbles) or (self.short and not short):
             return False
         if self.mixed_signs:
             signs = {(dtype.bits, dtype.is_unsigned) for dtype in dtypes}

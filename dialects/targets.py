@@ -86,10 +86,13 @@ class Target:
         return next((x.bytes_per_cycle for x in self.links if (x.source, x.destination) == ends), 0)
 
     def unit(
-        self, operands: Collection[DType], sums: DType, nibbles: bool = False
+        self, operands: Collection[DType], sums: DType, nibbles: bool = False, short: bool = False
     ) -> MatrixUnit | None:
-        """The fastest unit that takes these dtypes. With `nibbles`, the unsigned is below 16."""
-        fitting = [u for u in self.units if u.sums is sums and u.takes(operands, nibbles)]
+        """The fastest unit that takes these dtypes. With `nibbles`, the unsigned is below 16.
+
+        With `short`, the signed one has seven bits.
+        """
+        fitting = [u for u in self.units if u.sums is sums and u.takes(operands, nibbles, short)]
         return min(fitting, key=lambda unit: unit.cycles_per_product, default=None)
 
     def cache_of(self, unit: MatrixUnit) -> str:
@@ -180,7 +183,8 @@ def _with_dot_product(target: Target, name: str) -> Target:
     k = sums.bytes // row.operands.bytes
     unit = replace(like, name=name, operands=row.operands, sums=sums, k=k, cycles=row.cycles)
     unit = replace(unit, mixed_signs=row.mixed_signs, deepest=like.deepest * k)
-    unit = replace(unit, nibbles=row.nibbles, longest_group=row.longest_group)
+    unit = replace(unit, nibbles=row.nibbles, short=row.short, longest_group=row.longest_group)
+    unit = replace(unit, block=(like.block[0] - row.spared_rows, like.block[1]))
     return replace(target, units=(*(each for each in target.units if each.name != name), unit))
 
 

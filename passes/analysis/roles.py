@@ -16,7 +16,7 @@ from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Access, dense_strides
 from npucc.dialects.tile import TileOp
 from npucc.passes.analysis.locality import walk_of
-from npucc.passes.analysis.unpacking import is_group, nibble_of, stored_operand
+from npucc.passes.analysis.unpacking import is_group, nibble_of, short_of, stored_operand
 
 Op = TypeVar("Op", Stage, TileOp)
 
@@ -120,8 +120,10 @@ def unit_of(op: Stage | TileOp, target: Target) -> MatrixUnit | None:
         return None
     dtypes = [access.tensor.dtype for access in operands]
     if not op.is_scaled:
-        unit = target.unit(dtypes, op.result.dtype)
-        return unit if unit and (unit.unpacks or plain_operands(op)) else None
+        short = any(map(short_of, op.values))
+        unit = target.unit(dtypes, op.result.dtype, short=short)
+        is_taken = unit and (unit.short if short else unit.unpacks or plain_operands(op))
+        return unit if is_taken else None
     nibbles = any(nibble_of(v) and dtype.is_unsigned for v, dtype in zip(op.values, dtypes))
     unit, group = target.unit(dtypes, DType.I32, nibbles), op.reduced and op.reduced[-1].constant
     return unit.scaling(group) if unit and group and group <= unit.longest_group else None

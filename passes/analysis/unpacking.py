@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Index
 from npucc.dialects.scalar import Scalar, is_plain
 from npucc.dialects.stage import Kind, Stage
@@ -12,18 +13,22 @@ from npucc.dialects.tile import TileOp
 NIBBLE = 15
 """The mask of four bits."""
 
+SHORT = 64
+"""The greatest magnitude of which two products with unsigned bytes fit 16 bits."""
+
 
 def stored_operand(factor: Scalar, is_scaled: bool) -> Access | None:
     """The read that a factor of a contraction comes from, if registers can do all the rest.
 
-    With scales, that is taking a nibble. A float may be any function of a byte and of smaller
-    tensors, such as its zero point and its scale.
+    With scales, that is taking a nibble, and for other integers a clamp. A float may be any
+    function of a byte and of smaller tensors, such as its zero point and its scale.
     """
     if is_plain(factor):
         return factor.detail
-    if is_scaled or not factor.dtype.is_float:
-        nibble = nibble_of(factor) if is_scaled else None
-        return nibble[0] if nibble else None
+    if is_scaled:
+        return nibble[0] if (nibble := nibble_of(factor)) else None
+    if not factor.dtype.is_float:
+        return short_of(factor)
     nodes = scalar.walk(factor)
     reads = [node for node in nodes if node.op == "read"]
     if not reads or not all(map(is_plain, reads)) or any(node.op == "check" for node in nodes):
@@ -48,6 +53,22 @@ def nibble_of(value: Scalar) -> tuple[Access, Index] | None:
         byte, shift = byte.args[0], Index.of(byte.args[1].detail)
     is_nibble = is_plain(byte) and _is_byte(byte.detail) and shift % 4 == 0 and shift // 8 == 0
     return (byte.detail, shift) if is_nibble else None
+
+
+def as_short(byte: Scalar) -> Scalar:
+    return scalar.apply("min", scalar.apply("max", byte, -SHORT), SHORT)
+
+
+def short_of(value: Scalar) -> Access | None:
+    """The signed byte that `value` clamps to `SHORT`."""
+    if (
+        value.op != "min"
+        or value.args[0].op != "max"
+        or not is_plain(byte := value.args[0].args[0])
+    ):
+        return None
+    is_short = byte.detail.tensor.dtype is DType.I8 and value is as_short(byte)
+    return byte.detail if is_short else None
 
 
 def nibbles_in(value: Scalar) -> list[Scalar]:

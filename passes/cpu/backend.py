@@ -20,6 +20,7 @@ from npucc.passes.base import Pass
 from npucc.passes.cpu.products.copy_operands import CopyOperands
 from npucc.passes.cpu.products.flip_signs import FlipSigns
 from npucc.passes.cpu.products.fold_rescaling import FoldRescaling
+from npucc.passes.cpu.products.mark_short_weights import MarkShortWeights
 from npucc.passes.cpu.products.matching import features_used
 from npucc.passes.cpu.products.pack_panels import PackPanels
 from npucc.passes.cpu.products.pack_weights import PackWeights
@@ -49,6 +50,7 @@ class CpuBackend(Backend):
             TurnLookups(target),
             FoldRescaling(),
             FlipSigns(target),
+            MarkShortWeights(target),
             CopyOperands(target),
             Winograd(target, weights),
             TransposeFilters(),

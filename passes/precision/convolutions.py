@@ -15,9 +15,10 @@ from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.tensor import Tensor
 from npucc.passes.analysis.quantization import is_zero
 from npucc.passes.lowering.array import Array, emit
-from npucc.passes.precision.products import Candidates, Layer, Statistics
-from npucc.passes.precision.rounding import SIGNED, Bytes, through_bytes
+from npucc.passes.precision.products import SHALLOWEST, Candidates, Layer, Statistics
+from npucc.passes.precision.rounding import SIGNED, Bytes, Forms, through_bytes
 
+_MOST_OVERLAP = 2
 _MAY_GIVE_NAN = "sqrt", "log", "log1p", "pow", "rem"
 
 
@@ -34,10 +35,10 @@ class _Fixed:
 
 
 class Convolutions:
-    """Give it each stage in order. `unsigned` is the form of images that are never negative."""
+    """Give it each stage in order."""
 
-    def __init__(self, graph: Graph, found: Candidates, form: Bytes, unsigned: Bytes) -> None:
-        self._graph, self._found, self._form, self._unsigned = graph, found, form, unsigned
+    def __init__(self, graph: Graph, found: Candidates, forms: Forms) -> None:
+        self._graph, self._found, self._forms = graph, found, forms
         self._calibrated: dict[Tensor, dict[Layer, Statistics]] = defaultdict(dict)
         for layer in (each for each in found.layers.values() if each.is_convolution):
             image, dim = layer.activation.tensor, _channel_dim(layer)
@@ -48,6 +49,9 @@ class Convolutions:
         self._entries: dict[Tensor, Tensor] = {}
         """For each tensor that is made from bytes alone, the image at which those began."""
         for stage in (each for each in graph.stages if self._calibrated):
+            layer = found.layers.get(stage)
+            if layer and _has_own_windows(layer) and layer.activation.tensor not in self._entries:
+                self._calibrated[layer.activation.tensor].pop(layer, None)
             if self._is_fixed(stage):
                 image = found.layers[stage].activation.tensor
                 self._entries[stage.result] = self._entries.get(image, image)
@@ -63,10 +67,11 @@ class Convolutions:
     def product(self, layer: Layer) -> Stage:
         activation, weight = layer.activation, layer.weight
         image, filters = (Array.reading(each.tensor) for each in (activation, weight))
+        # The filters of a picture's few channels bear on every later value, and cost little.
+        form = SIGNED if layer.stage.reduced[0].hint < SHALLOWEST else self._forms.weights
         if layer not in self._calibrated[activation.tensor]:
-            image = through_bytes(image, activation.summed_dims, self._form_of(activation.tensor))
-            filters = through_bytes(filters, weight.summed_dims, SIGNED)
-            return layer.multiplying(activation.from_tensor(image), weight.from_tensor(filters))
+            filters = through_bytes(filters, weight.summed_dims, form)
+            return layer.multiplying(self._scaled_in_each_call(layer), weight.from_tensor(filters))
 
         def by_filter(channels: Array) -> Array:
             value = activation.from_tensor(
@@ -80,12 +85,22 @@ class Convolutions:
             levels *= (_by_sample(fixed.poison, image) + 1).stored()
         levels = levels.stored()
         exact = (filters * by_filter(fixed.steps)).stored()
-        rounded = through_bytes(exact, weight.summed_dims, SIGNED)
+        rounded = through_bytes(exact, weight.summed_dims, form)
         # An image's mean is seldom zero, so rounding its weights would shift every result.
         means = (self._calibrated[activation.tensor][layer].means / fixed.steps).stored()
         shift = ((exact - rounded) * by_filter(means)).sum(weight.summed_dims)
         operands = activation.from_tensor(levels), weight.from_tensor(rounded)
         return layer.multiplying(*operands, weight.from_tensor(shift))
+
+    def _scaled_in_each_call(self, layer: Layer) -> Scalar:
+        """With a scale for each window if they hardly overlap, and otherwise for each sample."""
+        activation, form = layer.activation, self._form_of(layer.activation.tensor)
+        if not _has_own_windows(layer):
+            image = Array.reading(activation.tensor)
+            return activation.from_tensor(through_bytes(image, activation.summed_dims, form))
+        axes = enumerate(sorted(activation.access.axes))
+        depth = [dim for dim, position in axes if position >= layer.stage.result.rank]
+        return activation.from_rows(through_bytes(activation.rows, depth, form))
 
     def other(self, stage: Stage) -> Stage:
         """Between convolutions, a stage such as a residual sum reads their bytes too."""
@@ -166,7 +181,7 @@ class Convolutions:
 
     def _form_of(self, tensor: Tensor) -> Bytes:
         is_unsigned = self._is_nonnegative(Array.reading(tensor).value)
-        return self._unsigned if is_unsigned else self._form
+        return self._forms.unsigned if is_unsigned else self._forms.signed
 
     def _is_nonnegative(self, value: Scalar, depth: int = 12) -> bool:
         parts = value.args[value.op == "select" :]
@@ -179,6 +194,13 @@ class Convolutions:
             return value.op == "const" and value.detail >= 0
         found = (depth > 0 and self._is_nonnegative(each, depth - 1) for each in parts)
         return any(found) if value.op == "max" else all(found)
+
+
+def _has_own_windows(layer: Layer) -> bool:
+    """Whether a copy of each window is hardly larger than the image."""
+    activation = layer.activation
+    is_small = activation.rows.count().hint <= _MOST_OVERLAP * activation.tensor.volume.hint
+    return layer.is_convolution and is_small and not layer.stage.where
 
 
 def _channel_dim(layer: Layer) -> int | None:

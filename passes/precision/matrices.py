@@ -16,7 +16,7 @@ from npucc.passes.lowering.indexing import lookup
 from npucc.passes.precision import rounding
 from npucc.passes.precision.products import Candidates, Layer, Statistics
 from npucc.passes.precision.rotation import rotated
-from npucc.passes.precision.rounding import SIGNED, Bytes
+from npucc.passes.precision.rounding import SIGNED, Forms
 
 _WIDEST_BALANCE = 256.0  # between the mean square of one channel and that of all
 
@@ -52,8 +52,8 @@ class Matrices:
     A unit that takes whole matrices cannot scale groups, so it multiplies those in bfloat16.
     """
 
-    def __init__(self, found: Candidates, form: Bytes, nibbles: bool, target: Target) -> None:
-        self._form, self._rotated = form, partial(rotated, shortest_run=target.core.shortest_run)
+    def __init__(self, found: Candidates, forms: Forms, nibbles: bool, target: Target) -> None:
+        self._forms, self._rotated = forms, partial(rotated, shortest_run=target.core.shortest_run)
         self._scales_groups = not any(unit.takes_matrices for unit in target.units)
         tables = {access.tensor for access in found.lookups.values()}
         self._schemes: dict[Layer, _Scheme] = {}
@@ -77,7 +77,7 @@ class Matrices:
         scheme, rows = self._schemes[layer], layer.weight.rows
         given = self._input(scheme)
         if given.balance is None and not scheme.rotates:
-            weight = rounding.through_bytes(rows, [-1], SIGNED)
+            weight = rounding.through_bytes(rows, [-1], self._forms.weights)
         elif given.balance is None:
             stored, scale = self._table(rows)
             weight = (SIGNED.levels(stored) * scale).stored()
@@ -85,7 +85,7 @@ class Matrices:
             weight = rounding.through_nibbles(self._rotated(rows / given.balance))
             weight = weight if self._scales_groups else weight.cast(DType.BF16).stored()
         else:
-            weight = rounding.through_bytes(rows / given.balance, [-1], SIGNED)
+            weight = rounding.through_bytes(rows / given.balance, [-1], self._forms.weights)
         operands = layer.activation.from_rows(given.rounded), layer.weight.from_rows(weight)
         missing = None if given.centre is None else (rows * given.centre).sum(-1)
         return layer.multiplying(
@@ -121,13 +121,13 @@ class Matrices:
             if scheme.nibbles and not self._scales_groups:
                 rounded = rows.cast(DType.BF16).stored()
             else:
-                rounded = rounding.through_bytes(rows, [-1], self._form)
+                rounded = rounding.through_bytes(rows, [-1], self._forms.signed)
             self._inputs[scheme] = _Input(rounded, centre, balance)
         return self._inputs[scheme]
 
     def _table(self, rows: Array) -> tuple[Array, Array]:
         if (key := _identity(rows)) not in self._tables:
-            self._tables[key] = rounding.in_bytes(self._rotated(rows), [-1], SIGNED)
+            self._tables[key] = rounding.in_bytes(self._rotated(rows), [-1], self._forms.weights)
         return self._tables[key]
 
 

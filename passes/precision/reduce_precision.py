@@ -17,7 +17,7 @@ from npucc.passes.precision.convolutions import Convolutions
 from npucc.passes.precision.halves import Halves
 from npucc.passes.precision.matrices import Matrices
 from npucc.passes.precision.products import Candidates
-from npucc.passes.precision.rounding import forms_for
+from npucc.passes.precision.rounding import Forms
 
 HALVES = {"bf16": DType.BF16, "f16": DType.F16}
 PRECISIONS = (*HALVES, "int8", "int4")
@@ -57,7 +57,7 @@ class ReducePrecision(GraphPass):
         if self.precision in HALVES:
             reduced = self._in_halves(graph, found)
         else:
-            convolutions = Convolutions(graph, found, *forms_for(self.target))
+            convolutions = Convolutions(graph, found, self._forms)
             reduced = self._in_integers(graph, found, convolutions)
             unnamed = convolutions.unpoisoned
         stages = [stage for stage in graph.stages if stage.result in found.sources]
@@ -66,6 +66,11 @@ class ReducePrecision(GraphPass):
                 new = reduced(stage)
             stages += [*(replace(each, origins=stage.origins) for each in added), new]
         return _without_names(graph.with_stages(stages), unnamed)
+
+    @property
+    def _forms(self) -> Forms:
+        """Whoever calibrates has asked for the fastest scales, and gets the fastest weights too."""
+        return Forms.of(self.target, may_shorten=self.precision == "int8" and bool(self.statistics))
 
     def _in_halves(self, graph: Graph, found: Candidates) -> Callable[[Stage], Stage]:
         halves = Halves(graph, HALVES[self.precision], self.target)
@@ -82,14 +87,13 @@ class ReducePrecision(GraphPass):
     def _in_integers(
         self, graph: Graph, found: Candidates, convolutions: Convolutions
     ) -> Callable[[Stage], Stage]:
-        form, _ = forms_for(self.target)
         halves = Halves(graph, DType.BF16, self.target)
         # Cores that only multiply are fed through memory, so that narrow operands always pay.
         is_fed = any(unit.takes_matrices for unit in self.target.units)
         # A target that cannot unpack them would store four-bit weights as floats.
         unpacks = is_fed or any(each.unpacks for each in self.target.units)
         matrices = Matrices(
-            found, form, nibbles=self.precision == "int4" and unpacks, target=self.target
+            found, self._forms, nibbles=self.precision == "int4" and unpacks, target=self.target
         )
 
         def reduced(stage: Stage) -> Stage:

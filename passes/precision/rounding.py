@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from npucc.dialects.dtypes import DType
 from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
+from npucc.passes.analysis.unpacking import SHORT
 from npucc.passes.lowering.array import Array, apply, emit, positions, where
 
 GROUP = 32
@@ -39,6 +40,8 @@ class Bytes:
         """`levels` are floats within the range. `name` is that of the value that they stand for."""
         if self.through is None:
             whole = apply("round", levels).cast(DType.I32) + self.zero
+            if self.highest == SHORT:  # which later passes can tell only from integers
+                whole = whole.maximum(self.lowest).minimum(self.highest)
         else:
             moved = (levels + self.zero if self.zero else levels).cast(self.through)
             inside = moved.maximum(self.dtype.lowest).minimum(self.dtype.highest)
@@ -53,12 +56,22 @@ SIGNED, UNSIGNED = Bytes(DType.I8, -127, 127), Bytes(DType.U8, 0, 255)
 SHIFTED = Bytes(DType.U8, -127, 127, zero=128)
 
 
-def forms_for(target: Target) -> tuple[Bytes, Bytes]:
-    """For activations of either sign, and for those that are never negative."""
-    unit, through = target.unit([DType.U8, DType.I8], DType.I32), target.core.bytes_from
-    if through is None:
-        return SHIFTED if unit and unit.mixed_signs else SIGNED, UNSIGNED
-    return replace(SIGNED, through=through), Bytes(DType.I8, 0, 255, -128, through)
+@dataclass(frozen=True)
+class Forms:
+    """For activations of either sign, for those that are never negative, and for weights."""
+
+    signed: Bytes
+    unsigned: Bytes
+    weights: Bytes = SIGNED
+
+    @staticmethod
+    def of(target: Target, may_shorten: bool) -> Forms:
+        """With `may_shorten`, weights have seven bits if the target multiplies those faster."""
+        if (through := target.core.bytes_from) is not None:
+            return Forms(replace(SIGNED, through=through), Bytes(DType.I8, 0, 255, -128, through))
+        unit = target.unit([DType.U8, DType.I8], DType.I32, short=may_shorten)
+        weights = Bytes(DType.I8, -SHORT, SHORT) if unit and unit.short else SIGNED
+        return Forms(SHIFTED if unit and unit.mixed_signs else SIGNED, UNSIGNED, weights)
 
 
 def in_bytes(values: Array, dims: Sequence[int], form: Bytes) -> tuple[Array, Array]:

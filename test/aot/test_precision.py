@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import npucc
+from npucc.dialects.cpus import host_level
 from npucc.runtime.errors import InputError, OptionError
 
 ERRORS = {"bf16": 6e-3, "f16": 1e-3, "int8": 2e-2, "int4": 0.16}
@@ -105,6 +106,28 @@ def test_a_few_huge_channels_do_not_drown_the_others(depth):
     by_row = error(model((x / step).round() * step), model(x))
     limit = {17: 1.2, 90: 0.75, 576: 0.55}[depth]  # a prime depth cannot be rotated
     assert error(npucc.compile(model, x, precision="int8")(x), model(x)) < limit * by_row
+
+
+def test_calibration_shortens_weights_only_where_that_is_faster():
+    model, x = mlp(), torch.randn(40, 128)
+
+    def largest(target, **options):
+        target = f"{host_level()[0]},plain_units=1,{target}=1"
+        program = npucc.compile(model, x, target=target, precision="int8", **options)
+        assert error(program(x), model(x)) < 1.5 * ERRORS["int8"]
+        stored = max(program.artifact.constants.values(), key=lambda each: each.nbytes)
+        return int(stored.view(np.int8).max())
+
+    assert largest("pmaddubsw_pmaddwd", calibration=[x, -x]) == 64
+    assert largest("pmaddubsw_pmaddwd") == largest("vpdpbusd", calibration=[x, -x]) == 127
+
+
+def test_windows_that_hardly_overlap_have_scales_of_their_own():
+    model, x = nn.Conv1d(32, 32, 3, stride=2, bias=False), torch.randn(1, 32, 41)
+    program = npucc.compile(model, x, precision="int8", calibration=[x])
+    x[..., :20] *= 1000  # far beyond what calibration saw, and beside quiet pixels
+    for part in slice(None, 9), slice(11, None):
+        assert error(program(x)[..., part], model(x)[..., part]) < 1.5 * ERRORS["int8"]
 
 
 def test_calibration_removes_the_offsets_of_channels():

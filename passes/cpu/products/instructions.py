@@ -15,7 +15,7 @@ from npucc.dialects.index import Index, axis
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import TARGETS, Target
 from npucc.dialects.tensor import Access
-from npucc.passes.analysis.unpacking import NIBBLE, nibble_of
+from npucc.passes.analysis.unpacking import NIBBLE, SHORT, nibble_of, short_of
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter, given
@@ -80,13 +80,15 @@ class GroupedMultiplyAdd:
             group = self._load(Access(tensor, access.indices, tuple(present)), k)
             word = builder.extract(self._as_words(builder.broadcast(group, k)), 0)
             word = self._masked(word, present)
-        return builder.broadcast(self._unpacked(word, shift), self.evaluator.lanes)
+        words = builder.broadcast(self._unpacked(word, shift), self.evaluator.lanes)
+        return self._clamped(words) if short_of(factor) else words
 
     def right(self, factor: Scalar, present: Sequence[Index]) -> Value:
         count, (access, shift) = self.evaluator.lanes * self.unit.k, _stored(factor)
         first = at_lane(access.address, 0)
         groups = self._load(flat_access(access.tensor, first + axis(LANE, count)), count)
-        return self._unpacked(self._masked(self._as_words(groups), present), shift)
+        words = self._unpacked(self._masked(self._as_words(groups), present), shift)
+        return self._clamped(words) if short_of(factor) else words
 
     def add(self, sums: Value, left: Value, right: Value) -> Value:
         first, second = (right, left) if self.is_right_unsigned else (left, right)
@@ -103,10 +105,17 @@ class GroupedMultiplyAdd:
         """The sums of a whole group, in 32 bits."""
         if not self._sums_halves:
             return sums
+        return self.evaluator.builder.elementwise("arith.addi", self._widened(sums), start)
+
+    def _widened(self, halves: Value) -> Value:
+        ones = self.evaluator.builder.constant((1,) * halves.lanes, DType.I16)
+        return self._call("pmaddwd", self.unit.sums, self.evaluator.lanes, [halves, ones])
+
+    def _clamped(self, words: Value) -> Value:
         builder = self.evaluator.builder
-        ones = builder.constant((1,) * sums.lanes, DType.I16)
-        whole = self._call("pmaddwd", self.unit.sums, self.evaluator.lanes, [sums, ones])
-        return builder.elementwise("arith.addi", whole, start)
+        each = builder.pure("vector.bitcast", DType.I8, words.lanes * self.unit.k, [words])
+        each = builder.elementwise("arith.maxsi", each, -SHORT)
+        return self._as_words(builder.elementwise("arith.minsi", each, SHORT))
 
     @property
     def _is_native(self) -> bool:
@@ -151,7 +160,10 @@ class GroupedMultiplyAdd:
             builder.pure("vector.bitcast", unit.operands, each.lanes * unit.k, [each])
             for each in words
         ]
-        result = self._call(unit.name, sums.dtype, sums.lanes, operands)
+        if row.short:
+            result = self._widened(self._call(unit.name, DType.I16, 2 * sums.lanes, operands))
+        else:
+            result = self._call(unit.name, sums.dtype, sums.lanes, operands)
         return result if row.accumulates else builder.elementwise("arith.addi", sums, result)
 
     def _call(self, row: str, dtype: DType | None, lanes: int, operands: list[Value]) -> Value:
@@ -183,4 +195,4 @@ class GroupedMultiplyAdd:
 
 def _stored(factor: Scalar) -> tuple[Access, Index | None]:
     """The read of an operand, and the shift that brings its nibble down if it is one."""
-    return nibble_of(factor) or (factor.detail, None)
+    return nibble_of(factor) or (short_of(factor) or factor.detail, None)

@@ -101,6 +101,21 @@ def test_padding_counts_as_zero_when_signs_are_flipped(target):
     assert torch.equal(npucc.compile(module, (x,), target=target)(x), module(x))
 
 
+@pytest.mark.parametrize("units", ["", ",pmaddubsw_pmaddwd=1,plain_units=1"])
+def test_weights_of_seven_bits_never_saturate(units):
+    torch.manual_seed(0)
+    x, w = drawn(torch.uint8, 1, 70, 5, 5), drawn(torch.int8, 19, 70, 3, 3)
+    x[:, :8], w[:, :8] = 255, torch.tensor([127, -128]).repeat_interleave(4)[:, None, None]
+    module = Product(
+        lambda x, w: F.conv2d(x.int(), w.int().clamp(-64, 64).char().int(), padding=1), w
+    )
+    program = npucc.compile(module, (x,), target=f"{LEVEL},vector_bytes=32,registers=16{units}")
+    assert torch.equal(program(x), module(x))
+    if host().chip in ("x86-64-v3", "x86-64-v4") and not units:
+        code = b"".join(kernel.files["kernel.o"] for kernel in program.plan.kernels)
+        assert len(re.findall(rb"(\xc4..|\x62...)\x04", code, re.DOTALL)) >= 8  # vpmaddubsw
+
+
 @pytest.mark.parametrize(("rows", "depth"), [(6, 31), (1, 30)])
 @pytest.mark.parametrize("target", BF16_TARGETS)
 def test_bf16_takes_nothing_from_beyond_the_depth(target, rows, depth):

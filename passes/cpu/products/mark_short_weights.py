@@ -1,0 +1,41 @@
+"""The `mark-short-weights` pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from npucc.dialects import scalar
+from npucc.dialects.dtypes import DType
+from npucc.dialects.graph import Graph
+from npucc.dialects.stage import Stage
+from npucc.dialects.targets import Target
+from npucc.passes.analysis.quantization import Dequantizations
+from npucc.passes.analysis.roles import plain_operands, roles_of, unit_of, with_value
+from npucc.passes.analysis.unpacking import SHORT, as_short
+from npucc.passes.base import GraphPass
+
+
+@dataclass(frozen=True)
+class MarkShortWeights(GraphPass):
+    """Clamps a right operand that is known to have seven bits, if a faster unit takes only those.
+
+        %w = map<4x16xi8> { min(max(..., -64), 64) }      contract<8x16> over 4 {
+        contract<8x16> over 4 {                       ->    %x[d0, d2],
+          %x[d0, d2], %w[d2, d1] }                          min(max(%w[d2, d1], -64), 64) }
+
+    The clamp changes no value. It lets the product's kernel show by itself that nothing saturates.
+    """
+
+    target: Target
+
+    def transform(self, graph: Graph) -> Graph:
+        known = Dequantizations(graph)
+        return graph.with_stages(self._marked(stage, known) for stage in graph.stages)
+
+    def _marked(self, stage: Stage, known: Dequantizations) -> Stage:
+        roles = roles_of(stage) if plain_operands(stage) else None
+        if roles is None or roles.right.tensor.dtype is not DType.I8:
+            return stage
+        right = scalar.load(roles.right)
+        (low, high), marked = known.limits(right), with_value(stage, right, as_short(right))
+        return marked if max(-low, high) <= SHORT and unit_of(marked, self.target) else stage
