@@ -18,7 +18,7 @@ from npucc.capture.packed_int4 import PACKED_INT4
 from npucc.capture.recurrent import AS_LOOPS
 from npucc.capture.refusals import hidden_refusal
 from npucc.capture.resizing import RESIZE_GRADIENTS, WITH_SIZES
-from npucc.capture.rewrites import REWRITES
+from npucc.capture.rewrites import LEARNED_FILLS, REWRITES
 from npucc.capture.tensor_lists import for_lists
 from npucc.capture.transformers import FUSED_LAYERS
 from npucc.passes.lowering import LOWERINGS
@@ -83,7 +83,9 @@ def decompositions() -> Decompositions:
     table[aten.native_group_norm_backward.default] = _without_channels
     table[aten.index_select.default] = _check_idle_index
     table[aten.embedding.default] = lambda x, index, *_: _check_idle_index(x, 0, index)
-    table |= PACKED_INT4 | for_lists() | FUSED_LAYERS | WITH_SIZES | RESIZE_GRADIENTS
+    table |= (
+        PACKED_INT4 | for_lists() | FUSED_LAYERS | WITH_SIZES | RESIZE_GRADIENTS | LEARNED_FILLS
+    )
     of_bytes = core_decompositions(_OF_BYTES)
     table |= {op: functools.partial(_unless_float, of_bytes[op]) for op in _OF_BYTES}
     table |= {op: functools.partial(_with_wide_statistics, op) for op in _NORMS}

@@ -80,6 +80,20 @@ def _index_reduce(
     return x.scatter_reduce(dim, places, source, how, include_self=include_self)
 
 
+def _fill_with_learned(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Any:
+    """For the value's gradient torch takes the distinct indices, whose count depends on data."""
+    if not (value.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    shape = [size if each == dim % x.dim() else 1 for each, size in enumerate(x.shape)]
+    is_filled = x.new_zeros(shape, dtype=torch.bool).index_fill(dim, index, True)
+    return torch.where(is_filled, value.to(x.dtype), x)
+
+
+def _fill_in_place(x: Tensor, *arguments: Any) -> Any:
+    filled = _fill_with_learned(x, *arguments)
+    return filled if filled is NotImplemented else x.copy_(filled)
+
+
 def _put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     flat = x.flatten().index_put((index.flatten(),), source.flatten(), accumulate)
     return aten.copy(x, flat.view(x.shape))
@@ -114,6 +128,10 @@ def _multi_margin_loss_backward(
     return (slopes * _widened(scale) / count).to(x.dtype).reshape(x.shape)
 
 
+LEARNED_FILLS: Decompositions = {
+    aten.index_fill.int_Tensor: _fill_with_learned,
+    aten.index_fill_.int_Tensor: _fill_in_place,
+}
 REWRITES: Decompositions = {
     aten._pad_circular.default: _pad_circular,
     aten._trilinear.default: _trilinear,

@@ -1,6 +1,7 @@
 """How torch rewrites its operators in terms of others."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -24,8 +25,14 @@ with relying_on("tables of decompositions"):
 __all__ = ["resized_shape", "suggest_memory_format"]
 
 _ATEN = torch.ops.aten
-BEFORE_AUTOGRAD = (_ATEN.hardshrink.default, _ATEN.softshrink.default, _ATEN._pad_circular.default)
-"""Tracing decomposes these in its own way, before it looks at any table."""
+BEFORE_AUTOGRAD = (
+    _ATEN.hardshrink.default,
+    _ATEN.softshrink.default,
+    _ATEN._pad_circular.default,
+    _ATEN.index_fill.int_Tensor,
+    _ATEN.index_fill_.int_Tensor,
+)
+"""Tracing decomposes these or takes their gradients before it looks at any table."""
 
 Decompositions = dict[OpOverload, Callable[..., Any]]
 
@@ -47,6 +54,11 @@ def traced(function: Callable[..., Any], fakes: Sequence[Any], table: Decomposit
         return make_fx(function, table)(*(x.detach() for x in fakes)).graph
 
 
+def _or_own(op: OpOverload, decompose: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = decompose(*args, **kwargs)
+    return op._op_dk(_AUTOGRAD, *args, **kwargs) if result is NotImplemented else result
+
+
 @contextlib.contextmanager
 def used_before_autograd(table: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
     """Have tracing follow `table` for those ops too, and for resizes, which it then keeps whole."""
@@ -54,7 +66,7 @@ def used_before_autograd(table: Mapping[Any, Callable[..., Any]]) -> Iterator[No
     changes = {}
     for op in (*BEFORE_AUTOGRAD, *resizes):
         keys = [_AUTOGRAD, *[_COMPOSITE] * op.has_kernel_for_dispatch_key(_COMPOSITE)]
-        changes[op] = op.py_kernels | dict.fromkeys(keys, table[op])
+        changes[op] = op.py_kernels | dict.fromkeys(keys, functools.partial(_or_own, op, table[op]))
     for op in (each.overloadpacket.default for each in resizes):
         changes[op] = {k: op.py_kernels[k] for k in op.py_kernels.keys() - {_AUTOGRAD, _COMPOSITE}}
     with contextlib.ExitStack() as stack:

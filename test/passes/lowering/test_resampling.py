@@ -85,7 +85,10 @@ def test_bad_bags_are_errors():
 def test_rewritten_ops():
     def function(x, y, weight, mask):
         margins = F.multi_margin_loss(x, mask.sum(1) % 3, p=2)
-        return F.bilinear(x, y, weight), x.masked_scatter(mask, y), margins
+        twice = mask.sum(1) % 3
+        fills = x.index_fill(0, twice, y[0, 0]), (x * 2).index_fill_(1, twice, y[0, 1])
+        fixed = x.index_fill(1, twice, y[0, 2].detach())
+        return F.bilinear(x, y, weight), x.masked_scatter(mask, y), margins, fills, fixed
 
     assert_gradients_agree(function, noise(4, 3), noise(4, 5), noise(2, 3, 5), noise(4, 3) > 0)
 
