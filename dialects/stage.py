@@ -203,7 +203,7 @@ class Stage(Computation):
     @property
     def ragged_ends(self) -> list[Index]:
         """The conditions `last - size * chunk - row`, on two dims of the result."""
-        pairs = ((each, *sorted(each.axes)) for each in self.where if len(each.axes) == 2)
+        pairs = ((c, min(c.axes), max(c.axes)) for c in self.where if len(c.axes) == 2)
         return [
             end
             for end, chunk, row in pairs

@@ -29,7 +29,7 @@ def spell_out_optimizers(module: torch.nn.Module) -> None:
 def _steps() -> dict[Any, Callable[..., None]]:
     rules: dict[str, Rule] = {"sgd": _sgd, "adagrad": _adagrad, "adam": _adam}
     rules["adamw"] = functools.partial(_adam, decoupled=True)
-    steps = {}
+    steps: dict[Any, Callable[..., None]] = {}
     for name, rule in rules.items():
         function, packet = (getattr(home, f"_fused_{name}_") for home in (torch, torch.ops.aten))
         steps |= dict.fromkeys((function, packet, *overloads(packet)), _stepping(rule))

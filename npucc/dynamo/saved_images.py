@@ -7,6 +7,7 @@ So an op that runs in eager still sees the strides that were traced.
 """
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -62,7 +63,7 @@ def _is_channels_first(node: Node) -> bool:
 
 
 def _permuted(source: Node, order: list[int]) -> Node:
-    dense = {"memory_format": torch.contiguous_format}
+    dense: dict[str, Any] = {"memory_format": torch.contiguous_format}
     view = source.graph.call_function(aten.permute.default, (source, order))
     copy = source.graph.call_function(aten.clone.default, (view,), dense)
     meta = {key: value for key, value in source.meta.items() if key != "unbacked_bindings"}

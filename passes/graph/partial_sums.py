@@ -19,7 +19,7 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.index import ONE, Index, axes_of, conditions, within
 from npucc.dialects.stage import Combiner, Kind, Stage
 from npucc.dialects.targets import Target
-from npucc.dialects.tensor import Access, Tensor, dense_strides
+from npucc.dialects.tensor import Access, Shape, Tensor, dense_strides
 from npucc.passes.analysis.locality import hints, main_walk, memory_order, points, touched
 from npucc.passes.graph.reshaping import Replacements
 
@@ -136,7 +136,7 @@ def in_chunks(members: Members) -> tuple[Members, dict[Tensor, Tensor]]:
     for original, shared in members.items():
         stage, position = replacements.update(original), shared[number]
         if not (isinstance(stage, PartialSum) and stage.chunks == position):
-            factors = [(extent,) for extent in stage.extents]
+            factors: list[Shape] = [(extent,) for extent in stage.extents]
             rows = stage.extents[position]
             factors[position] = rows.ceil_div(size), size
             stage = replacements.refactor(stage, factors)

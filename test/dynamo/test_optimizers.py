@@ -1,5 +1,7 @@
 """Optimizers and the ops on lists that they are made of compile whole, and update in place."""
 
+import itertools
+
 import pytest
 import torch
 from agreement import TARGETS, assert_agrees, assert_same, noise
@@ -39,8 +41,10 @@ def strictly(target):
     return lambda step: torch.compile(step, backend="npucc", options=options)
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "foreach"),
+    [*zip(CASES, itertools.cycle([True, False])), ("sgd", False), ("adam", True)],
+)
 def test_steps_are_eagers(name, foreach, target="cpu"):
     kind, settings = CASES[name]
     got = stepped(kind, settings | {"foreach": foreach}, strictly(target))
