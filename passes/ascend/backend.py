@@ -34,6 +34,7 @@ from npucc.passes.ascend.split_cores import SplitCores
 from npucc.passes.ascend.spread_operands import SpreadOperands
 from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
+from npucc.passes.graph.fold_rescaling import FoldRescaling
 from npucc.passes.graph.merge_products import MergeProducts
 from npucc.passes.graph.split_sorts import SplitSorts
 from npucc.passes.runner import as_unit, dump, run_passes
@@ -48,7 +49,7 @@ class AscendBackend(Backend):
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         return [
-            *(InvertScatters(), SplitSorts(target), SpreadOperands()),
+            *(InvertScatters(), SplitSorts(target), SpreadOperands(), FoldRescaling()),
             *(MergeProducts(target, weights), PrepareContracts(target, weights)),
             HandOnEpilogues(target),
         ]

@@ -19,7 +19,6 @@ from npucc.passes.backend import Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.cpu.products.copy_operands import CopyOperands
 from npucc.passes.cpu.products.flip_signs import FlipSigns
-from npucc.passes.cpu.products.fold_rescaling import FoldRescaling
 from npucc.passes.cpu.products.mark_short_weights import MarkShortWeights
 from npucc.passes.cpu.products.matching import features_used
 from npucc.passes.cpu.products.pack_panels import PackPanels
@@ -33,6 +32,7 @@ from npucc.passes.cpu.split_spans import SplitSpans
 from npucc.passes.cpu.stage_outputs import StageOutputs
 from npucc.passes.cpu.turn_lookups import TurnLookups
 from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
+from npucc.passes.graph.fold_rescaling import FoldRescaling
 from npucc.passes.runner import dump
 from npucc.passes.schedule.double_scans import DoubleScans
 
