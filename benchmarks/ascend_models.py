@@ -24,7 +24,7 @@ from npucc.passes.precision.reduce_precision import PRECISIONS
 from npucc.tools.profiling import profile
 
 ROOT = Path(__file__).parent.parent
-NAMES = ["resnet50", "minilm", "smollm2", "smollm2_step", "wide_layer", "wide_layer_step"]
+NAMES = ["resnet50", "smollm2", "smollm2_step", "wide_layer", "wide_layer_step"]
 CALIBRATION_SAMPLES, CAPACITY = 16, 256
 
 
