@@ -156,14 +156,17 @@ def resample(draw, x):
     amount = draw.pick(f"{sizes}", "scale_factor=2", "scale_factor=0.5")
     padding, dim = [draw.pick(0, 1, 2, 5, -1) for _ in range(2 * n)], draw.dim(x)
     rows = f"{x}.shape[0]"
+    image = f"{x}.to(f32)" if x.dtype == "u8" else x  # eager weighs bytes in fixed point
 
     def places(*shape):
         return f"{draw.input(shape, 'i64')}.remainder({rows})"
 
     return draw.pick(
         lambda: f"F.interpolate({x}, scale_factor={draw.pick(2, 4)})",
-        lambda: f"F.interpolate({x}, {amount}, mode='{linear}', align_corners={draw.chance(0.5)})",
-        lambda: f"F.interpolate({x}, {amount}, mode='bicubic', antialias={draw.chance(0.5)})",
+        lambda: (
+            f"F.interpolate({image}, {amount}, mode='{linear}', align_corners={draw.chance(0.5)})"
+        ),
+        lambda: f"F.interpolate({image}, {amount}, mode='bicubic', antialias={draw.chance(0.5)})",
         lambda: f"F.pad({x}, {padding}, '{draw.pick('reflect', 'replicate')}')",
         lambda: f"F.embedding_bag({places(draw.size(), draw.size())}, {x}, mode='sum')",
         lambda: f"{x}.transpose(0, {dim}).index_select({dim}, {places(draw.size())})",
