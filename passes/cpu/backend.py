@@ -28,6 +28,7 @@ from npucc.passes.cpu.products.stagger_steps import StaggerSteps
 from npucc.passes.cpu.products.transpose_filters import TransposeFilters
 from npucc.passes.cpu.products.winograd import Winograd
 from npucc.passes.cpu.sorting.pack_sorts import PackSorts
+from npucc.passes.cpu.sorting.share_sorts import ShareSorts
 from npucc.passes.cpu.split_spans import SplitSpans
 from npucc.passes.cpu.stage_outputs import StageOutputs
 from npucc.passes.cpu.turn_lookups import TurnLookups
@@ -48,6 +49,7 @@ class CpuBackend(Backend):
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         return [
             TurnLookups(target),
+            ShareSorts(target, weights),
             FoldRescaling(),
             FlipSigns(target),
             MarkShortWeights(target),
