@@ -28,10 +28,7 @@ def footprint(
     """The bytes of each memory that hold everything which the stages touch on these tiles."""
     scratchpad, needs = target.scratchpad, Counter[str]()
     held: dict[int, float] = {}
-    first, busiest = sketches[0], 0
-    count = math.prod(math.ceil(first.extents[n] / tiles[0][n]) for n in first.shared)
-    is_one_round = 1 < count <= target.core.count and not any(x.dynamic or x.loop for x in sketches)
-    copies = 1 if is_one_round else scratchpad.copies
+    copies, busiest = 1 if _is_one_round(sketches, tiles, target) else scratchpad.copies, 0
     for sketch, tile in zip(sketches, tiles, strict=True):
         if sketch.absorbed:
             continue
@@ -54,6 +51,18 @@ def footprint(
     at_once = _most_at_once(held, sketches, target)
     needs[scratchpad.name] += int(at_once) + target.core.temporaries * WORD * busiest
     return needs
+
+
+def _is_one_round(
+    sketches: Sequence[Sketch], tiles: Sequence[Sequence[int]], target: Target
+) -> bool:
+    """Whether each core takes one tile, all at once, so that no second copy is ever filled."""
+    count = math.prod(math.ceil(sketches[0].extents[n] / tiles[0][n]) for n in sketches[0].shared)
+    return 1 < count <= target.core.count and all(
+        not each.dynamic and (position in each.shared or size == each.extents[position])
+        for each, tile in zip(sketches, tiles)
+        for position, size in enumerate(tile)
+    )
 
 
 def padded_bytes(use: Use, tile: Sequence[int], target: Target) -> float:
