@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 import npucc
+from npucc import progress
 from npucc.cli import array_files
 from npucc.method import Method
 from npucc.runtime.artifact import Artifact
@@ -32,14 +33,15 @@ def compile_model(options: Namespace) -> None:
     if samples and len(samples) != len(paths):
         raise OptionError("give --calibration once for each model, with all of its files")
     _protect([*options.models, *itertools.chain(*samples)], output)
-    program = exported_files.compiled(
-        paths,
-        dict(zip(paths, samples)),
-        target=options.target,
-        cpu=options.cpu,
-        precision=options.precision,
-        keep_float32=options.keep_float32,
-    )
+    with progress.working("reading"):
+        program = exported_files.compiled(
+            paths,
+            dict(zip(paths, samples)),
+            target=options.target,
+            cpu=options.cpu,
+            precision=options.precision,
+            keep_float32=options.keep_float32,
+        )
     program.save(output)
     plans = [plan for name in program for plan in program[name].plans]
     kernels = {tuple(kernel.files.values()) for plan in plans for kernel in plan.kernels}

@@ -4,6 +4,7 @@ import functools
 import itertools
 import pkgutil
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -106,7 +107,8 @@ def compile_to_plan(
         cache.require_plain_lowering()
         return as_text(captured.module, locations=True), request
 
-    with progress.working("compiling"):
+    with progress.working("compiling"), ExitStack() as stack:
+        stack.callback(end_compile)
         compiled = cache.remembered(
             "plan", target, key, lambda: _compiled(captured.module, target, request)
         )
@@ -202,16 +204,13 @@ def _fuse_and_plan(
         with context():
             fused = {x: (_fused(y, target, apart[x]), takes) for x, (y, takes) in graphs.items()}
             try:
-                plan = plan_of(link(inputs, whole, fused), target, sizes)
+                return plan_of(link(inputs, whole, fused), target, sizes)
             except KernelTooLarge as error:  # fusion goes by an estimate
                 if len(error.kernel.stages) == 1:
                     raise
                 for piece, (graph, _) in fused.items():
                     same = (k for k in graph.kernels if k.fingerprint == error.kernel.fingerprint)
                     apart[piece] += tuple(kernel.name for kernel in same)
-                continue
-        end_compile()
-        return plan
 
 
 def _fused(graph: Graph, target: Target, apart: tuple[str, ...]) -> FusedGraph:

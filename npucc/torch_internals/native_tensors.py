@@ -19,6 +19,7 @@ from npucc.runtime.native.emitter import WORD_BYTES, Emitter
 from npucc.runtime.native.objects import METH_FASTCALL, METH_O, TYPE, builtin, linked_forever
 from npucc.torch_internals import relying_on
 from npucc.torch_internals.dispatcher import as_at_top_level
+from npucc.torch_internals.untraced import untraced
 
 _GETTERS = "data_ptr", "dtype", "dim", "sizes", "strides", "storage_size", "storage_offset"
 _MOST_KEY_WORD = 22  # a TensorImpl is longer than this
@@ -52,6 +53,7 @@ class _Places(NamedTuple):
 
 
 @functools.cache
+@untraced
 def builtins() -> TensorBuiltins:
     module = ir.Module("npucc_tensors")
     _emit_address(Emitter(module, "tensor_address", 2))
@@ -62,6 +64,7 @@ def builtins() -> TensorBuiltins:
     return TensorBuiltins(*map(builtin, functions, (METH_O, METH_FASTCALL, METH_FASTCALL)))
 
 
+@untraced
 def pattern_of(tensors: Sequence[torch.Tensor], spans: Sequence[int]) -> tuple[np.ndarray, object]:
     """Words for their types, keys, dtypes and layouts, and the objects that those point to.
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import npucc
 from npucc.runtime.arrays import NumpyArrays
 from npucc.tensors import Tensors
 from npucc.tensors.overlap import writes_interleave
@@ -69,3 +70,14 @@ def test_ranges_are_apart_exactly_when_none_that_is_written_meets_another():
         assert answer != writes_interleave(values, written)
     assert answers == {False, True}
     assert not builtins().apart({0}, memory, torch.ones(3).to_sparse())
+
+
+def test_dynamo_does_not_trace_into_a_program():
+    program, graphs = npucc.compile(torch.neg, (torch.ones(3),)), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    def around(x):
+        return program(x + 1) * 2
+
+    assert [around(torch.full((3,), x)).tolist() for x in (1.0, 2.0)] == [[-4] * 3, [-6] * 3]
+    assert len(graphs) == 2
