@@ -49,9 +49,9 @@ class Convolutions:
         self._entries: dict[Tensor, Tensor] = {}
         """For each tensor that is made from bytes alone, the image at which those began."""
         for stage in (each for each in graph.stages if self._calibrated):
-            layer = found.layers.get(stage)
-            if layer and _has_own_windows(layer) and layer.activation.tensor not in self._entries:
-                self._calibrated[layer.activation.tensor].pop(layer, None)
+            own = found.layers.get(stage)
+            if own and _has_own_windows(own) and own.activation.tensor not in self._entries:
+                self._calibrated[own.activation.tensor].pop(own, None)
             if self._is_fixed(stage):
                 image = found.layers[stage].activation.tensor
                 self._entries[stage.result] = self._entries.get(image, image)
