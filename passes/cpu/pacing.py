@@ -27,6 +27,7 @@ from npucc.passes.cpu.nests import Nest
 
 _PACE_POINTS = 16  # a cursor moves by a whole number of bytes for this many points
 _SLIGHT = 1 / 24  # a share of the time or of the traffic that is not worth any instructions
+_BUSY = 24  # instructions for a vector, behind which a fetch from the scratchpad is hidden
 _SHORTEST_RUN = 4 * LINE_BYTES
 
 
@@ -132,6 +133,7 @@ def plan_cursors(
     times = {phase: phase.points * phase.blocking.cost for phase in phases}
     least = _SLIGHT * sum(times.values())
     times = {p: time for p, time in times.items() if time > least and p.takes_blocks}
+    lanes = target.core.vector_bytes // 4
     ahead = round(target.memories[-1].latency * target.bytes_per_cycle)
     found = [(region, user) for region, user in found if region.size.hint >= _SLIGHT * traffic]
     if is_far and len(found) == len(times) == 1 and not streamed:
@@ -144,7 +146,9 @@ def plan_cursors(
         after = phases.index(user) + 1
         hosts = [phase for phase in (*phases[after:], *phases[:after]) if phase in times]
         if traffic > room:  # it would push out what is still in use
-            hosts = [user] * (user in times)
+            busy = [phase for phase in hosts if phase.blocking.cost * lanes >= _BUSY]
+            fits = traffic <= target.scratchpad.capacity // 2 and not is_far
+            hosts = busy if busy and fits else [user] * (user in times)
         total, elapsed = sum(map(times.__getitem__, hosts)), 0.0
         for host in hosts:
             tiles = elapsed / total + (phases.index(host) >= after)
