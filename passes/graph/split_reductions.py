@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 
 from npucc.dialects import scalar
@@ -67,11 +67,38 @@ class SplitReductions(GraphPass):
             return (
                 self._sum_of_weights(stage, graph)
                 or self._place_of_extreme(stage, graph)
-                or self._split(stage, _subject(stage) in spreads)
+                or self._split(self._folded(stage, graph, spreads), _subject(stage) in spreads)
             )
 
         stages = map(split, graph.stages)
         return graph.with_stages(stage for group in stages for stage in group)
+
+    def _folded(self, stage: Stage, graph: Graph, spreads: Set[Hashable]) -> Stage:
+        """A sum of more than the caches hold, over the two halves of its slowest axis at once.
+
+        A core's prefetcher keeps only so many requests under way for each run of addresses.
+        """
+        target, rank = self.target, stage.result.rank
+        is_sum = (stage.kind, stage.combiner, stage.where) == (Kind.REDUCE, Combiner.SUM, ())
+        if not is_sum or not target.scratchpad.streams or len(stage.reads) != 1:
+            return stage
+        tensor, steps = stage.operands[0], main_walk(stage, stage.reads).steps
+        is_far = points(stage) * tensor.dtype.bytes >= target.memories[-1].capacity
+        if not is_far or tensor in graph.producers or _subject(stage) in spreads:
+            return stage
+        step, position = max((each for each in steps if each[1] >= rank), default=(0, rank))
+        if not step or not (length := stage.extents[position].constant):
+            return stage
+        half = -(-length // 2)
+        if step * half * tensor.dtype.bytes < target.memories[-1].capacity // 8 or length == 1:
+            return stage
+        first = axis(position, half)
+        near, far = (scalar.substitute(stage.term, {position: at}) for at in (first, first + half))
+        reduced = (
+            Index.of(half) if n == position else x for n, x in enumerate(stage.reduced, rank)
+        )
+        value = near + scalar.guarded(within(first + half, length), far, 0)
+        return replace(stage, values=(value,), reduced=tuple(reduced))
 
     def _sum_of_weights(self, stage: Stage, graph: Graph) -> list[Stage]:
         """A softmax's denominator, from chunks that need not wait for the whole row's maximum."""

@@ -46,6 +46,11 @@ def test_an_output_of_odd_rows_bypasses_the_caches(function, args):
     assert any(b"memcpy" in kernel.files["kernel.o"] for kernel in program.plan.kernels)
 
 
+@pytest.mark.parametrize("shape, dims", [((70_001,), 0), ((3, 41, 40, 33), (1, 2)), ((900, 50), 0)])
+def test_an_uncached_sum_takes_each_point_of_its_two_halves_once(shape, dims):
+    check(lambda x: x.square().sum(dims), rand(*shape).round(), target=UNCACHED, exact=True)
+
+
 def test_an_uncached_output_may_have_any_dynamic_size():
     function = lambda x: x.softmax(-1)  # noqa: E731
     sizes = [{0: torch.export.Dim("rows"), 1: torch.export.Dim("columns")}]
