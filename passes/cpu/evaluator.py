@@ -65,7 +65,8 @@ class BodyEmitter:
                 elif node.op == "deferred":
                     done[node] = self._usually(node, done)
                 else:
-                    done[node] = self._compute(node, done, choosing)
+                    short = self._tested(node, done, choosing)
+                    done[node] = short or self._compute(node, self._operands(node.args, done))
         return [done[root] for root in roots]
 
     def _usually(self, node: Scalar, done: dict[Scalar, Value]) -> Value:
@@ -112,9 +113,25 @@ class BodyEmitter:
                 )
         return values
 
-    def _compute(self, node: Scalar, done: dict[Scalar, Value], choosing: Set[Scalar]) -> Value:
+    def _tested(
+        self, node: Scalar, done: dict[Scalar, Value], choosing: Set[Scalar]
+    ) -> Value | None:
         """The checks in `choosing` are made by the selects that use them."""
-        builder, detail, args = self.builder, node.detail, self._operands(node.args, done)
+        if node.op == "and" and (ends := _range_of(node)) is not None:
+            return self.builder.compare(CmpIPredicate.ult, *map(done.__getitem__, ends))
+        check = node.args[0] if node.op == "select" else node
+        if check not in choosing or (passed := done[check.args[0]]).lanes:
+            return None
+        if check is node:
+            return passed
+        arms = [done[arm] for arm in node.args[1:]]
+        lanes = max(arm.lanes for arm in arms)
+        return self._report(
+            passed, check.detail, *(self.builder.broadcast(x, lanes) for x in arms)
+        )[0]
+
+    def _compute(self, node: Scalar, args: list[Value]) -> Value:
+        builder, detail = self.builder, node.detail
         match node.op:
             case "given":
                 return detail
@@ -132,14 +149,8 @@ class BodyEmitter:
             case "cast" if node.args[0].dtype is DType.BOOL and node.dtype.is_float:
                 return self.value(scalar.select(given(args[0]), scalar.const(1, node.dtype), 0))
             case "check":
-                if args[0].lanes or node not in choosing:
-                    self._report(args[0], detail)
+                self._report(args[0], detail)
                 return args[0]
-            case "select" if node.args[0] in choosing and not args[0].lanes:
-                arms = (builder.broadcast(x, max(args[1].lanes, args[2].lanes)) for x in args[1:])
-                return self._report(args[0], node.args[0].detail, *arms)[0]
-            case "and" if (ends := _range_of(node)) is not None:
-                return builder.compare(CmpIPredicate.ult, *map(done.__getitem__, ends))
             case "div" | "rem" if node.dtype.is_integer:
                 args[1] = self._safe_divisor(node, *args)
             case "fma" if "fma" not in self.native:
