@@ -14,7 +14,7 @@ from npucc.dialects.tensor import Access, Space, Tensor
 from npucc.passes.analysis.cost import instructions
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.lane_scans import scans_in_lanes
-from npucc.passes.cpu.memory import LONGEST_SHUFFLE
+from npucc.passes.cpu.memory import LINE_BYTES, LONGEST_SHUFFLE
 from npucc.passes.cpu.nests import Nest
 
 _STEP_INSTRUCTIONS = 256  # enough to fill the pipeline; more only costs compile time
@@ -26,6 +26,7 @@ _DEEP_STEP_INSTRUCTIONS = 1024
 _SLIDING_STEPS, _SLIDING_BODY = 8, 12  # of each side of a block, and instructions in its body
 _CASES = 4
 _PAGE_BYTES = 4096
+_SHORT_ROW_BYTES = 512
 _SHORT_ROW_VECTORS = 64  # up to here, combining the lanes is a large share of a row's work
 
 
@@ -101,6 +102,8 @@ class _Planner:
             return Blocking(tuple(order), vector, cases)
         if (across := self._transposable(vector)) is not None:
             side = min(self.lanes, nest.extents[across].constant or self.lanes)
+            if self._reads_in_order(vector, across):
+                order.sort(key=lambda position: position == across)
             return Blocking(tuple(order), vector, {across: side}, transposed=True)
         fields = {n: self.extents[n] for n in self._fields(nest.ops[-1].write, vector)}
         if fields:
@@ -296,6 +299,17 @@ class _Planner:
             n: self.extents[n] for n in choosing if self._is_whole(n) and self.extents[n] <= _CASES
         }
         return cases if math.prod(cases.values()) <= _CASES**2 else {}
+
+    def _reads_in_order(self, vector: int, across: int) -> bool:
+        """Whether a transposition had better follow a few rows of its input to their ends.
+
+        It then comes back to each row of the result, so those must be short, and get whole lines.
+        """
+        write = self.nest.ops[-1].write
+        row, nbytes = _stride(write.address, across), write.tensor.dtype.bytes
+        is_short = row is not None and 0 < row * nbytes <= _SHORT_ROW_BYTES
+        is_long = self.extents[across] >= 8 * self.extents[vector]
+        return is_short and is_long and self.lanes * nbytes >= LINE_BYTES
 
     def _transposable(self, vector: int) -> int | None:
         found = (self._across(access, vector) for access in self.nest.reads)
