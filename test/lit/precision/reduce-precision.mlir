@@ -3,7 +3,7 @@
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int8 weights=1" --simplify --factor-scales=target=ascend910b | FileCheck %s --check-prefix=INT8
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int8 weights=1,2 statistics=1,2" | FileCheck %s --check-prefix=CALIBRATED
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=armv8-a precision=int4 weights=1" | FileCheck %s --check-prefix=INT4
-// RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int4 weights=1" --simplify --factor-scales=target=ascend910b | FileCheck %s --check-prefix=INT8
+// RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int4 weights=1" --simplify --factor-scales=target=ascend910b | FileCheck %s --check-prefix=UNPACKED
 // RUN: npucc-opt %s --torch-to-npu --reduce-precision="target=ascend910b precision=int8" | FileCheck %s --check-prefix=NO-WEIGHT
 // RUN: not npucc-opt %s --reduce-precision=precision=fp8 2>&1 | FileCheck %s --check-prefix=UNKNOWN
 
@@ -38,6 +38,12 @@
 // INT4: arith.constant -8 : i32
 // INT4: arith.constant 7 : i32
 // INT4: -> tensor<8x64xi8>
+
+// UNPACKED: -> tensor<4x64xbf16>
+// UNPACKED: arith.constant -8 : i32
+// UNPACKED: -> tensor<8x64xbf16>
+// UNPACKED: "npu.contract"
+// UNPACKED: -> tensor<4x8xf32
 
 // NO-WEIGHT-NOT: "npu.map"
 // NO-WEIGHT: "npu.contract"
