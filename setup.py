@@ -12,7 +12,16 @@ RUNTIME = ["numpy>=1.26", "llvmlite>=0.50", "safetensors>=0.4", "ml_dtypes>=0.5"
 COMPILER = ["torch>=2.13,<2.15", "torch-mlir==20261001"]
 EXTRAS = {
     "ascend": ["ascendnpu-ir==1.2.0"],
-    "bench": ["matplotlib", "onnx", "onnxruntime", "onnxscript", "transformers"],
+    "bench": [
+        "matplotlib",
+        "onnx",
+        "onnxruntime",
+        "onnxscript",
+        "openvino",
+        "pillow",
+        "scikit-learn",
+        "transformers",
+    ],
     "examples": ["transformers"],
     "test": [
         "accelerate",

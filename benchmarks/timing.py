@@ -13,11 +13,17 @@ def seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def race(calls: Mapping[str, Call], rounds: int = 7, repeats: int = 6) -> dict[str, float]:
-    """Each call's lower-quartile seconds. They take turns, so that noise falls on all alike."""
+def race(
+    calls: Mapping[str, Call], rounds: int = 7, repeats: int = 6, before: Call = tuple
+) -> dict[str, float]:
+    """Each call's lower-quartile seconds. They take turns, so that noise falls on all alike.
+
+    `before` precedes each turn.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
+            before()
             call()
             times[name] += [seconds(call) for _ in range(repeats)]
     return {name: sorted(each)[len(each) // 4] for name, each in times.items()}

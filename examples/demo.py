@@ -1,5 +1,7 @@
 """Compile a small model ahead of time, for this CPU and for the Ascend 910B, and check both."""
 
+import os
+import shutil
 import statistics
 import tempfile
 import timeit
@@ -35,6 +37,19 @@ def microseconds(function, args) -> float:
     return statistics.median(timeit.repeat(lambda: function(*args), number=1, repeat=50)) * 1e6
 
 
+def race(program: npucc.Program, model, args) -> None:
+    peers = {"eager": model}
+    if shutil.which(os.environ.get("CXX", "g++")):
+        print("\nCompiling with Inductor, to compare...", flush=True)
+        peers["Inductor"] = torch.compile(model)
+        peers["Inductor"](*args)
+    ours = microseconds(program, args)
+    print(f"\nnpucc takes {ours:.0f} us")
+    for name, peer in peers.items():
+        theirs = microseconds(peer, args)
+        print(f"{name} takes {theirs:.0f} us: npucc is {theirs / ours:.1f}x as fast")
+
+
 def compile_and_check(model, args, target: str, folder: Path) -> tuple[npucc.Program, Profile]:
     print(f"\n=== {target} ===\n")
     path = folder / f"{target}.npu"
@@ -55,8 +70,7 @@ def main() -> None:
     args = (torch.randn(8, 64, 32, 32), torch.randn(8, 64, 32, 32))
     with tempfile.TemporaryDirectory() as folder:
         program, _ = compile_and_check(model, args, "cpu", Path(folder))
-        eager, compiled = microseconds(model, args), microseconds(program, args)
-        print(f"\neager {eager:.0f} us, npucc {compiled:.0f} us: {eager / compiled:.1f}x as fast")
+        race(program, model, args)
 
         program, timed = compile_and_check(model, args, "ascend910b", Path(folder))
         print()
