@@ -21,6 +21,7 @@ fuzz: $(VENV)/installed-test
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 1000 --simulator --products
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 500 --orders
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 200 --simulator --orders
+	PYTHONPATH=test $(BIN)/python -m fuzz --programs 500 --moves
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 500 --levels
 	PYTHONPATH=test $(BIN)/python -m fuzz --programs 100 --simulator --levels
 

@@ -1,7 +1,7 @@
 """Estimates whole models on the Ascend at each precision, and prints the table of docs/ascend.md.
 
-`python -m benchmarks.ascend_models [--check] [--precision half int8 ...] [name ...]`. It needs
-scikit-learn and pillow for two photographs. The weights are downloaded on first use.
+`python -m benchmarks.ascend_models [--check] [--precision half int8 ...] [name ...]`.
+The weights are downloaded on first use.
 """
 
 import argparse
@@ -10,22 +10,21 @@ import runpy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from sklearn.datasets import load_sample_images
 
 import npucc
 from benchmarks.contenders import Inputs
 from benchmarks.models import MODELS, MORE_MODELS
+from benchmarks.samples import CALIBRATION_SAMPLES, sample
 from npucc.passes.precision.reduce_precision import PRECISIONS
 from npucc.tools.profiling import profile
 
 ROOT = Path(__file__).parent.parent
 NAMES = ["resnet50", "smollm2", "smollm2_step", "wide_layer", "wide_layer_step"]
-CALIBRATION_SAMPLES, CAPACITY = 16, 256
+CAPACITY = 256
 
 
 class Workload(NamedTuple):
@@ -36,25 +35,11 @@ class Workload(NamedTuple):
     """What is compiled, once the model has its dtype."""
 
 
-def photograph() -> Inputs:
-    photo = torch.tensor(load_sample_images().images[torch.randint(2, ())]).permute(2, 0, 1)
-    top, left, side = (int(torch.randint(*each, ())) for each in ((0, 100), (0, 300), (150, 320)))
-    crop = photo[None, :, top : top + side, left : left + side] / 255
-    crop = torch.nn.functional.interpolate(crop, (224, 224), mode="bilinear")
-    return (((crop - 0.45) / 0.226).contiguous(),)
-
-
 def pretrained(name: str) -> Workload:
-    """With a photograph or English text, which is what an error is worth measuring on."""
-    model, (first, *others) = (MODELS | MORE_MODELS)[name]()
-    if first.ndim == 4:
-        return Workload(model, photograph(), [photograph() for _ in range(CALIBRATION_SAMPLES)])
-    if not first.is_floating_point():
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model.model.name_or_path)
-        words = " ".join(topics["compound"].split()[: first.numel()])
-        tokens = tokenizer(words, truncation=True, max_length=first.numel()).input_ids
-        first = torch.tensor(tokens).view_as(first)
-    return Workload(model, (first, *others))
+    """Only models of images are calibrated."""
+    model, like = (MODELS | MORE_MODELS)[name]()
+    inputs, count = sample(model, like), CALIBRATION_SAMPLES * (like[0].ndim == 4)
+    return Workload(model, inputs, [sample(model, like) for _ in range(count)] or None)
 
 
 def wide_layer() -> Workload:

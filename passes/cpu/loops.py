@@ -16,7 +16,7 @@ from npucc.passes.cpu.cache_hints import is_copy_out
 from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import at_lane
 from npucc.passes.cpu.memory import LINE_BYTES
-from npucc.passes.cpu.pacing import Cursor, Phase
+from npucc.passes.cpu.pacing import Cursor, PacedNest
 from npucc.passes.cpu.points import Point
 from npucc.passes.cpu.stepping import CopyPlace, Stepper, bound_from
 
@@ -26,7 +26,7 @@ _SUM_BLOCK = 64  # additions to one accumulator before it is set aside, to bound
 
 class NestEmitter:
     def __init__(
-        self, phase: Phase, evaluator: BodyEmitter, cursors: Sequence[Cursor] = ()
+        self, phase: PacedNest, evaluator: BodyEmitter, cursors: Sequence[Cursor] = ()
     ) -> None:
         self.builder, self.indices, self.lanes = (
             evaluator.builder,

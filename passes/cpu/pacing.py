@@ -32,7 +32,7 @@ _SHORTEST_RUN = 4 * LINE_BYTES
 
 
 @dataclass(frozen=True, eq=False)
-class Phase:
+class PacedNest:
     """A nest as a part of a tile's time. `loops` are the counts of those around it, by axis."""
 
     nest: Nest
@@ -40,9 +40,9 @@ class Phase:
     loops: Mapping[int, Index]
 
     @staticmethod
-    def of(nest: Nest, target: Target, loops: Mapping[int, Index] | None = None) -> Phase:
+    def of(nest: Nest, target: Target, loops: Mapping[int, Index] | None = None) -> PacedNest:
         nest = flattened(nest, target.core.vector_bytes // 4)
-        return Phase(nest, choose_blocking(nest, target), loops or {})
+        return PacedNest(nest, choose_blocking(nest, target), loops or {})
 
     @cached_property
     def extents(self) -> dict[int, Index]:
@@ -76,7 +76,7 @@ class Phase:
 
 
 @dataclass(frozen=True)
-class Region:
+class FetchedRegion:
     """The runs of memory that a tile touches in a tensor, and then those of the next tile."""
 
     tensor: Tensor
@@ -102,7 +102,7 @@ class Region:
 class Cursor:
     """In one nest it starts at the byte `first` of a region, and moves on with each point."""
 
-    region: Region
+    region: FetchedRegion
     first: Index
     pace: int
 
@@ -115,10 +115,10 @@ class Cursor:
 
 
 def plan_cursors(
-    phases: Sequence[Phase], kernel: TileKernel, streamed: Collection[Tensor], target: Target
-) -> dict[Phase, list[Cursor]]:
+    phases: Sequence[PacedNest], kernel: TileKernel, streamed: Collection[Tensor], target: Target
+) -> dict[PacedNest, list[Cursor]]:
     """`streamed` are the outputs that bypass the caches."""
-    cursors: dict[Phase, list[Cursor]] = {phase: [] for phase in phases}
+    cursors: dict[PacedNest, list[Cursor]] = {phase: [] for phase in phases}
     found = list(_first_uses(phases, kernel.grid, streamed))
     traffic = sum(region.size.hint for region, _ in found)
     if traffic * product(kernel.grid).hint <= target.scratchpad.capacity:
@@ -160,8 +160,8 @@ def plan_cursors(
 
 
 def _first_uses(
-    phases: Sequence[Phase], grid: Sequence[Index], streamed: Collection[Tensor]
-) -> Iterator[tuple[Region, Phase]]:
+    phases: Sequence[PacedNest], grid: Sequence[Index], streamed: Collection[Tensor]
+) -> Iterator[tuple[FetchedRegion, PacedNest]]:
     """The tensors of which each tile takes a part of its own, with the first nest to do so."""
     seen = set(streamed)
     for phase in phases:
@@ -171,7 +171,7 @@ def _first_uses(
                 yield region, phase
 
 
-def _region(phase: Phase, tensor: Tensor, grid: Sequence[Index]) -> Region | None:
+def _region(phase: PacedNest, tensor: Tensor, grid: Sequence[Index]) -> FetchedRegion | None:
     addresses = [access.address for access in phase.accesses if access.tensor is tensor]
     fastest = max((n for n, count in enumerate(grid) if count != 1), default=None)
     starts = [address.split(phase.extents)[0] for address in addresses]
@@ -200,10 +200,10 @@ def _region(phase: Phase, tensor: Tensor, grid: Sequence[Index]) -> Region | Non
         return None
     if strides != [run] and any(each.constant is None for each in (run, *counts)):
         return None  # finding a line would take a division
-    return Region(tensor, start, run * size, tuple(x * size for x in strides), tuple(counts))
+    return FetchedRegion(tensor, start, run * size, tuple(x * size for x in strides), tuple(counts))
 
 
-def _disorder(phase: Phase, tensor: Tensor) -> int:
+def _disorder(phase: PacedNest, tensor: Tensor) -> int:
     """The most bytes of a tensor that the nest takes in another order than memory's."""
     address = next(access.address for access in phase.accesses if access.tensor is tensor)
     in_memory = [n for n in reversed(walk_of(address).axes) if n in phase.extents]

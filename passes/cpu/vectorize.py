@@ -27,7 +27,7 @@ from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, MemoryOps
 from npucc.passes.cpu.nests import gather
-from npucc.passes.cpu.pacing import Cursor, Phase, plan_cursors
+from npucc.passes.cpu.pacing import Cursor, PacedNest, plan_cursors
 from npucc.passes.cpu.products.matching import PackedProduct, features_used, with_products
 from npucc.passes.cpu.products.matrix_vector import MatrixVector
 from npucc.passes.cpu.products.microkernel import Microkernel
@@ -85,7 +85,7 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
 
     steps = _steps(kernel, kernel.body, {}, target)
     # Products and sorts fetch for themselves.
-    phases = [step for step in _leaves(steps) if isinstance(step, Phase)]
+    phases = [step for step in _leaves(steps) if isinstance(step, PacedNest)]
     is_paced = len(phases) == len([*_leaves(steps)])
     cursors = plan_cursors(phases, kernel, memory.streamed, target) if is_paced else {}
 
@@ -131,7 +131,7 @@ class _Repeated:
     steps: Sequence[_Step]
 
 
-_Step = Phase | PackedProduct | MatrixVector | Sorter | _Repeated
+_Step = PacedNest | PackedProduct | MatrixVector | Sorter | _Repeated
 
 
 def _steps(
@@ -142,7 +142,7 @@ def _steps(
     for _, run in itertools.groupby(map(as_sorter, with_products(body, kernel, target)), key=type):
         group = list(run)
         nests = gather([step for step in group if isinstance(step, TileOp)])
-        steps += (Phase.of(nest, target, loops) for nest in nests)
+        steps += (PacedNest.of(nest, target, loops) for nest in nests)
         for step in group:
             if isinstance(step, Loop):
                 inner = _steps(kernel, step.body, loops | {position: step.count}, target)
@@ -158,10 +158,10 @@ def _leaves(steps: Sequence[_Step]) -> Iterator[_Step]:
 
 
 def _emit_steps(
-    steps: Sequence[_Step], evaluator: BodyEmitter, cursors: Mapping[Phase, Sequence[Cursor]]
+    steps: Sequence[_Step], evaluator: BodyEmitter, cursors: Mapping[PacedNest, Sequence[Cursor]]
 ) -> None:
     for step in steps:
-        if isinstance(step, Phase):
+        if isinstance(step, PacedNest):
             NestEmitter(step, evaluator, cursors.get(step, ())).emit()
         elif isinstance(step, PackedProduct):
             Microkernel(step, evaluator).emit()

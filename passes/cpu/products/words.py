@@ -16,7 +16,7 @@ from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import MemoryOps
 from npucc.passes.cpu.nests import gather
-from npucc.passes.cpu.pacing import Phase
+from npucc.passes.cpu.pacing import PacedNest
 
 _BITS = {1: DType.U8, 2: DType.U16, 4: DType.I32}
 
@@ -64,4 +64,4 @@ def _view(memory: MemoryOps, tensor: Tensor, shape: Shape, dtype: DType) -> Tens
 def emit_alone(op: TileOp, evaluator: BodyEmitter) -> None:
     """An op on views shares its loops with no other, since what it depends on is hidden."""
     for nest in gather([op]):
-        NestEmitter(Phase.of(nest, evaluator.target), evaluator).emit()
+        NestEmitter(PacedNest.of(nest, evaluator.target), evaluator).emit()
