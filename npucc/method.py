@@ -92,7 +92,7 @@ class Method:
         self._plain_arity = self.signature.positional if is_plain else -1
         result = self.signature.result
         self._returned = 0 if result.kind == "array" else slice(len(result.children))
-        if "torch" in sys.modules:  # a function that torch.compile traces may call a program
+        if sys.modules.get("torch"):  # a function that torch.compile traces may call a program
             from npucc.torch_internals.untraced import untraced
 
             untraced(Method.call)

@@ -34,7 +34,7 @@ def load(path: PathLike, device: str | None = None, *, mmap: bool = False) -> "P
     for method in map(program.method, program):
         for linked in method.linked:  # so that the first call is as quick as the others
             linked.calls(method.arrays_for(()))
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         release_llvm_pages()
     return program
 

@@ -15,6 +15,7 @@ from npucc.torch_internals.operators import OpOverload
 with relying_on("tables of decompositions"):
     from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
     from torch._decomp.decompositions import upsample_compute_output_size as resized_shape
+    from torch._export import utils as export_utils
     from torch._export.utils import _collect_all_valid_cia_ops, _get_decomp_for_cia
     from torch._prims_common import suggest_memory_format
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -69,7 +70,13 @@ def used_before_autograd(table: Mapping[Any, Callable[..., Any]]) -> Iterator[No
         changes[op] = op.py_kernels | dict.fromkeys(keys, functools.partial(_or_own, op, table[op]))
     for op in (each.overloadpacket.default for each in resizes):
         changes[op] = {k: op.py_kernels[k] for k in op.py_kernels.keys() - {_AUTOGRAD, _COMPOSITE}}
+    # torch lists the composite ops once in a process, so its list must not be made in here.
+    composites = export_utils._collect_all_valid_cia_ops_for_aten_namespace() - {
+        each.overloadpacket.default for each in resizes
+    }
     with contextlib.ExitStack() as stack:
+        listing = "_collect_all_valid_cia_ops_for_aten_namespace"
+        stack.enter_context(mock.patch.object(export_utils, listing, lambda: composites))
         for op, kernels in changes.items():
             stack.enter_context(mock.patch.dict(op.py_kernels, kernels, clear=True))
             stack.enter_context(mock.patch.dict(op._dispatch_cache, clear=True))

@@ -8,6 +8,7 @@ from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.passes.analysis.finishes import finish_of
 from npucc.passes.analysis.roles import product_of
+from npucc.passes.analysis.softmax import weights_of
 
 _LONGEST = 8  # maps
 
@@ -47,6 +48,8 @@ def taker_of(product: Stage, graph: Graph, target: Target) -> Stage | None:
         return None  # the vector cores unpack its weights
     if not epilogue or not is_one_round(product, unit, target):
         return None
+    if any(weights_of(stage, graph.producers) for stage in epilogue):
+        return None  # attention streams through one kernel
     if len(epilogue) == 1 and finish_of(epilogue[0], product.write, roles, unit):
         return None
     for stage in epilogue:

@@ -67,6 +67,12 @@ def cut_of(stage: Stage, graph: Graph, target: Target) -> tuple[list[int], int] 
     )
     if not any(_has_rows_reduced(*place, graph, _MAPS_BETWEEN) for place in dims):
         return None
+    if any(
+        _is_reduced(a.tensor, graph, _MAPS_BETWEEN)
+        for a in stage.reads
+        if a.axes and a.axes.isdisjoint(rows)
+    ):
+        return None  # it needs all the rows first, as a softmax down the columns does
     extent = stage.extents[rows[-1]].constant
     even = (n for n in range(size, size // 2, -1) if extent and extent % n == 0)
     return rows, next(even, size)
@@ -74,6 +80,13 @@ def cut_of(stage: Stage, graph: Graph, target: Target) -> tuple[list[int], int] 
 
 def _streamed(stage: Stage) -> Iterator[Access]:
     return (a for a in stage.reads if touched(stage, a) >= points(stage) and not a.lookups)
+
+
+def _is_reduced(tensor: Tensor, graph: Graph, maps: int) -> bool:
+    """Whether it is a reduction's result, if through some maps."""
+    if (source := graph.producers.get(tensor)) is None or source.kind is not Kind.MAP:
+        return source is not None and source.kind is Kind.REDUCE
+    return bool(maps) and any(_is_reduced(each, graph, maps - 1) for each in source.operands)
 
 
 def _has_rows_reduced(tensor: Tensor, dim: int, graph: Graph, maps: int) -> bool:

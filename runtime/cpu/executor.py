@@ -167,7 +167,7 @@ class _Table:
     def bind(self, address_of: Callable[[Any], int]) -> Callable[..., object]:
         native = driver()
         is_brief = not self._rows.loops and self._cycles < 2 * _CYCLES_PER_THREAD
-        team = None if is_brief else teams.finder(native.worker, "torch" in sys.modules)
+        team = None if is_brief else teams.finder(native.worker, bool(sys.modules.get("torch")))
         table = self.words.ctypes.data
         return functools.partial(native.run, table, address_of, self._fail, team, _workspace)
 

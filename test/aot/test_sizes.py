@@ -95,6 +95,7 @@ def test_a_dim_that_allows_zero_and_one(name):
 
 
 def test_usual_layers_serve_a_batch_of_one():
+    torch.export.default_decompositions()  # as the user's own exports do, before any of ours
     nn = torch.nn
     model = nn.Sequential(
         *(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)),

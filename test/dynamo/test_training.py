@@ -106,7 +106,7 @@ def test_images_are_saved_channels_last():
 
 def test_an_op_in_eager_sees_a_saved_image_as_it_was_traced():
     def function(x, weight):
-        return F.conv1d(x, weight).lgamma().view(2, -1).square()
+        return F.conv1d(x, weight).i0().view(2, -1).square()
 
     arguments = noise(2, 3, 6).abs(), noise(4, 3, 2).abs().requires_grad_()
     with pytest.warns(FallbackWarning):
