@@ -1,4 +1,4 @@
-"""What an artifact costs apart from its kernels: a call, a load and memory.
+"""What an artifact costs apart from its kernels: a load and memory.
 
 `python -m benchmarks.deployment [model ...]`. The weights are downloaded on first use.
 """
@@ -8,7 +8,6 @@ import json
 import subprocess
 import sys
 import tempfile
-import timeit
 from pathlib import Path
 
 import numpy as np
@@ -18,22 +17,6 @@ import npucc
 from benchmarks.models import MODELS
 
 PROCESSES = 5
-
-
-def report_call_overhead() -> None:
-    x, y = torch.randn(2, 4, 8)
-    axes = {0: torch.export.Dim("rows")}
-    static = npucc.compile(torch.add, (x, y))
-    dynamic = npucc.compile(lambda x, y: x + y, (x, y), dynamic_shapes=(axes, axes))
-    calls = {
-        "eager": (torch.add, x, y),
-        "tensors": (static, x, y),
-        "arrays": (static, x.numpy(), y.numpy()),
-        "dynamic": (dynamic, x, y),
-    }
-    for name, (f, a, b) in calls.items():
-        seconds = timeit.repeat("f(a, b)", globals={"f": f, "a": a, "b": b}, number=1000, repeat=50)
-        print(f"add of 4x8, {name}: {min(seconds) * 1e3:.2f} us")
 
 
 def least_costs(model: Path, inputs: Path) -> str:
@@ -60,7 +43,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS), help=f"of {', '.join(MODELS)}")
     names = parser.parse_args().names
-    report_call_overhead()
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             report_model(name, Path(folder))
