@@ -67,10 +67,8 @@ class Convolutions:
     def product(self, layer: Layer) -> Stage:
         activation, weight = layer.activation, layer.weight
         image, filters = (Array.reading(each.tensor) for each in (activation, weight))
-        # The filters of a picture's few channels bear on every later value, and cost little.
-        form = SIGNED if layer.stage.reduced[0].hint < SHALLOWEST else self._forms.weights
         if layer not in self._calibrated[activation.tensor]:
-            filters = through_bytes(filters, weight.summed_dims, form)
+            filters = through_bytes(filters, weight.summed_dims, SIGNED)
             return layer.multiplying(self._scaled_in_each_call(layer), weight.from_tensor(filters))
 
         def by_filter(channels: Array) -> Array:
@@ -85,6 +83,8 @@ class Convolutions:
             levels *= (_by_sample(fixed.poison, image) + 1).stored()
         levels = levels.stored()
         exact = (filters * by_filter(fixed.steps)).stored()
+        # The filters of a picture's few channels bear on every later value, and cost little.
+        form = SIGNED if layer.stage.reduced[0].hint < SHALLOWEST else self._forms.weights
         rounded = through_bytes(exact, weight.summed_dims, form)
         # An image's mean is seldom zero, so rounding its weights would shift every result.
         means = (self._calibrated[activation.tensor][layer].means / fixed.steps).stored()
