@@ -23,7 +23,7 @@ _FOLDED_INSTRUCTIONS = 700
 _LONG_CHAINS = 4  # long bodies that can run side by side in the registers
 _DEEP = 80  # dependent ops, past which a core no longer overlaps one step with the next
 _DEEP_STEP_INSTRUCTIONS = 1024
-_SLIDING_STEPS, _SLIDING_BODY = 8, 12  # of each side of a block, and instructions in its body
+_SLIDING_RESULTS, _SLIDING_BODY = 8, 12  # in a block, and instructions in its body
 _CASES = 4
 _PAGE_BYTES = 4096
 _SHORT_ROW_BYTES = 512
@@ -87,7 +87,8 @@ class _Planner:
             order.sort(
                 key=lambda position: position in nest.serial and position in (pair[1], vector)
             )
-            copies = {n: _even_part(self.extents[n], _SLIDING_STEPS) for n in pair}
+            most = _SLIDING_RESULTS, max(1, self.target.core.registers // 4)  # a tap holds two
+            copies = {n: _even_part(self.extents[n], each) for n, each in zip(pair, most)}
             return Blocking(tuple(order), vector, copies)
         if nest.serial:
             plan = self._row_copies if vector in nest.serial else self._column_copies
