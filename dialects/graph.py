@@ -61,6 +61,14 @@ class Graph:
                 needed.update(stage.operands)
         return needed
 
+    def downstream_of(self, first: Stage) -> set[Stage]:
+        """This stage, and all that are made from it."""
+        made = {first.result}
+        for stage in self.stages:
+            if not made.isdisjoint(stage.operands):
+                made.add(stage.result)
+        return {self.producers[tensor] for tensor in made}
+
     def with_stages(self, stages: Iterable[Stage]) -> Graph:
         """This graph with other stages, less those that no output needs."""
         needed, kept = set(self.outputs), []

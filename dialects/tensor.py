@@ -47,6 +47,11 @@ class Tensor:
     def volume(self) -> Index:
         return product(self.shape)
 
+    @property
+    def typical_bytes(self) -> int:
+        """Of its elements, at the hinted sizes."""
+        return self.volume.hint * self.dtype.bytes
+
     @cached_property
     def layout(self) -> Shape:
         """The strides, row-major if none are chosen."""

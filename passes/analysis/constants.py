@@ -86,7 +86,7 @@ def _from_weights(graph: Graph, weights: Collection[int]) -> tuple[set[Tensor], 
             continue
         sources = frozenset[Tensor]().union(*(roots[tensor] for tensor in stage.operands))
         roots[stage.result], before = sources, _bytes(sources)
-        is_exempt = before <= _FEW_BYTES or _pads(stage) or _mixes(stage)
+        is_exempt = before <= _FEW_BYTES or only_pads(stage) or _mixes(stage)
         may_grow = is_exempt and known.issuperset(stage.operands)
         grown = _MOST_PADDING * read + _TABLE_BYTES if may_grow else 0
         if size <= max(grown, _ROUNDING_UP * before + _FEW_BYTES):
@@ -105,14 +105,14 @@ def dequantizes(stage: Stage) -> bool:
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.volume.hint * tensor.dtype.bytes for tensor in tensors)
+    return sum(tensor.typical_bytes for tensor in tensors)
 
 
 def _operands(stages: Iterable[Stage]) -> dict[Tensor, None]:
     return dict.fromkeys(tensor for stage in stages for tensor in stage.operands)
 
 
-def _pads(stage: Stage) -> bool:
+def only_pads(stage: Stage) -> bool:
     """Whether it only moves one tensor's elements, and fills in between them."""
     moves = all(node.op in ("read", "const", "holds", "and", "select") for node in stage.nodes)
     moves = moves and all(node.op != "and" or not node.dtype.is_integer for node in stage.nodes)

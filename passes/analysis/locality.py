@@ -63,11 +63,15 @@ def main_walk(stage: Stage, accesses: Sequence[Access]) -> Walk:
     return walk_of(largest.address)
 
 
+def slides(stage: Stage, index: Index) -> bool:
+    """Whether it is a window: a sum of a parallel axis and a reduced one."""
+    return bool(index.axes) and min(index.axes) < stage.result.rank <= max(index.axes)
+
+
 def sliding_axes(stage: Stage, accesses: Sequence[Access] | None = None) -> set[int]:
-    """The axes of the windows that it reads: sums of a parallel axis and a reduced one."""
+    """The axes of the windows that it reads."""
     indices = (index for access in accesses or stage.reads for index in access.indices)
-    windows = (x.axes for x in indices if x.axes and min(x.axes) < stage.result.rank <= max(x.axes))
-    return set[int]().union(*windows)
+    return set[int]().union(*(index.axes for index in indices if slides(stage, index)))
 
 
 def memory_order(stage: Stage) -> list[int]:

@@ -91,7 +91,7 @@ def in_two_parts(kernel: TileKernel, workspace: Tensor) -> TileKernel:
     length = workspace.shape[dim]
     places = [(op.write if op.result is workspace else op.reads[0]).indices[dim] for op in users]
     is_whole = all(at.as_axis is not None and at.upper == length - 1 for at in places)
-    is_large = workspace.volume.hint * workspace.dtype.bytes >= _WORTH_TWO_PARTS
+    is_large = workspace.typical_bytes >= _WORTH_TWO_PARTS
     if len(users) != 2 or not is_whole or not is_large or length.hint < 2 * _COLUMNS:
         return kernel
     middle = round_up(length.hint / 2, _COLUMNS)

@@ -14,7 +14,7 @@ from npucc.dialects.tensor import Access, Space, Tensor
 from npucc.passes.analysis.cost import instructions
 from npucc.passes.analysis.locality import walk_of
 from npucc.passes.cpu.lane_scans import scans_in_lanes
-from npucc.passes.cpu.memory import LINE_BYTES, LONGEST_SHUFFLE
+from npucc.passes.cpu.memory import LINE_BYTES, LONGEST_SHUFFLE, PAGE_BYTES
 from npucc.passes.cpu.nests import Nest
 
 _STEP_INSTRUCTIONS = 256  # enough to fill the pipeline; more only costs compile time
@@ -25,7 +25,6 @@ _DEEP = 80  # dependent ops, past which a core no longer overlaps one step with 
 _DEEP_STEP_INSTRUCTIONS = 1024
 _SLIDING_RESULTS, _SLIDING_BODY = 8, 12  # in a block, and instructions in its body
 _CASES = 4
-_PAGE_BYTES = 4096
 _SHORT_ROW_BYTES = 512
 _SHORT_ROW_VECTORS = 64  # up to here, combining the lanes is a large share of a row's work
 
@@ -349,4 +348,4 @@ def _collide(write: Access, copies: dict[int, int]) -> bool:
     """Whether these copies are many streams of stores to memory, all in one set of a cache."""
     steps = ((_stride(write.address, n) or 1) * write.tensor.dtype.bytes for n in copies)
     is_many = write.tensor.space is Space.GLOBAL and math.prod(copies.values()) > _CASES
-    return is_many and not any(step % _PAGE_BYTES for step in steps)
+    return is_many and not any(step % PAGE_BYTES for step in steps)

@@ -16,7 +16,7 @@ def overflows_caches(kernel: TileKernel, target: Target) -> bool:
     """Tables and tied tensors are not counted, since a kernel may touch little of them."""
     accesses = (access for op in kernel.ops for access in (*op.reads, op.write))
     walked = {a.tensor for a in accesses if a.tensor.space is Space.GLOBAL and not a.lookups}
-    nbytes = sum(_bytes(tensor) for tensor in walked if not tensor.tied)
+    nbytes = sum(tensor.typical_bytes for tensor in walked if not tensor.tied)
     return nbytes >= _USABLE * target.memories[-1].capacity
 
 
@@ -26,7 +26,7 @@ def uncached_outputs(kernel: TileKernel, target: Target) -> set[Tensor]:
         return set()
     fresh = (op.result for op in kernel.ops if op.result.space is Space.GLOBAL)
     least = _LARGE * target.memories[-1].capacity
-    return {tensor for tensor in fresh if not tensor.tied and _bytes(tensor) >= least}
+    return {tensor for tensor in fresh if not tensor.tied and tensor.typical_bytes >= least}
 
 
 def streamed_outputs(kernel: TileKernel, target: Target) -> set[Tensor]:
@@ -48,7 +48,3 @@ def is_copy_out(op: TileOp) -> bool:
         return False
     source = op.term.detail.tensor
     return source.space is Space.SCRATCH and source.dtype is op.result.dtype
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.volume.hint * tensor.dtype.bytes

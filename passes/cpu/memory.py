@@ -17,6 +17,7 @@ from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.indices import LANE, Indices, at_lane, constant_lanes
 
 LINE_BYTES = 64
+PAGE_BYTES = 4096
 MARGIN_BYTES = 512
 """Readable bytes around the scratchpad, so that a vector may hang over a buffer's end unmasked."""
 LONGEST_SHUFFLE = 7

@@ -107,13 +107,8 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
         return None
     if any(op.result in each.operands for each in group) or any(map(is_copy_out, members)):
         return None
-    fastest = {walk_of(each.write.address).axes[0] for each in members if _stores_rows(each)}
-    if len(fastest) > 1:
+    if len({_innermost(each) for each in members if each.kind is Kind.MAP} - {None}) > 1:
         return None  # one of them would be stored lane by lane
-    if any(
-        _innermost(each) != _innermost(op) for each in group if each.kind is op.kind is Kind.MAP
-    ):
-        return None  # one of them would store element by element
     written = {each.result: each for each in group}
     for access in op.reads:
         source = written.get(access.tensor)
@@ -131,8 +126,8 @@ def _joined(group: Sequence[TileOp], op: TileOp) -> TileOp | None:
     return op if size <= _MOST_NODES and _may_share_result(op, group) else None
 
 
-def _innermost(op: TileOp) -> list[int]:
-    return [position for position in walk_of(op.write.address).axes if position >= op.depth][:1]
+def _innermost(op: TileOp) -> int | None:
+    return next((n for n in walk_of(op.write.address).axes if n >= op.depth), None)
 
 
 def _may_share_result(op: TileOp, group: Sequence[TileOp]) -> bool:
@@ -145,13 +140,6 @@ def _may_share_result(op: TileOp, group: Sequence[TileOp]) -> bool:
         return op.kind is other.kind is Kind.MAP and rises and any(x.nonnegative for x in gaps)
 
     return all(is_beside(each) for each in group if each.result is op.result)
-
-
-def _stores_rows(op: TileOp) -> bool:
-    return (
-        op.kind is Kind.MAP
-        and len(op.write.address.axes & {*range(op.depth, op.depth + len(op.extents))}) > 1
-    )
 
 
 def _nest(ops: Sequence[TileOp]) -> Nest:

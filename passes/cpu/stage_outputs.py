@@ -15,10 +15,10 @@ from npucc.dialects.tile import Loop, Statement, TileKernel, TileOp, replace_ops
 from npucc.passes.analysis.locality import hints, walk_of
 from npucc.passes.base import TilePass
 from npucc.passes.cpu.cache_hints import streamed_outputs, uncached_outputs
+from npucc.passes.cpu.memory import PAGE_BYTES
 
 _PIECES = 8  # to the nearest cache: one's stores are still under way while the next is computed
 _SHORTEST_RUN = 1024  # bytes; the lines at the two ends of a run go through the caches
-_PAGE = 4096  # within which one core's prefetcher takes the lines that another is writing
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,8 @@ class StageOutputs(TilePass):
         fits = None not in (x.constant for x in op.parallel)
         fits = fits and elements * nbytes <= 2 * self.target.scratchpad.capacity
         repeats = product(op.reduced).hint >= 2 * product(op.parallel[d] for d in op.along).hint
-        is_strip = run < elements and run * nbytes < _PAGE and product(kernel.grid) != 1
+        # Within a page, one core's prefetcher takes the lines that another is writing.
+        is_strip = run < elements and run * nbytes < PAGE_BYTES and product(kernel.grid) != 1
         return fits and repeats and is_strip
 
     def _staged(self, ops: Sequence[TileOp], staged: Collection[TileOp]) -> Sequence[Statement]:

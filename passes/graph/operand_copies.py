@@ -9,6 +9,7 @@ from npucc.dialects.dtypes import DType
 from npucc.dialects.index import ZERO, Index, axes_of, product, total, within
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.tensor import Access, Shape, Tensor, dense_strides
+from npucc.passes.analysis.locality import slides
 from npucc.passes.analysis.roles import slowest_first
 
 
@@ -60,8 +61,7 @@ def dense_copy(
 
 def _windows(stage: Stage, access: Access, edges: Sequence[Index]) -> list[Index]:
     """The sums of an output position and a tap, such as `2 * d0 + d3`, slowest first."""
-    rank = stage.result.rank
-    sliding = (i for i in access.indices if i.axes and min(i.axes) < rank <= max(i.axes))
+    sliding = (index for index in access.indices if slides(stage, index))
     windows: dict[int, Index] = {}
     for index in (*edges, *map(_undivided, sliding)):
         window = index - index.parts.get(None, ZERO)

@@ -81,7 +81,7 @@ class TieResults(GraphPass):
     def _is_dense(self, stage: Stage) -> bool:
         data = (x for dim, x in zip(stage.along, stage.values[2:]) if dim not in stage.slices)
         transfers = product(stage.extents[n] for n in scalar.axes_used(scalar.walk(*data))).hint
-        nbytes = stage.result.volume.hint * stage.result.dtype.bytes
+        nbytes = stage.result.typical_bytes
         return transfers > max(_FEW_TRANSFERS, nbytes // self.target.burst_bytes)
 
 

@@ -61,12 +61,8 @@ class Attention:
 
     def downstream(self, graph: Graph) -> set[Stage]:
         """The maximum, and the stages that need it, as far as the last sum."""
-        first, places = self.weights.top, graph.stages.index
-        found = {first}
-        for stage in graph.stages[places(first) : max(map(places, self.sums)) + 1]:
-            if any(graph.producers.get(tensor) in found for tensor in stage.operands):
-                found.add(stage)
-        return found
+        last = max(map(graph.stages.index, self.sums))
+        return graph.downstream_of(self.weights.top).intersection(graph.stages[: last + 1])
 
     @property
     def keys(self) -> Index:

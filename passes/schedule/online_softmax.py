@@ -61,7 +61,7 @@ class OnlineSoftmax(GraphPass):
 
 
 def _in_one_loop(attention: Attention, chunk: int, kernel: Graph) -> Graph:
-    weights, later = attention.weights, _downstream(attention.weights.top, kernel)
+    weights, later = attention.weights, kernel.downstream_of(attention.weights.top)
     axes = dict.fromkeys([weights.top, weights.stage, *attention.copies], weights.axis)
     sources = _sources(axes | {stage: stage.result.rank for stage in attention.sums}, kernel, later)
     chunked, row = attention.in_chunks(chunk), weights.stage.axes[:-1]
@@ -93,14 +93,6 @@ def _merge(part: Stage, tops: Stage) -> Stage:
         origins=part.origins,
         loop=(rank, 1),
     )
-
-
-def _downstream(first: Stage, graph: Graph) -> set[Stage]:
-    found = {first}
-    for stage in graph.stages:
-        if any(graph.producers.get(tensor) in found for tensor in stage.operands):
-            found.add(stage)
-    return found
 
 
 def _sources(looped: dict[Stage, int], graph: Graph, later: set[Stage]) -> dict[Stage, int]:

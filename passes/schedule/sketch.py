@@ -129,7 +129,7 @@ def sketch(
             right=use(roles.right),
             ready=not unit.panels or packed_width(roles, unit) is not None,
             turned=slowest_first(roles.depth, roles.left) != roles.depth,
-            operand_bytes=sum(t.volume.hint * t.dtype.bytes for t in stage.operands),
+            operand_bytes=sum(t.typical_bytes for t in stage.operands),
             biased=stage in finishes and finishes[stage][1].bias is not None,
             peers=sum(each.extents == stage.extents for each in products),
         )

@@ -19,7 +19,7 @@ _AHEAD_BYTES = 3072  # of a stream: what memory delivers while one request is un
 
 
 def is_worth_fetching(tensor: Tensor) -> bool:
-    return tensor.space is Space.GLOBAL and tensor.volume.hint * tensor.dtype.bytes >= _WORTH_BYTES
+    return tensor.space is Space.GLOBAL and tensor.typical_bytes >= _WORTH_BYTES
 
 
 def fetch_beyond(memory: MemoryOps, tensor: Tensor, address: Index) -> None:

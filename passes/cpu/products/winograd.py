@@ -15,7 +15,7 @@ from npucc.dialects.scalar import Scalar
 from npucc.dialects.stage import Kind, Stage
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Shape, Tensor, dense_strides
-from npucc.passes.analysis.constants import made_of_weights
+from npucc.passes.analysis.constants import made_of_weights, only_pads
 from npucc.passes.analysis.roles import Roles, plain_operands, product_of, roles_of
 from npucc.passes.base import GraphPass
 from npucc.passes.cpu.products.panels import PanelMaker
@@ -181,7 +181,7 @@ class _Convolution:
                 axes |= window.at(at[window.output] * _PAIR + place, 0)
             access = self.roles.left.map_indices(lambda index: index.substitute(axes))
             value, source = scalar.load(access), graph.producers.get(access.tensor)
-            if source is not None and _only_pads(source):
+            if source is not None and _pads_channels_last(source):
                 value = scalar.substitute(source.term, dict(enumerate(access.indices)))
             ends = zip(access.indices, access.tensor.shape)
             return scalar.guarded([c for end in ends for c in within(*end)], value, 0)
@@ -259,10 +259,9 @@ def _packed(stage: Stage, roles: Roles, unit: MatrixUnit, value: Scalar) -> tupl
     return _map(stage, result, scalar.guarded(panels.where, panels.value, 0)), panels.read(result)
 
 
-def _only_pads(stage: Stage) -> bool:
+def _pads_channels_last(stage: Stage) -> bool:
     """Whether it copies an image that is already contiguous along the channels."""
-    is_copy = all(node.op in ("read", "const", "holds", "and", "select") for node in stage.nodes)
-    if stage.kind is not Kind.MAP or not is_copy or len(stage.reads) != 1:
+    if stage.kind is not Kind.MAP or not only_pads(stage):
         return False
     (access,) = stage.reads
     return not access.lookups and access.address.stride(stage.result.order[-1]) == 1
