@@ -15,6 +15,7 @@ from npucc.passes.analysis.unpacking import nibbles_in
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter
 from npucc.passes.cpu.indices import LANE
+from npucc.passes.cpu.memory import LINE_BYTES
 from npucc.passes.cpu.products.instructions import adds_integers_apart
 from npucc.passes.cpu.products.matching import PackedProduct, outer_conditions
 from npucc.passes.cpu.products.prefetch import Prefetcher, is_worth_fetching
@@ -24,12 +25,13 @@ from npucc.passes.cpu.stepping import CopyPlace, Stepper, bound_from
 
 Carried = list[Value]
 DepthStep = Callable[[Axes, Sequence[Index], Carried], Carried]
+PanelBody = Callable[[Axes, Index, Index, Carried], Carried]
 
 _UNROLL = 4
 
 
 class Microkernel:
-    """The loops are batch, rows, columns and depth, from the outside in.
+    """The loops are batch, then rows and columns in either order, then depth.
 
     All the row axes count as one, so a block may span the end of an image's row. The state of the
     parallel loops is the number of blocks done, which paces the prefetches.
@@ -59,7 +61,7 @@ class Microkernel:
             emit_alone(in_words(packing, evaluator.memory), evaluator)
         self.indices.when(
             outer_conditions(self.op),
-            lambda: self._loops(self.outer, {}, [self.builder.constant(0)], self._all_rows),
+            lambda: self._loops(self.outer, {}, [self.builder.constant(0)], self._all_blocks),
         )
 
     def _unrolling(self) -> int:
@@ -196,19 +198,41 @@ class Microkernel:
             state = builder.branch(builder.compare(CmpIPredicate.eq, rest, count), state, tail)
         return state
 
-    def _all_rows(self, at: Axes, state: Carried) -> Carried:
-        extents = [self.roles.extents[position] for position in self.rows]
+    def _all_blocks(self, at: Axes, state: Carried) -> Carried:
+        def each_rows(state: Carried, body: Callable[[list[Axes], Carried], Carried]) -> Carried:
+            extents = [self.roles.extents[position] for position in self.rows]
 
-        def some_rows(first: Index, count: Index, state: Carried) -> Carried:
-            places = (unflatten(first + row, extents) for row in range(count.hint))
-            rows = [dict(zip(self.rows, map(self._named, place, extents))) for place in places]
-            return self._loops(self.roles.columns[:-1], at, state, partial(all_columns, rows))
+            def some_rows(first: Index, count: Index, state: Carried) -> Carried:
+                places = (unflatten(first + row, extents) for row in range(count.hint))
+                rows = [dict(zip(self.rows, map(self._named, place, extents))) for place in places]
+                return body(rows, state)
 
-        def all_columns(rows: list[Axes], at: Axes, state: Carried) -> Carried:
-            block = partial(self._block, at, rows)
-            return self._cover([self.roles.vector], at, self.width, state, block)
+            return self._cover(self.rows, at, self.product.unit.rows, state, some_rows)
 
-        return self._cover(self.rows, at, self.product.unit.rows, state, some_rows)
+        def each_panel(state: Carried, body: PanelBody) -> Carried:
+            def along_vector(at: Axes, state: Carried) -> Carried:
+                return self._cover([self.roles.vector], at, self.width, state, partial(body, at))
+
+            return self._loops(self.roles.columns[:-1], at, state, along_vector)
+
+        def across(rows: list[Axes], state: Carried) -> Carried:
+            return each_panel(state, partial(self._block, rows))
+
+        def down(at: Axes, first: Index, count: Index, state: Carried) -> Carried:
+            return each_rows(state, lambda rows, state: self._block(rows, at, first, count, state))
+
+        return each_panel(state, down) if self._keeps_a_panel() else each_rows(state, across)
+
+    def _keeps_a_panel(self) -> bool:
+        """Whether one panel had better stay in the nearest cache while all the rows pass by.
+
+        A few rows stay there instead, unless each step of the depth takes a line of its own.
+        """
+        left, target = self.roles.left, self.evaluator.target
+        step = left.address.stride(self.roles.inner) if self.depth else None
+        panel = product(self.steps).hint * self.k * self.width * self.roles.right.tensor.dtype.bytes
+        is_apart = step is not None and step.hint * left.tensor.dtype.bytes >= LINE_BYTES
+        return is_apart and panel <= target.memory(target.core.nearest).capacity * 3 // 4
 
     def _named(self, coordinate: Index, extent: Index) -> Index:
         """One axis in place of a row's divisions, so that each address holds a single term."""
@@ -217,7 +241,7 @@ class Microkernel:
         return self.indices.bind(self.indices.value(coordinate), extent)
 
     def _block(
-        self, at: Axes, rows: list[Axes], first: Index, count: Index, state: Carried
+        self, rows: list[Axes], at: Axes, first: Index, count: Index, state: Carried
     ) -> Carried:
         lanes, extents, (number,) = self.evaluator.lanes, self.roles.extents, state
         lane = axis(LANE, lanes)
