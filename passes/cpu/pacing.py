@@ -28,6 +28,7 @@ from npucc.passes.cpu.nests import Nest
 _PACE_POINTS = 16  # a cursor moves by a whole number of bytes for this many points
 _SLIGHT = 1 / 24  # a share of the time or of the traffic that is not worth any instructions
 _BUSY = 24  # instructions for a vector, behind which a fetch from the scratchpad is hidden
+_IDLE = 20  # instructions for a line of input, below which a kernel only waits for memory
 _SHORTEST_RUN = 4 * LINE_BYTES
 
 
@@ -137,9 +138,10 @@ def plan_cursors(
     ahead = round(target.memories[-1].latency * target.bytes_per_cycle)
     found = [(region, user) for region, user in found if region.size.hint >= _SLIGHT * traffic]
     if is_far and len(found) == len(times) == 1 and not streamed:
-        return (
-            cursors  # on one steady stream, the core's own prefetcher has more requests under way
-        )
+        return cursors  # on one steady stream, the core's own prefetcher has more under way
+    is_idle = sum(times.values()) * LINE_BYTES < _IDLE * traffic
+    if is_idle and not is_far and target.core.vector_bytes < LINE_BYTES:
+        return cursors  # no work hides them, and they compete with a line's several loads
     for region, user in found:
         lead = ahead + _disorder(user, region.tensor)
         # The cursor ends its tile as the user does.
