@@ -13,6 +13,7 @@ from npucc.runtime.artifact import Artifact
 from npucc.runtime.errors import InputError
 from npucc.runtime.files import PathLike
 from npucc.runtime.memory import aligned_copy
+from npucc.runtime.native.driver import driver
 from npucc.runtime.native.jit import release_llvm_pages
 from npucc.runtime.plan import Plan
 from npucc.runtime.signature import Signature
@@ -30,11 +31,15 @@ def load(path: PathLike, device: str | None = None, *, mmap: bool = False) -> "P
     The program owns its weights. With `mmap`, they stay in the file and processes share them;
     then nobody may write into that file while the program lives.
     """
+    is_lean = not sys.modules.get("torch")
+    if is_lean:  # so that LLVM's code generator and the weights are never resident together
+        driver()
+        release_llvm_pages()
     program = Program(Artifact.read(path, mapped=mmap), device)
     for method in map(program.method, program):
         for linked in method.linked:  # so that the first call is as quick as the others
             linked.calls(method.arrays_for(()))
-    if not sys.modules.get("torch"):
+    if is_lean:
         release_llvm_pages()
     return program
 
