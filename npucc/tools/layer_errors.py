@@ -48,18 +48,26 @@ class LayerErrors:
 
     def ranked(self) -> Iterator[LayerError]:
         """Those that round anything, or that are wrong. The largest error comes first."""
+        listed = set[tuple[Node, ...]]()
         for node, found in sorted(self.comparisons.items(), key=lambda x: -x[1].relative_error):
-            if (own := self._rounding_ops(node)) or not found.passed:
+            own = self._rounding_ops(node)
+            if (own and own not in listed) or not found.passed:
+                listed.add(own)
                 names = (nodes.module_path(each) or each.name for each in own or [node])
                 yield LayerError(tuple(dict.fromkeys(names)), found)
 
-    def _rounding_ops(self, last: Node) -> list[Node]:
-        seen, pending = {last}, [last]
+    def _rounding_ops(self, last: Node) -> tuple[Node, ...]:
+        """A narrow value that no product of its own makes belongs to the layer before it."""
+        seen, pending, borders = {last}, [last], set[Node]()
         while pending:
-            before = {x for x in pending.pop().all_input_nodes if x not in self._held} - seen
+            before = set(pending.pop().all_input_nodes) - seen
             seen |= before
-            pending += before
-        return sorted(filter(rounds, seen))
+            borders |= before & self._held.keys()
+            pending += before - borders
+        own = set(filter(rounds, seen - borders))
+        if not own and last in self._steps:
+            own = {op for x in borders - self._steps.keys() for op in self._rounding_ops(x)}
+        return tuple(sorted(own))
 
     def _run(self, noisy: bool, forced: bool) -> dict[Node, torch.Tensor]:
         reference, found = self._reference, dict[Node, torch.Tensor]()

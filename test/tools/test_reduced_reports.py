@@ -95,5 +95,6 @@ def test_clipping_is_ranked_and_fails_only_the_result_that_it_spoils():
     assert npucc.check(program, model, x)
     x[0, :, 3, 3] = model[0].weight[5].flatten().sign().detach() * 1.7
     report = npucc.check(program, model, x)
-    assert not report and report.layers[0].modules == ("0",)
+    assert not report and [each.modules for each in report.layers] == [("0",), ("2",)]
+    assert report.layers[0].comparison.relative_error > 0.03
     assert all(each.comparison.passed for each in report.layers)
