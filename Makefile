@@ -12,6 +12,8 @@ test: $(VENV)/installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p npucc
+	@# The tests start many short processes, which may not be allowed to keep bytecode.
+	$(BIN)/python -m compileall -q npucc dialects passes runtime
 	$(BIN)/lit -sv test/lit
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 

@@ -14,7 +14,7 @@ ERRORS = "npucc.runtime.errors"
 MLIR = ["torch_mlir", "llvmlite", "numpy"]
 ALLOWED = {
     "dialects": [*MLIR, "npucc.dialects"],
-    "passes": [*MLIR, "ml_dtypes", "npucc.dialects", "npucc.passes", ERRORS],
+    "passes": [*MLIR, "npucc.dialects", "npucc.passes", ERRORS],
     "runtime": ["numpy", "llvmlite", "safetensors", "ml_dtypes", "npucc.runtime"],
 }
 # The simulator reads IR, and device binaries come from the vendor's compiler.

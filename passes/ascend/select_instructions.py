@@ -4,10 +4,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-import ml_dtypes
-import numpy as np
-
-from npucc.dialects import scalar
+from npucc.dialects import arithmetic, scalar
+from npucc.dialects.attributes import element_type
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar, select
 from npucc.dialects.stage import Combiner, Kind
@@ -15,8 +13,6 @@ from npucc.dialects.tile import Statement, TileKernel, TileOp, replace_ops
 from npucc.passes.ascend.bytes_as_floats import is_rounded_to_bytes
 from npucc.passes.ascend.tile_ops import in_two_steps, is_on_cube, ragged_edges
 from npucc.passes.base import TilePass
-
-_HALVES = {DType.F16: np.float16, DType.BF16: ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -89,9 +85,9 @@ def _on_floats(node: Scalar) -> Scalar:
     match node.op, node.args:
         case "sub", [a, b] if a.op == "const":
             return b * -1 + a
-        case "narrow", [a] if a.op == "const" and node.detail in _HALVES:
-            with np.errstate(over="ignore"):
-                return scalar.const(float(_HALVES[node.detail](a.detail)), node.dtype)
+        case "narrow", [a] if a.op == "const" and node.detail in (DType.F16, DType.BF16):
+            rounded = arithmetic.constant(a.detail, element_type(node.detail))
+            return scalar.const(rounded.value, node.dtype)
         case "div", [a, b] if b.op == "const" and abs(math.frexp(b.detail)[0]) == 0.5:
             return a * (1 / b.detail) if 2**-126 <= abs(b.detail) <= 2**126 else node
     return node

@@ -125,11 +125,17 @@ def test_data_may_choose_the_weight():
     assert torch.equal(npucc.compile(expert, inputs)(*inputs), expert(*inputs))
 
 
-def test_the_longest_group_cannot_overflow():
+@pytest.mark.parametrize("unit", ["pmaddubsw", "vpdpbusd"])
+def test_the_longest_group_cannot_overflow(unit):
     weight = Levels(16, 2**15, "uint8", 2**14, -256, fill=255)
     module = Linear(weight, Levels(2, 2**15, "uint8", 2**14, -256, fill=255))
     x = module.activations.levels.clone()
-    assert_right(npucc.compile(module, (x,))(x), module, x)
+    result = npucc.compile(module, (x,), target=UNITS[unit])(x)
+    if unit == "vpdpbusd":
+        assert_right(result, module, x)
+    else:  # 16-bit operands make twice as many partial sums, each of which rounds the same way
+        exact = F.linear(*(each.double() for each in module.operands(x)))
+        assert (result - exact).norm() < 0.1 * (module(x) - exact).norm()
 
 
 def test_a_convolution_pads_its_image_and_not_its_levels():
