@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -17,6 +17,10 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.targets import TARGETS, Target, add_targets
 from npucc.dialects.tile import TileKernel
 from npucc.passes.base import Pass
+from npucc.passes.schedule.bundles import BundleLimits
+
+ENTRY = "npucc_kernel"
+"""The name of every kernel's function."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,9 @@ class Backend(ABC):
     """The `"module:name"` of a function from plan to plan, for work that only a saved program
     needs. It is named, since plans belong to the runtime and passes do not import that."""
 
+    bundle_limits = BundleLimits()
+    """For one that has a `bundle` method."""
+
     @property
     def targets(self) -> Mapping[str, Target]:
         return {name: target for name, target in TARGETS.items() if target.backend == self.name}
@@ -70,6 +77,15 @@ class Backend(ABC):
         self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
     ) -> KernelCode:
         """The bytes for what `lower` made of `tiled`, which is the scheduled `kernel`."""
+
+    def bundle(
+        self, codes: Sequence[KernelCode], arguments: Sequence[Sequence[int]], target: Target
+    ) -> KernelCode:
+        """One kernel that does the work of all these, in any order. None has a check or a product.
+
+        `arguments` has the positions of each one's buffers among those of the whole.
+        """
+        raise NotImplementedError
 
 
 _registered: dict[str, Backend] = {}

@@ -13,7 +13,7 @@ from npucc.dialects.context import context
 from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
-from npucc.passes.backend import KernelCode, Room, backend_of
+from npucc.passes.backend import ENTRY, KernelCode, Room, backend_of
 from npucc.passes.base import Pass
 from npucc.passes.graph.assign_layouts import AssignLayouts
 from npucc.passes.graph.bound_masks import BoundMasks
@@ -43,9 +43,6 @@ from npucc.passes.schedule.schedule import Schedule
 from npucc.passes.schedule.strips import strips_of
 from npucc.passes.schedule.tile import Tile
 from npucc.runtime.errors import CompileError
-
-ENTRY = "npucc_kernel"
-"""The name of every kernel's function."""
 
 _REMEMBERED_KERNELS = 512
 _SMALLEST_ROOM = 16

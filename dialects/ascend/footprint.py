@@ -79,22 +79,27 @@ def vendor_scratch(op: ir.OpView) -> int:
 
 
 def claims(body: ir.Block) -> Iterator[tuple[ir.OpView, MemorySpace, int]]:
-    """Each op that makes the kernel need more of a memory, and how many more bytes.
+    """Each op that makes the kernel need more of a memory, and how many bytes it then needs.
 
-    Buffers last for the whole kernel. The vendor's temporaries last for one op, so they share.
+    Buffers last until a barrier. The vendor's temporaries last for one op, so they share.
     """
-    scratch = 0
+    used, scratch = Counter[MemorySpace](), 0
     for op in nested_ops(body):
-        if op.name == "memref.alloc" or isinstance(op, ops.TwoCopies):
+        if isinstance(op, ops.Barrier):
+            used, scratch = Counter(), 0
+        elif op.name == "memref.alloc" or isinstance(op, ops.TwoCopies):
             buffer = op.buffer if isinstance(op, ops.TwoCopies) else op.result
-            yield op, MemorySpace(memrefs.space_of(buffer) or ""), buffer_bytes(buffer)
+            space = MemorySpace(memrefs.space_of(buffer) or "")
+            used[space] += buffer_bytes(buffer)
+            yield op, space, used[space]
         elif (needed := blocks(vendor_scratch(op))) > scratch:
-            yield op, MemorySpace.UNIFIED, needed - scratch
+            used[MemorySpace.UNIFIED] += needed - scratch
+            yield op, MemorySpace.UNIFIED, used[MemorySpace.UNIFIED]
             scratch = needed
 
 
 def footprint(body: ir.Block) -> Counter[MemorySpace]:
-    total: Counter[MemorySpace] = Counter()
+    most: Counter[MemorySpace] = Counter()
     for _, space, nbytes in claims(body):
-        total[space] += nbytes
-    return total
+        most[space] = max(most[space], nbytes)
+    return most

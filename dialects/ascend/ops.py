@@ -10,6 +10,7 @@ the kernel, and what the vector cores do is inside `each_half`.
 
 # mypy: disable-error-code="call-arg, name-defined"
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -112,6 +113,15 @@ class EachHalf(Instruction, name="each_half", traits=[ir.NoTerminatorTrait]):
     def problems(self) -> Problems:
         if [[str(each.type) for each in block.arguments] for block in self.body] != [["index"]]:
             yield "needs one block, whose argument is an index"
+
+
+class Barrier(Instruction, name="barrier"):
+    """Waits for all of the core's pipes. The buffers before it are then free."""
+
+    def problems(self) -> Problems:
+        earlier = itertools.takewhile(lambda op: op != self, self.operation.block.operations)
+        if self.parent.name != "func.func" or any(op.name == "memref.alloc" for op in earlier):
+            yield "must be in no loop or branch, and in the scope of no buffer"
 
 
 class TwoCopies(Instruction, name="double_buffer"):

@@ -204,7 +204,7 @@ def _fuse_and_plan(
         with context():
             fused = {x: (_fused(y, target, apart[x]), takes) for x, (y, takes) in graphs.items()}
             try:
-                return plan_of(link(inputs, whole, fused), target, sizes)
+                return plan_of(link(inputs, whole, fused, target), target, sizes)
             except KernelTooLarge as error:  # fusion goes by an estimate
                 if len(error.kernel.stages) == 1:
                     raise

@@ -1,12 +1,15 @@
 """Joins the fused pieces of a graph into one list of launches, with control flow around them."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from npucc.dialects.control import ControlOp, Scope
 from npucc.dialects.graph import FusedGraph, Graph, Launch
+from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
+from npucc.passes.backend import backend_of
 from npucc.passes.control.cut_pieces import Piece
+from npucc.passes.schedule.bundles import Bundle, BundleLimits, bundled
 from npucc.runtime.control import Control
 
 
@@ -17,7 +20,9 @@ class Linked:
     The predicate of a control is a position in `predicates`.
     """
 
-    graph: FusedGraph
+    inputs: tuple[Tensor, ...]
+    bundles: tuple[Bundle, ...]
+    outputs: tuple[Tensor, ...]
     controls: tuple[Control, ...] = ()
     predicates: tuple[Tensor, ...] = ()
 
@@ -27,19 +32,19 @@ FusedPiece = tuple[FusedGraph, Sequence[Tensor]]
 
 
 def link(
-    inputs: Sequence[Tensor], whole: Scope[Piece], fused: Mapping[Piece, FusedPiece]
+    inputs: Sequence[Tensor], whole: Scope[Piece], fused: Mapping[Piece, FusedPiece], target: Target
 ) -> Linked:
-    linking = _Linking(fused)
+    linking = _Linking(fused, backend_of(target).bundle_limits)
     controls = linking.add(whole)
-    graph = FusedGraph(tuple(inputs), tuple(linking.launches), whole.results)
-    return Linked(graph, controls, tuple(linking.predicates))
+    bundles, predicates = tuple(linking.bundles), tuple(linking.predicates)
+    return Linked(tuple(inputs), bundles, whole.results, controls, predicates)
 
 
 class _Linking:
-    def __init__(self, fused: Mapping[Piece, FusedPiece]) -> None:
-        self.launches: list[Launch] = []
+    def __init__(self, fused: Mapping[Piece, FusedPiece], bundle_limits: BundleLimits) -> None:
+        self.bundles: list[Bundle] = []
         self.predicates: list[Tensor] = []
-        self._fused = fused
+        self._fused, self._bundle_limits = fused, bundle_limits
         self._places: dict[Tensor, Tensor] = {}
         self._kernels: dict[Hashable, Graph] = {}
 
@@ -61,10 +66,10 @@ class _Linking:
         return tuple(controls)
 
     def _control(self, op: ControlOp[Piece]) -> Control:
-        start, in_first = len(self.launches), self.add(op.first)
-        middle, in_second = len(self.launches), self.add(op.second)
+        start, in_first = len(self.bundles), self.add(op.first)
+        middle, in_second = len(self.bundles), self.add(op.second)
         self.predicates.append(op.predicate)
-        bounds = len(self.predicates) - 1, start, middle, len(self.launches)
+        bounds = len(self.predicates) - 1, start, middle, len(self.bundles)
         return Control("if" if op.carried is None else "while", *bounds, in_first, in_second)
 
     def _piece(self, piece: Piece) -> None:
@@ -74,13 +79,16 @@ class _Linking:
         # A pass may return a copy of a result, as into an input, and keep the result for itself.
         places |= {tensor: replace(tensor) for tensor in piece.results if tensor not in places}
 
-        def placed(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
-            return tuple(places.get(tensor, tensor) for tensor in tensors)
-
-        for launch in graph.launches:
-            buffers = placed(launch.operands), placed(launch.results)
+        def placed(launch: Launch) -> Launch:
+            operands, results = (
+                tuple(places.get(tensor, tensor) for tensor in tensors)
+                for tensors in (launch.operands, launch.results)
+            )
             kernel = self._shared(launch.kernel)
-            self.launches.append(Launch(kernel, *buffers, launch.origins, launch.offset))
+            return replace(launch, kernel=kernel, operands=operands, results=results)
+
+        for members in bundled(graph, self._bundle_limits):
+            self.bundles.append(Bundle(tuple(map(placed, members))))
 
     def _shared(self, kernel: Graph) -> Graph:
         if kernel.fingerprint not in self._kernels:

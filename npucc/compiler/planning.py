@@ -1,19 +1,22 @@
 """Turns a fused graph into the runtime's plan, compiling its kernels on the way."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from npucc import progress
 from npucc.compiler import cache
 from npucc.compiler.linking import Linked
-from npucc.dialects.graph import Graph
+from npucc.dialects.context import context
+from npucc.dialects.graph import Graph, Launch
 from npucc.dialects.index import Index, product, total
 from npucc.dialects.stage import Combiner
 from npucc.dialects.targets import Target
 from npucc.dialects.tensor import Tensor
-from npucc.passes.backend import KernelCode
+from npucc.passes.backend import KernelCode, backend_of
 from npucc.passes.memory.arena import plan_arena
 from npucc.passes.pipeline import compile_kernel
+from npucc.passes.schedule.bundles import Bundle, arguments_of
 from npucc.runtime.control import Control, all_of
 from npucc.runtime.expressions import Expression
 from npucc.runtime.plan import (
@@ -30,18 +33,18 @@ from npucc.runtime.plan import (
 
 
 def plan_of(linked: Linked, target: Target, sizes: Sequence[DynamicSize]) -> Plan:
-    graph, controls = linked.graph, list(all_of(linked.controls))
+    bundles, controls = linked.bundles, list(all_of(linked.controls))
     tests = [(linked.predicates[each.predicate], each.tested_at - 1) for each in controls]
     loops = [range(each.start, each.end) for each in controls if each.kind == "while"]
-    arena = plan_arena(graph, tests, loops)
     homes: dict[Tensor, Tensor] = {}  # for each tied result, the tensor that holds it
-    for launch in graph.launches:
-        homes |= {new: homes.get(old, old) for new, old in launch.ties.items()}
-    outputs = [homes.get(tensor, tensor) for tensor in graph.outputs]
-    tensors = dict.fromkeys((*graph.inputs, *outputs, *arena, *homes))
+    for bundle in bundles:
+        homes |= {new: homes.get(old, old) for new, old in bundle.ties.items()}
+    arena = plan_arena(bundles, (*linked.inputs, *linked.outputs, *homes), tests, loops)
+    outputs = [homes.get(tensor, tensor) for tensor in linked.outputs]
+    tensors = dict.fromkeys((*linked.inputs, *outputs, *arena, *homes))
     buffer_at = {tensor: position for position, tensor in enumerate(tensors)}
     parts = [InputPart(buffer_at[tensor], buffer_at[home], 0) for tensor, home in homes.items()]
-    kernel_at = {kernel: position for position, kernel in enumerate(graph.kernels)}
+    kernel_at = {x: n for n, x in enumerate(dict.fromkeys(each.kernels for each in bundles))}
 
     def positions(some: Sequence[Tensor]) -> tuple[int, ...]:
         return tuple(buffer_at[tensor] for tensor in some)
@@ -51,33 +54,44 @@ def plan_of(linked: Linked, target: Target, sizes: Sequence[DynamicSize]) -> Pla
         predicate = buffer_at[linked.predicates[control.predicate]]
         return replace(control, predicate=predicate, in_first=first, in_second=second)
 
-    launches = []
-    for launch in graph.launches:
-        origins = tuple(
-            SourceOp.at(each.op, each.module, each.file, each.line) for each in launch.origins
-        )
-        operands, ties = list(positions(launch.operands)), []
+    def operands_of(launch: Launch) -> tuple[int, ...]:
+        """With an offset, what it writes is a part of the tensor."""
+        operands = list(positions(launch.operands))
+        if launch.offset is None:
+            return tuple(operands)
         for new, old in launch.ties.items():
             number = launch.operands.index(old)
-            if launch.offset is not None:
-                operands[number] = buffer_at[replace(launch.kernel.inputs[number])] = len(buffer_at)
-                offset = _expression(launch.offset * old.dtype.bytes)
-                parts.append(InputPart(operands[number], buffer_at[homes[new]], offset))
-            ties.append((buffer_at[new], operands[number]))
-        kernel, results = kernel_at[launch.kernel], positions(launch.results)
-        launches.append(PlannedLaunch(kernel, tuple(operands), results, origins, tuple(ties)))
-    binaries = [_code(each, target) for each in progress.counted(graph.kernels, "kernels")]
+            operands[number] = buffer_at[replace(launch.kernel.inputs[number])] = len(buffer_at)
+            offset = _expression(launch.offset * old.dtype.bytes)
+            parts.append(InputPart(operands[number], buffer_at[homes[new]], offset))
+        return tuple(operands)
+
+    def launched(bundle: Bundle) -> PlannedLaunch:
+        operands, results, ties = list[int](), list[int](), list[tuple[int, int]]()
+        for launch in bundle.members:
+            operands += (own := operands_of(launch))
+            results += positions(launch.results)
+            ties += ((buffer_at[x], own[launch.operands.index(y)]) for x, y in launch.ties.items())
+        origins = dict.fromkeys(origin for launch in bundle.members for origin in launch.origins)
+        ops = tuple(SourceOp.at(each.op, each.module, each.file, each.line) for each in origins)
+        kernel = kernel_at[bundle.kernels]
+        return PlannedLaunch(kernel, tuple(operands), tuple(results), ops, tuple(ties))
+
+    launches = tuple(map(launched, bundles))
+    distinct = list(dict.fromkeys(kernel for each in kernel_at for kernel in each))
+    codes = {kernel: _code(kernel, target) for kernel in progress.counted(distinct, "kernels")}
+    binaries = [_joined(kernels, codes, target) for kernels in kernel_at]
     features = (*target.features, *sorted({name for each in binaries for name in each.features}))
     return Plan(
         target=target.backend,
         sizes=tuple(sizes),
         buffers=tuple(map(buffer_of, buffer_at)),
-        inputs=positions(graph.inputs),
+        inputs=positions(linked.inputs),
         outputs=positions(outputs),
         constants=(),
         arena=tuple(Slot(buffer_at[tensor], positions(below)) for tensor, below in arena.items()),
-        kernels=tuple(map(_kernel, graph.kernels, binaries)),
-        launches=tuple(launches),
+        kernels=tuple(map(_kernel, itertools.count(), kernel_at, binaries)),
+        launches=launches,
         machine=Machine(target.architecture, features) if target.architecture else None,
         spare_bytes=target.spare_bytes,
         parts=tuple(parts),
@@ -89,6 +103,16 @@ def _code(kernel: Graph, target: Target) -> KernelCode:
     return cache.remembered(
         "kernel", target, lambda: kernel.fingerprint, lambda: compile_kernel(kernel, target)
     )
+
+
+def _joined(
+    kernels: Sequence[Graph], codes: Mapping[Graph, KernelCode], target: Target
+) -> KernelCode:
+    if len(kernels) == 1:
+        return codes[kernels[0]]
+    with context():
+        members = [codes[kernel] for kernel in kernels]
+        return backend_of(target).bundle(members, arguments_of(kernels), target)
 
 
 def buffer_of(tensor: Tensor) -> GlobalBuffer:
@@ -105,14 +129,15 @@ def _expression(index: Index) -> Expression:
     return str(index) if index.constant is None else index.constant
 
 
-def _kernel(kernel: Graph, binary: KernelCode) -> CompiledKernel:
+def _kernel(number: int, kernels: Sequence[Graph], binary: KernelCode) -> CompiledKernel:
     properties = {
         name: _expression(value) if isinstance(value, Index) else value
         for name, value in binary.properties.items()
     }
-    reads = tuple(_bytes_read(kernel, tensor) for tensor in kernel.inputs)
-    tied_bytes = total(kernel.producers[tensor].stored_bytes for tensor in kernel.ties)
-    return CompiledKernel(kernel.name, binary.files, properties, reads, _expression(tied_bytes))
+    reads = tuple(_bytes_read(kernel, tensor) for kernel in kernels for tensor in kernel.inputs)
+    tied_bytes = total(x.producers[tensor].stored_bytes for x in kernels for tensor in x.ties)
+    name = kernels[0].name if len(kernels) == 1 else f"bundle_{number}"
+    return CompiledKernel(name, binary.files, properties, reads, _expression(tied_bytes))
 
 
 def _bytes_read(kernel: Graph, operand: Tensor) -> Expression:

@@ -165,7 +165,8 @@ def _launch_lines(kernels: list[Any]) -> Iterator[str]:
     for kernel in kernels:
         results, scratch = ", ".join(map(_type, kernel["results"])), kernel["scratch_bytes"]
         yield from ("", f"{kernel['name']} -> {results}")
-        yield f"  tile sizes {kernel.get('tile_sizes', [])}, scratchpad {byte_count(scratch)}"
+        tiles = f"tile sizes {kernel['tile_sizes']}, " if "tile_sizes" in kernel else ""
+        yield f"  {tiles}scratchpad {byte_count(scratch)}"
         yield from (f"  {'  '.join(filter(None, each.values()))}" for each in kernel["origins"])
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch_mlir import ir
 
@@ -15,6 +17,7 @@ from npucc.dialects.graph import Graph
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
 from npucc.passes.ascend.bounds import static
+from npucc.passes.ascend.bundling import joined
 from npucc.passes.ascend.bytes_as_floats import BytesAsFloats
 from npucc.passes.ascend.double_buffer import DoubleBuffer
 from npucc.passes.ascend.emit_hivm import EmitHivm
@@ -32,12 +35,13 @@ from npucc.passes.ascend.select_instructions import SelectInstructions
 from npucc.passes.ascend.share_taps import ShareTaps
 from npucc.passes.ascend.split_cores import SplitCores
 from npucc.passes.ascend.spread_operands import SpreadOperands
-from npucc.passes.backend import Backend, KernelCode, Room
+from npucc.passes.backend import ENTRY, Backend, KernelCode, Room
 from npucc.passes.base import Pass
 from npucc.passes.graph.fold_rescaling import FoldRescaling
 from npucc.passes.graph.merge_products import MergeProducts
 from npucc.passes.graph.split_sorts import SplitSorts
 from npucc.passes.runner import as_unit, dump, run_passes
+from npucc.passes.schedule.bundles import BundleLimits
 from npucc.passes.schedule.double_scans import DoubleScans
 from npucc.passes.schedule.footprint import Overflow
 from npucc.passes.schedule.strips import thinner
@@ -46,6 +50,8 @@ from npucc.passes.schedule.strips import thinner
 class AscendBackend(Backend):
     name = "ascend910b"
     packager = "npucc.runtime.ascend.device_build:with_binaries"
+    # The time that Huawei's compiler takes grows faster than the square of a function's length.
+    bundle_limits = BundleLimits(most=32, instructions=1000)
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         return [
@@ -92,26 +98,41 @@ class AscendBackend(Backend):
     def assemble(
         self, module: ir.Module, tiled: TileKernel, kernel: Graph, target: Target
     ) -> KernelCode:
-        attributes = module.body.operations[0].attributes
         largest = max((tuple(map(static, op.extents)) for op in tiled.ops), key=math.prod)
-        properties = {
-            "entry": tiled.name,
-            "chip": target.chip,
-            "megahertz": target.megahertz,
-            "core_type": attributes["ascend.core_type"].value,
-            "cores": attributes["ascend.cores"].value,
-            "size_arguments": [each.value for each in attributes["ascend.size_arguments"]],
-            "messages": [each.value for each in attributes["ascend.messages"]],
-            "workspaces": [each.value for each in attributes.get(WORKSPACES, ())],
-            "tile_sizes": list(largest),
-            "scratch_bytes": _footprint(module).total(),
-        }
-        files = {"ascend.mlir": str(module).encode()}
-        run_passes(module, [EmitHivm()])
-        return KernelCode(files | {"hivm.mlir": str(module).encode()}, properties)
+        return _assembled(module, target, tile_sizes=list(largest))
+
+    def bundle(
+        self, codes: Sequence[KernelCode], arguments: Sequence[Sequence[int]], target: Target
+    ) -> KernelCode:
+        with ascend_context():
+            sources = [code.files["ascend.mlir"].decode() for code in codes]
+            modules = {source: ir.Module.parse(source) for source in dict.fromkeys(sources)}
+            functions = [modules[source].body.operations[0] for source in sources]
+            module = joined(ENTRY, functions, arguments, target.kind("vector").count)
+            dump(module, "bundle")
+            return _assembled(module, target)
 
 
 BACKEND = AscendBackend()
+
+
+def _assembled(module: ir.Module, target: Target, **facts: Any) -> KernelCode:
+    attributes = module.body.operations[0].attributes
+    properties = {
+        "entry": attributes["sym_name"].value,
+        "chip": target.chip,
+        "megahertz": target.megahertz,
+        "core_type": attributes["ascend.core_type"].value,
+        "cores": attributes["ascend.cores"].value,
+        "size_arguments": [each.value for each in attributes["ascend.size_arguments"]],
+        "messages": [each.value for each in attributes["ascend.messages"]],
+        "workspaces": [each.value for each in attributes.get(WORKSPACES, ())],
+        **facts,
+        "scratch_bytes": _footprint(module).total(),
+    }
+    files = {"ascend.mlir": str(module).encode()}
+    run_passes(module, [EmitHivm()])
+    return KernelCode(files | {"hivm.mlir": str(module).encode()}, properties)
 
 
 def _footprint(module: ir.Module) -> Counter[MemorySpace]:

@@ -92,7 +92,7 @@ class Builder(IndexWalk[Number]):
         self._entry = ir.Block.create_at_start(self.function.regions[0], [])
         end = ir.Operation.create("func.return", ip=ir.InsertionPoint(self._entry))
         self._scopes = [_Scope(end)]
-        self._sizes: list[int] = []
+        self._sizes: dict[int, ir.Value] = {}
         self.axes: dict[int, Number] = {}
         self.tile_nesting = 0
         """How many loops are around one tile."""
@@ -109,9 +109,20 @@ class Builder(IndexWalk[Number]):
     def argument(self, tensor: Tensor) -> ChipBuffer:
         length = 0 if tensor.volume == 0 else tensor.span.constant or _ANY_LENGTH
         element = STORED_AS[tensor.dtype]
-        type_ = memref_type([length], element, MemorySpace.GLOBAL)
-        value = self._entry.add_argument(type_, ir.Location.current)
+        value = self.add_argument(memref_type([length], element, MemorySpace.GLOBAL))
         return ChipBuffer(value, element, length, MemorySpace.GLOBAL)
+
+    def add_argument(self, type_: ir.Type) -> ir.Value:
+        return self._entry.add_argument(type_, ir.Location.current)
+
+    def size_argument(self, number: int) -> ir.Value:
+        if number not in self._sizes:
+            self._sizes[number] = self.add_argument(ir.IntegerType.get_signless(64))
+        return self._sizes[number]
+
+    def adopt(self, op: ir.OpView) -> None:
+        """Move an op here from elsewhere."""
+        op.move_before(self._scopes[-1].terminator)
 
     def emit(
         self, name: str, *operands: Number, result: ir.Type | None = None, **attributes: Any
@@ -167,7 +178,8 @@ class Builder(IndexWalk[Number]):
 
     def size(self, atom: Size) -> Number:
         with self.outside_loops():
-            return self.remember(("size", atom.number), lambda: self._size_argument(atom.number))
+            argument = self.size_argument(atom.number)
+            return self.remember(argument, lambda: self.to_index(argument))
 
     def quotient(self, atom: Quotient) -> Number:
         divisor = self.arith("maxsi", self.index(atom.divisor), 1)
@@ -273,11 +285,6 @@ class Builder(IndexWalk[Number]):
                 **{f"static_{k}": ir.DenseI64ArrayAttr.get(_static(v)) for k, v in parts.items()},
             ),
         )
-
-    def _size_argument(self, number: int) -> ir.Value:
-        self._sizes.append(number)
-        type_ = ir.IntegerType.get_signless(64)
-        return self.to_index(self._entry.add_argument(type_, ir.Location.current))
 
     def _create(
         self,

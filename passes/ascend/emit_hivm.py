@@ -187,6 +187,8 @@ def _spelling(op: ir.OpView) -> Spelling:
     match op:
         case ops.CoreId():
             return "hivm.hir.get_block_idx", {}
+        case ops.Barrier():
+            return "hivm.hir.pipe_barrier", {"pipe": _opaque("hivm", "pipe", "PIPE_ALL")}
         case ops.TwoCopies():
             copies = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 2)
             return "annotation.mark", {"hivm.multi_buffer": copies}

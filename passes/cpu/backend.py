@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import tempfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from torch_mlir import ir
@@ -15,8 +17,9 @@ from npucc.dialects.stage import Kind
 from npucc.dialects.targets import Target
 from npucc.dialects.tile import TileKernel
 from npucc.passes.analysis.cost import point_cost
-from npucc.passes.backend import Backend, KernelCode, Room
+from npucc.passes.backend import ENTRY, Backend, KernelCode, Room
 from npucc.passes.base import Pass
+from npucc.passes.cpu.dispatch import SLICES, Callee, emit_dispatch
 from npucc.passes.cpu.products.copy_operands import CopyOperands
 from npucc.passes.cpu.products.flip_signs import FlipSigns
 from npucc.passes.cpu.products.mark_short_weights import MarkShortWeights
@@ -35,6 +38,7 @@ from npucc.passes.cpu.turn_lookups import TurnLookups
 from npucc.passes.cpu.vectorize import emit_function, scratch_offsets
 from npucc.passes.graph.fold_rescaling import FoldRescaling
 from npucc.passes.runner import dump
+from npucc.passes.schedule.bundles import BundleLimits
 from npucc.passes.schedule.double_scans import DoubleScans
 
 _POINTS_PER_CYCLE = 16  # for each instruction: two vector pipes of eight lanes
@@ -45,6 +49,8 @@ _TO_LLVM = """builtin.module(
 
 class CpuBackend(Backend):
     name = "cpu"
+    # A launch costs so little that a few are worth their own rows in a profile.
+    bundle_limits = BundleLimits(least=4, most=256)
 
     def before_fusion(self, target: Target, weights: tuple[int, ...]) -> list[Pass]:
         return [
@@ -90,6 +96,31 @@ class CpuBackend(Backend):
             {"kernel.o": _object_code(module)}, properties, features_used(tiled, target)
         )
 
+    def bundle(
+        self, codes: Sequence[KernelCode], arguments: Sequence[Sequence[int]], target: Target
+    ) -> KernelCode:
+        """Each distinct kernel keeps its object file, which is named for the symbol that it is."""
+        objects = dict.fromkeys(code.files["kernel.o"] for code in codes)
+        symbols = {data: f"member_{number}" for number, data in enumerate(objects)}
+        callees = [
+            Callee(symbols[code.files["kernel.o"]], code.properties["tiles"], positions)
+            for code, positions in zip(codes, arguments, strict=True)
+        ]
+        module = ir.Module.create()
+        emit_dispatch(module, ENTRY, callees, target)
+        dump(module, "bundle")
+        properties = {
+            "tiles": SLICES,
+            "scratch_bytes": _enough_for([code.properties["scratch_bytes"] for code in codes]),
+            "work": total(code.properties["work"] for code in codes),
+            "messages": [],
+        }
+        files = {f"{symbol}.o": data for data, symbol in symbols.items()}
+        features = tuple(dict.fromkeys(name for code in codes for name in code.features))
+        return KernelCode(
+            {"kernel.o": _object_code(module, symbols.values()), **files}, properties, features
+        )
+
 
 BACKEND = CpuBackend()
 
@@ -105,12 +136,20 @@ def _work(kernel: Graph) -> Index:
     return (compute + stored + loaded) // _POINTS_PER_CYCLE
 
 
-def _object_code(module: ir.Module) -> bytes:
+def _enough_for(lengths: Sequence[Index]) -> Index:
+    """The longest, if that is known now."""
+    static = max(length.constant or 0 for length in lengths)
+    return total(length for length in dict.fromkeys(lengths) if length.constant is None) + static
+
+
+def _object_code(module: ir.Module, imports: Iterable[str] = ()) -> bytes:
     lowering = PassManager.parse(_TO_LLVM)
     lowering.enable_verifier(False)
     lowering.run(module.operation)
     # Level 0 skips only the middle end: instruction selection and scheduling still optimize.
     engine = ExecutionEngine(module, opt_level=0, enable_pic=True)
+    for symbol in imports:  # the engine links what it compiles, though nothing runs here
+        engine.raw_register_runtime(symbol, ctypes.c_void_p(1))
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "kernel.o")
         engine.dump_to_object_file(str(path))

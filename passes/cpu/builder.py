@@ -104,6 +104,14 @@ class LlvmBuilder:
         attributes = {name: integer(value, 32) for name, value in hints.items()}
         self.effect("llvm.intr.prefetch", [pointer], attributes)
 
+    def call(self, symbol: str, result: DType, *operands: Value) -> Value:
+        attributes = {
+            "callee": ir.FlatSymbolRefAttr.get(symbol),
+            "op_bundle_sizes": ir.DenseI32ArrayAttr.get([]),
+            "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands), 0]),
+        }
+        return self._place("llvm.call", result, 0, operands, attributes, self.depth)
+
     def effect(
         self, name: str, operands: Sequence[Value], attributes: Attributes | None = None
     ) -> None:
@@ -170,12 +178,16 @@ class LlvmBuilder:
         attributes = {"predicate": integer(int(predicate))}
         return self.elementwise(name, left, right, dtype=DType.BOOL, attributes=attributes)
 
+    def stack(self, count: int, dtype: DType | None, lanes: int = 0) -> Value:
+        """Room for `count` values, which lasts as long as the function."""
+        kind = {"elem_type": ir.TypeAttr.get(self.type(dtype, lanes))}
+        return self._place("llvm.alloca", None, 0, [self.constant(count)], kind, 0)
+
     def reloaded(self, constant: Value) -> Value:
         """`constant`, loaded from the stack at this very point."""
 
         def slot() -> Value:
-            kind = {"elem_type": ir.TypeAttr.get(constant.handle.type)}
-            pointer = self._place("llvm.alloca", None, 0, [self.constant(1)], kind, 0)
+            pointer = self.stack(1, constant.dtype, constant.lanes)
             handles = [constant.handle, pointer.handle]
             ir.Operation.create("llvm.store", [], handles, ip=self._scopes[0].cursor)
             return pointer

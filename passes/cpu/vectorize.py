@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from torch_mlir import ir
-from torch_mlir.dialects.llvm import AtomicOrdering, FunctionType
+from torch_mlir.dialects.llvm import AtomicOrdering
 
 from npucc.dialects import scalar
 from npucc.dialects.attributes import integer
@@ -23,6 +23,7 @@ from npucc.passes.base import Pass
 from npucc.passes.cpu.builder import LlvmBuilder, Value
 from npucc.passes.cpu.cache_hints import streamed_outputs
 from npucc.passes.cpu.evaluator import BodyEmitter
+from npucc.passes.cpu.functions import define
 from npucc.passes.cpu.indices import Indices
 from npucc.passes.cpu.loops import NestEmitter
 from npucc.passes.cpu.memory import LINE_BYTES, MARGIN_BYTES, MemoryOps
@@ -68,7 +69,10 @@ def scratch_offsets(kernel: TileKernel) -> list[Index]:
 
 
 def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None:
-    block, (buffers, sizes, begin, end, scratch) = _declare(module, kernel, target)
+    features = features_used(kernel, target)
+    block, (buffers, sizes, begin, end, scratch) = define(
+        module, kernel.name, target.chip, features
+    )
     builder = LlvmBuilder(block)
     indices = Indices(builder, sizes)
     bases = {}
@@ -99,27 +103,6 @@ def emit_function(module: ir.Module, kernel: TileKernel, target: Target) -> None
     if memory.streamed:
         builder.effect("llvm.fence", [], {"ordering": integer(AtomicOrdering.seq_cst)})
     builder.effect("llvm.return", [builder.load("llvm.load", DType.I32, 0, scratch)])
-
-
-def _declare(module: ir.Module, kernel: TileKernel, target: Target) -> tuple[ir.Block, list[Value]]:
-    """An empty kernel function's body and arguments."""
-    for dialect in ("cf", "llvm", "scf", "vector"):
-        ir.Context.current.get_dialect_descriptor(dialect)  # which loads it
-    signature = FunctionType(ir.Type.parse("!llvm.func<i32 (ptr, ptr, i64, i64, ptr)>"))
-    # With no list at all, LLVM would take this machine's features and not the named CPU's.
-    baseline = "sse2" if target.chip.startswith("x86") else "neon"
-    features = ", ".join(f'"+{name}"' for name in (baseline, *features_used(kernel, target)))
-    attributes = {
-        "sym_name": ir.StringAttr.get(kernel.name),
-        "function_type": ir.TypeAttr.get(signature),
-        "target_cpu": ir.StringAttr.get(target.chip),
-        "target_features": ir.Attribute.parse(f"#llvm.target_features<[{features}]>"),
-    }
-    with ir.InsertionPoint(module.body):
-        function = ir.Operation.create("llvm.func", attributes=attributes, regions=1)
-    block = ir.Block.create_at_start(function.regions[0], signature.inputs)
-    dtypes = None, None, DType.I64, DType.I64, None
-    return block, [Value(handle, dtype, 0, 0) for handle, dtype in zip(block.arguments, dtypes)]
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,23 @@ The largest are placed first, each in the lowest gap among the tensors that are 
 the hinted sizes. What is kept is not the offsets but their order, which is safe for any sizes.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence, Set
 
-from npucc.dialects.graph import FusedGraph
 from npucc.dialects.tensor import Tensor
+from npucc.passes.schedule.bundles import Bundle
 
 
 def plan_arena(
-    graph: FusedGraph, reads: Iterable[tuple[Tensor, int]] = (), loops: Iterable[range] = ()
+    bundles: Sequence[Bundle],
+    placed: Collection[Tensor],
+    reads: Iterable[tuple[Tensor, int]] = (),
+    loops: Iterable[range] = (),
 ) -> dict[Tensor, list[Tensor]]:
-    """Each intermediate tensor, lowest first, with the tensors that it must lie above.
+    """Each tensor that is not `placed` already, lowest first, with those that it must lie above.
 
     Each of `reads` is a tensor that is wanted after a launch, and `loops` are launches that repeat.
     """
-    rivals = _alive_together(graph, reads, loops)
+    rivals = _alive_together(bundles, set(placed), reads, loops)
     nbytes = {tensor: max(1, tensor.span.hint * tensor.dtype.bytes) for tensor in rivals}
     offsets: dict[Tensor, int] = {}
     for tensor in sorted(rivals, key=lambda tensor: -nbytes[tensor]):
@@ -37,17 +40,19 @@ def plan_arena(
 
 
 def _alive_together(
-    graph: FusedGraph, reads: Iterable[tuple[Tensor, int]], loops: Iterable[range]
+    bundles: Sequence[Bundle],
+    placed: Set[Tensor],
+    reads: Iterable[tuple[Tensor, int]],
+    loops: Iterable[range],
 ) -> dict[Tensor, list[Tensor]]:
     """A tensor lives from the launch that writes it to the last that reads it, both included.
 
     If it comes from before a loop that reads it, then it lives until that loop's end.
     """
-    placed = {*graph.inputs, *graph.outputs, *(t for each in graph.launches for t in each.ties)}
     first_use: dict[Tensor, int] = {}
     last_use: dict[Tensor, int] = {}
-    for position, launch in enumerate(graph.launches):
-        for tensor in (*launch.operands, *launch.results):
+    for position, bundle in enumerate(bundles):
+        for tensor in bundle.tensors:
             if tensor not in placed:
                 first_use.setdefault(tensor, position)
                 last_use[tensor] = position

@@ -38,13 +38,17 @@ _BASE, _OFFSET = range(2)  # the columns of `places`, which says where each buff
 
 
 class CpuExecutor(Executor):
-    """Each kernel has an object file, and the properties tiles, work, scratch_bytes, messages."""
+    """Each kernel has an object file, and the properties tiles, work, scratch_bytes, messages.
+
+    Any other file is a kernel that it calls by that file's name.
+    """
 
     def __init__(self, plan: Plan, constants: Mapping[int, np.ndarray]) -> None:
         super().__init__(plan, constants)
         assert plan.machine is not None
         host.require(plan.machine)
-        self._code = _linked([kernel.files[OBJECT_FILE] for kernel in plan.kernels])
+        linker = functools.cache(Linker)
+        self._code = [_linked(kernel.files, linker) for kernel in plan.kernels]
         self.entries = [code.entry for code in self._code]
         launches = [(launch.kernel, launch.buffers) for launch in plan.launches]
         self._rows = Rows(launches, plan.steps, plan.first_write)
@@ -104,20 +108,24 @@ class CpuExecutor(Executor):
 class _Code:
     owner: Linker
     entry: int
+    called: tuple["_Code", ...]
 
 
-_loaded: WeakValueDictionary[bytes, _Code] = WeakValueDictionary()
+_loaded: WeakValueDictionary[tuple[tuple[str, bytes], ...], _Code] = WeakValueDictionary()
 
 
-def _linked(files: Sequence[bytes]) -> list[_Code]:
+def _linked(files: Mapping[str, bytes], linker: Callable[[], Linker]) -> _Code:
     """The plans of a program have most of their kernels in common, and link them once."""
-    linker = functools.cache(Linker)
-    found = []
-    for file in files:
-        if (code := _loaded.get(file)) is None:
-            code = _loaded[file] = _Code(linker(), *linker().link(file, "npucc_kernel"))
-        found.append(code)
-    return found
+    if (code := _loaded.get(key := tuple(files.items()))) is None:
+        called = {
+            name.removesuffix(".o"): _linked({OBJECT_FILE: data}, linker)
+            for name, data in files.items()
+            if name != OBJECT_FILE
+        }
+        imports = {name: each.entry for name, each in called.items()}
+        (entry,) = linker().link(files[OBJECT_FILE], "npucc_kernel", **imports)
+        code = _loaded[key] = _Code(linker(), entry, tuple(called.values()))
+    return code
 
 
 def _integers(values: Iterable[int]) -> np.ndarray:

@@ -50,9 +50,11 @@ class Linker:
         # Not `__del__`: in a cycle of garbage, the JIT's own could run first.
         weakref.finalize(self, _unload, self._libraries, self._jit).atexit = False
 
-    def link(self, code: bytes, *symbols: str) -> list[int]:
-        """Load an object file and return the addresses of `symbols`."""
+    def link(self, code: bytes, *symbols: str, **imports: int) -> list[int]:
+        """Load an object file, which may call `imports`, and return the addresses of `symbols`."""
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
         for symbol in symbols:
             builder.export_symbol(symbol)
         library = builder.link(self._jit, f"library{len(self._libraries)}")

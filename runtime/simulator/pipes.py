@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from npucc.dialects.ascend.chip import DMA_LATENCY, FLAG_LATENCY
 from npucc.runtime.simulator.costs import SCALAR_CYCLES
-from npucc.runtime.simulator.tracing import Alternate, Step, Switch
+from npucc.runtime.simulator.tracing import Alternate, Drain, Step, Switch, TraceItem
 
 
 @dataclass(slots=True)
@@ -21,13 +21,14 @@ class _Hazards:
 class _Core:
     issued: float = 0
     """The cycle at which its scalar unit can issue another op."""
+    ended: float = 0
     free: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     hazards: dict[int, _Hazards] = field(default_factory=lambda: defaultdict(_Hazards))
     other_copy: dict[int, _Hazards] = field(default_factory=lambda: defaultdict(_Hazards))
 
 
 def schedule(
-    trace: Sequence[Step | Alternate | Switch], cycles: Mapping[Step, float]
+    trace: Sequence[TraceItem], cycles: Mapping[Step, float]
 ) -> Iterator[tuple[int, Step, float, float]]:
     """Each step with its core, the cycle at which it starts and that at which its work is done.
 
@@ -46,6 +47,9 @@ def schedule(
             at = step.buffer
             hazards[at], core.other_copy[at] = core.other_copy[at], hazards[at]
             continue
+        if isinstance(step, Drain):
+            core.issued = max(core.issued, core.ended) + SCALAR_CYCLES
+            continue
         cost = step.cost
         if mixed and cost.transfer:
             for other in cores[:1] if number else cores[1:]:
@@ -63,6 +67,7 @@ def schedule(
         if cost.transfer:
             done += DMA_LATENCY
         core.issued = done if cost.blocks else core.issued + SCALAR_CYCLES
+        core.ended = max(core.ended, done)
         for buffer in step.reads:
             hazards[buffer].used = max(hazards[buffer].used, done)
         for buffer in step.writes:

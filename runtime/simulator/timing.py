@@ -18,13 +18,13 @@ from npucc.runtime.measurements import BusySpan, Measurement
 from npucc.runtime.simulator.cache import Argument
 from npucc.runtime.simulator.costs import Traffic
 from npucc.runtime.simulator.pipes import schedule
-from npucc.runtime.simulator.tracing import Alternate, Step, Switch, Tracer
+from npucc.runtime.simulator.tracing import Step, Switch, TraceItem, Tracer
 
 _DMA_START = {"load": 27, "store": 12, "scalar": 0}
 _MATRIX_START = 210
 """Cycles to start a load from HBM to L1."""
 
-_Work = tuple[Step | Alternate | Switch, ...]
+_Work = tuple[TraceItem, ...]
 
 
 class _Traffic:

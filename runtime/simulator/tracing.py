@@ -38,7 +38,13 @@ class Switch:
     core: int
 
 
-Trace = list[Step | Alternate | Switch]
+@dataclass(frozen=True)
+class Drain:
+    """Nothing more is issued until all that came before has ended."""
+
+
+TraceItem = Step | Alternate | Switch | Drain
+Trace = list[TraceItem]
 _Action = Callable[[list[Any], Trace], None]
 _SWITCHES = [Switch(core) for core in range(1 + VECTOR_CORES_PER_CUBE)]
 
@@ -111,6 +117,8 @@ class Tracer:
             return self._halves(op)
         if isinstance(op, ops.TwoCopies):
             return [Alternate(self._buffer(op.buffer))]
+        if isinstance(op, ops.Barrier):
+            return [Drain()]
         if op.name not in VIEWS and any(map(memrefs.is_buffer, op.operands)):
             return self._instruction(op)
         if (function := arithmetic_of(op)) is None or op.result not in self._slots:

@@ -51,6 +51,17 @@ def test_steps_are_eagers(name, foreach, target="cpu"):
     assert_same(got, stepped(kind, settings, lambda step: step))
 
 
+def test_a_step_takes_two_launches_however_many_parameters_there_are():
+    model = nn.Sequential(*(nn.Linear(200 + n, 300) for n in range(5)))
+    for each in model.parameters():
+        each.grad = torch.randn_like(each)
+    step = strictly("cpu")(optim.AdamW(model.parameters()).step)
+    step()
+    with torch.profiler.profile() as profile:
+        step()
+    assert 0 < sum(event.name.startswith("npucc::") for event in profile.events()) <= 2
+
+
 def test_steps_on_the_ascend():
     test_steps_are_eagers("adam", True, "ascend910b")
 

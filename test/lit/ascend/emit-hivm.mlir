@@ -6,6 +6,7 @@
 // CHECK: func.func @centre(%{{.*}}: memref<4x8xf32, #hivm.address_space<gm>>
 // CHECK-SAME: hacc.entry
 // CHECK-SAME: #hivm.func_core_type<AIV>
+// CHECK-NEXT: "hivm.hir.pipe_barrier"() {pipe = #hivm.pipe<PIPE_ALL>}
 // CHECK-NEXT: "hivm.hir.get_block_idx"()
 // CHECK-NEXT: memref.alloc() : memref<4x8xf32, #hivm.address_space<ub>>
 // CHECK-NEXT: "annotation.mark"({{.*}}) {hivm.multi_buffer = 2 : i32}
@@ -16,6 +17,7 @@
 // CHECK-NEXT: "hivm.hir.store"
 // CHECK-NEXT: return
 func.func @centre(%x: memref<4x8xf32, "gm">, %zero: index) attributes {ascend.core_type = "vector"} {
+  "ascend.barrier"() : () -> ()
   %core = "ascend.core_id"() : () -> i64
   %tile = memref.alloc() : !matrix
   "ascend.double_buffer"(%tile) : (!matrix) -> ()

@@ -165,3 +165,12 @@ func.func @ragged_sort(%a: memref<40xf32, "ub">, %b: memref<40xf32, "ub">) {
   "ascend.sort"(%a, %b) : (memref<40xf32, "ub">, memref<40xf32, "ub">) -> ()
   return
 }
+
+// -----
+
+// CHECK: 'ascend.barrier' op must be in no loop or branch, and in the scope of no buffer
+func.func @buffer_outlives_barrier() {
+  %a = memref.alloc() : memref<8xf32, "ub">
+  "ascend.barrier"() : () -> ()
+  return
+}

@@ -10,13 +10,15 @@ from npucc.dialects.graph import FusedGraph, Graph, Launch
 from npucc.dialects.index import Index, Size
 from npucc.dialects.tensor import Tensor
 from npucc.passes.memory.arena import plan_arena
+from npucc.passes.schedule.bundles import Bundle
 
 ROWS, COLUMNS = Index.of(Size(0, hint=10)), Index.of(Size(1, hint=100))
 
 
 def spans(graph, sizes):
     result = {}
-    for tensor, below in plan_arena(graph).items():
+    bundles = [Bundle((launch,)) for launch in graph.launches]
+    for tensor, below in plan_arena(bundles, graph.inputs + graph.outputs).items():
         start = max((result[other].stop for other in below), default=0)
         result[tensor] = range(start, start + tensor.volume.evaluate(sizes))
     return result

@@ -80,7 +80,12 @@ def test_the_estimate_follows_dynamic_sizes():
 def test_l2_keeps_what_the_launch_before_touched_if_it_fits(target, fits):
     """The chips differ only in that: 168 MiB or 96. Each launch reads 128 MiB."""
     x = torch.empty(32, 2**20)
-    launches = profiled(lambda x: (x.amax(0), x.view(-1, 512).amax(1)), x, target=target).launches
+
+    def in_turn(x):
+        tops = x.amax(0)
+        return tops, (x.view(-1, 512) - tops[:512]).amax(1)
+
+    launches = profiled(in_turn, x, target=target).launches
     first, second = (each.measurement for each in launches)
     assert first.roofline > x.nbytes / 1.06e6
     assert (second.roofline < x.nbytes / 2e6) == fits
