@@ -1,4 +1,4 @@
-"""Simulates each workload on the Ascend, and prints the traffic table of docs/ascend.md.
+"""Simulates each workload on the Ascend, and prints the table of docs/ascend-kernels.md.
 
 python -m benchmarks.ascend_traffic [names]
 """

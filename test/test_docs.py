@@ -12,7 +12,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)", re.MULTILINE)
-LINK = re.compile(r"\]\((?!https?:|#)([^)#]+)")
+LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)")
 
 # One interpreter runs a whole page, so that a block can use the names that earlier ones made.
 RUNNER = """
@@ -44,10 +44,17 @@ def test_the_examples_on_a_page_run(page, tmp_path):
     run_python(["-c", RUNNER.format(steps=list(steps(page)))], tmp_path)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    assert not [link for link in LINK.findall(prose) if not (page.parent / link).exists()]
+    for name, anchor in LINK.findall(prose):
+        linked = page.parent / name if name else page
+        assert linked.exists() and (not anchor or anchor in anchors(linked)), (name, anchor)
 
 
 def test_the_demo_runs(tmp_path):
