@@ -77,7 +77,7 @@ def _from_weights(graph: Graph, weights: Collection[int]) -> tuple[set[Tensor], 
     for stage in graph.stages:
         if stage.result in outputs or not all(tensor in roots for tensor in stage.operands):
             continue
-        if dequantizes(stage):
+        if dequantizes(stage) or _expands_halves(stage):
             continue
         size, read = _bytes([stage.result]), _bytes(stage.operands)
         if size > _MOST_PASSING_GROWTH * read + _TABLE_BYTES or any(
@@ -102,6 +102,15 @@ def dequantizes(stage: Stage) -> bool:
     """Whether it is a map from bytes to floats that is pinned, and so meant to run in each call."""
     is_pinned = stage.kind is Kind.MAP and bool(stage.along) and stage.result.dtype.is_float
     return is_pinned and any(x.dtype.is_integer and x.dtype.bytes == 1 for x in stage.operands)
+
+
+def _expands_halves(stage: Stage) -> bool:
+    """Whether it is a pinned map that mixes 16-bit floats into more floats, which are wider."""
+    is_pinned = stage.kind is Kind.MAP and bool(stage.along) and _mixes(stage)
+    return is_pinned and all(
+        x.dtype.bytes < stage.result.dtype.bytes and x.volume.hint < stage.result.volume.hint
+        for x in stage.operands
+    )
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:

@@ -74,8 +74,9 @@ class Winograd(GraphPass):
         )
         points = product(found.in_tiles[n] for n in roles.rows).hint * _POINTS**2
         channels = depth // _TAPS**2
-        # Filters that are not constant are written and read again in each call.
-        moved = _POINTS**2 * (1 if roles.right.tensor in constant else 2)
+        # Other filters are written and read again in each call.
+        is_stored = roles.right.tensor in constant and roles.right.tensor.dtype is DType.F32
+        moved = _POINTS**2 * (1 if is_stored else 2)
         cycles = (
             points * channels * columns * unit.cycles_per_product
             + points * (math.ceil(channels / unit.n) + columns / unit.n) * _TRANSFORM_CYCLES
@@ -109,9 +110,10 @@ class _Convolution:
         operands, found = plain_operands(stage), product_of(stage, target)
         if not operands or not found or stage.where:
             return None
-        if any(access.tensor.dtype is not DType.F32 for access in operands):
-            return None
         roles, unit = found
+        dtypes = roles.left.tensor.dtype, unit.operands, roles.right.tensor.dtype.compute
+        if any(dtype is not DType.F32 for dtype in dtypes):
+            return None
         windows = [
             _Window(output, tap, index.stride(tap) == -1)
             for index in roles.left.indices
@@ -167,10 +169,13 @@ class _Convolution:
         sums = replace(stage, result=_dense(shape[:rank]), reduced=shape[rank:], values=(*reads,))
 
         # The filters go straight into panels, and are turned once before their taps are summed.
-        turned, tap = _packed(stage, roles, self.unit, scalar.load(roles.right))
+        dtype = roles.right.tensor.dtype
+        turned, tap = _packed(stage, roles, self.unit, scalar.load(roles.right), dtype)
         new_roles = roles_of(sums)
         assert new_roles is not None
         filters, read = _packed(sums, new_roles, self.unit, self._filters(tap, points, at))
+        if dtype is not DType.F32:  # pinned, so that the narrow filters are what is stored
+            filters = replace(filters, along=(filters.result.rank - 1,))
         yield from (turned, filters, replace(sums, values=(reads[0], read)))
         yield self._results(sums.result, parallel)
 
@@ -253,9 +258,11 @@ def _in_pairs(graph: Graph, paired: dict[Tensor, tuple[int, ...]]) -> Graph:
     return replacements.finish(graph, stages)
 
 
-def _packed(stage: Stage, roles: Roles, unit: MatrixUnit, value: Scalar) -> tuple[Stage, Scalar]:
+def _packed(
+    stage: Stage, roles: Roles, unit: MatrixUnit, value: Scalar, dtype: DType = DType.F32
+) -> tuple[Stage, Scalar]:
     panels = PanelMaker(roles, unit, (), roles.depth).of_operand(value)
-    result = _dense(panels.shape)
+    result = replace(_dense(panels.shape), dtype=dtype)
     return _map(stage, result, scalar.guarded(panels.where, panels.value, 0)), panels.read(result)
 
 

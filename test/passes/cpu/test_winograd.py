@@ -6,7 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import npucc
+from npucc.dialects.cpus import host_level
 from npucc.passes.cpu.products import winograd
+
+PLAIN = f"{host_level()[0]},cores=1"
+"""This CPU without its dot products."""
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +53,14 @@ def test_a_residual_block(shape, padding, layout, target):
     model, x = Residual(padding), torch.randn(shape).contiguous(memory_format=layout)
     result = npucc.compile(model, (x,), target=target)(x)
     assert_as_accurate_as_eager(result, model(x), model.double()(x.double()))
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
+def test_filters_of_16_bits_keep_their_size(precision, dtype):
+    model, x = Residual(1).to(dtype).float(), torch.randn(2, 64, 30, 28)
+    program = npucc.compile(model, (x,), precision=precision, target=PLAIN)
+    assert program.artifact.weight_bytes < 2.5 * sum(each.numel() for each in model.parameters())
+    assert_as_accurate_as_eager(program(x), model(x), model.double()(x.double()))
 
 
 def test_a_gradient_with_groups_and_filters_that_change():
