@@ -107,7 +107,7 @@ class MatrixUnit:
     nibbles: bool = False
     """Whether it is exact only if the unsigned operand has four bits."""
     short: bool = False
-    """Whether it is exact only if the signed operand is clamped to seven bits."""
+    """Whether it is exact only if the signed operand has seven bits."""
     unpacks: bool = False
     """Whether operands pass through registers, where they can be unpacked and dequantized."""
     longest_group: int = 0

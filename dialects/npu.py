@@ -146,6 +146,14 @@ class Usually(Npu.Operation, name="usually"):
     either: Result[Any]
 
 
+class Bounded(Npu.Operation, name="bounded"):
+    """Its operand. If that is beyond `limit` in magnitude, what is made from it may be anything."""
+
+    number: Operand[Any]
+    limit: ir.IntegerAttr
+    same: Result[Any]
+
+
 class Narrow(Npu.Operation, name="narrow"):
     wide: Operand[Any]
     to: ir.TypeAttr

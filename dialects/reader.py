@@ -249,6 +249,8 @@ class Reader:
                 return scalar.masked(args[0], args[1], self.indices(op, "value", extents)[0])
             case "npu.usually":
                 return scalar.usually(*args)
+            case "npu.bounded":
+                return scalar.bounded(args[0], op.attributes["limit"].value)
             case "npu.narrow":
                 return args[0].cast(self.spelling.dtype(op.attributes["to"].value))
             case "npu.check":

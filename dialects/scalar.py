@@ -15,6 +15,7 @@ promoted silently.
 | and, or, xor, shl, shr | `shr` keeps the sign; shifts must be below the width |
 | eq, ne, lt, le, select | only `ne` holds for NaN |
 | usually | a select that nearly always takes its first value, so the other may wait until needed |
+| bounded | an integer, with the promise that its magnitude is at most a number |
 | cast, bitcast, narrow | `narrow` rounds or wraps as storing in a smaller type and reading back |
 | `FLOAT_FUNCTIONS` | as in C; `round` takes ties to even |
 """
@@ -199,6 +200,10 @@ def usually(condition: Scalar, chosen: Scalar, otherwise: Scalar) -> Scalar:
     return Scalar("usually", chosen.dtype, (condition, chosen, otherwise))
 
 
+def bounded(value: Scalar, limit: int) -> Scalar:
+    return Scalar("bounded", value.dtype, (value,), limit)
+
+
 def protected(value: Scalar, guards: Sequence[Index]) -> Scalar:
     """`value`, made harmless (and arbitrary) where one of `guards` is negative."""
 
@@ -348,7 +353,7 @@ def _rebuild(node: Scalar, args: tuple[Scalar, ...], detail: Any) -> Scalar:
             return args[0].cast(node.dtype)
         case "narrow":
             return args[0].narrow(detail)
-        case "check" | "bitcast" | "masked" | "usually":
+        case "check" | "bitcast" | "masked" | "usually" | "bounded":
             return Scalar(node.op, node.dtype, args, detail)
     return apply(node.op, *args)
 

@@ -222,6 +222,8 @@ class _Writer:
                 attributes = self._indices(value=(detail,))
             case "usually":
                 attributes = {}
+            case "bounded":
+                attributes = {"limit": integer(detail)}
             case "narrow":
                 attributes = {"to": ir.TypeAttr.get(self.spelling.element(detail))}
             case "check":

@@ -10,7 +10,7 @@ from npucc.dialects.stage import Kind, Stage
 # In vector instructions. Anything else costs one.
 _FUNCTION, _NATIVE = 16, 2
 _OP_COSTS = {
-    **dict.fromkeys(("const", "read", "holds", "bitcast", "masked"), 0),
+    **dict.fromkeys(("const", "read", "holds", "bitcast", "masked", "bounded"), 0),
     **dict.fromkeys(("div", "sqrt"), 6),
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf", "atan"), _FUNCTION),
     **dict.fromkeys(("pow", "sin", "cos", "atan2", "rem"), 40),

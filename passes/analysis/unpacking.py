@@ -20,7 +20,7 @@ SHORT = 64
 def stored_operand(factor: Scalar, is_scaled: bool) -> Access | None:
     """The read that a factor of a contraction comes from, if registers can do all the rest.
 
-    With scales, that is taking a nibble, and for other integers a clamp. A float may be any
+    With scales, that is taking a nibble, and other integers may be bounded. A float may be any
     function of a byte and of smaller tensors, such as its zero point and its scale.
     """
     if is_plain(factor):
@@ -55,20 +55,11 @@ def nibble_of(value: Scalar) -> tuple[Access, Index] | None:
     return (byte.detail, shift) if is_nibble else None
 
 
-def as_short(byte: Scalar) -> Scalar:
-    return scalar.apply("min", scalar.apply("max", byte, -SHORT), SHORT)
-
-
 def short_of(value: Scalar) -> Access | None:
-    """The signed byte that `value` clamps to `SHORT`."""
-    if (
-        value.op != "min"
-        or value.args[0].op != "max"
-        or not is_plain(byte := value.args[0].args[0])
-    ):
+    """The signed byte that `value` promises to be within `SHORT`."""
+    if value.op != "bounded" or value.detail > SHORT or not is_plain(byte := value.args[0]):
         return None
-    is_short = byte.detail.tensor.dtype is DType.I8 and value is as_short(byte)
-    return byte.detail if is_short else None
+    return byte.detail if byte.detail.tensor.dtype is DType.I8 else None
 
 
 def nibbles_in(value: Scalar) -> list[Scalar]:

@@ -143,6 +143,8 @@ class BodyEmitter:
                 return self.indices.holds([detail])
             case "read":
                 return self.memory.load(detail, args, self.lanes)
+            case "bounded":
+                return args[0]
             case "narrow":
                 tame = detail is DType.BF16 and elements.is_tame(node.args[0])
                 return elements.narrow(builder, args[0], detail, "select" in self.native, tame)

@@ -15,7 +15,7 @@ from npucc.dialects.index import Index, axis
 from npucc.dialects.scalar import Scalar
 from npucc.dialects.targets import TARGETS, Target
 from npucc.dialects.tensor import Access
-from npucc.passes.analysis.unpacking import NIBBLE, SHORT, nibble_of, short_of
+from npucc.passes.analysis.unpacking import NIBBLE, nibble_of, short_of
 from npucc.passes.cpu import elements
 from npucc.passes.cpu.builder import Value
 from npucc.passes.cpu.evaluator import BodyEmitter, given
@@ -80,15 +80,13 @@ class GroupedMultiplyAdd:
             group = self._load(Access(tensor, access.indices, tuple(present)), k)
             word = builder.extract(self._as_words(builder.broadcast(group, k)), 0)
             word = self._masked(word, present)
-        words = builder.broadcast(self._unpacked(word, shift), self.evaluator.lanes)
-        return self._clamped(words) if short_of(factor) else words
+        return builder.broadcast(self._unpacked(word, shift), self.evaluator.lanes)
 
     def right(self, factor: Scalar, present: Sequence[Index]) -> Value:
         count, (access, shift) = self.evaluator.lanes * self.unit.k, _stored(factor)
         first = at_lane(access.address, 0)
         groups = self._load(flat_access(access.tensor, first + axis(LANE, count)), count)
-        words = self._unpacked(self._masked(self._as_words(groups), present), shift)
-        return self._clamped(words) if short_of(factor) else words
+        return self._unpacked(self._masked(self._as_words(groups), present), shift)
 
     def add(self, sums: Value, left: Value, right: Value) -> Value:
         first, second = (right, left) if self.is_right_unsigned else (left, right)
@@ -110,12 +108,6 @@ class GroupedMultiplyAdd:
     def _widened(self, halves: Value) -> Value:
         ones = self.evaluator.builder.constant((1,) * halves.lanes, DType.I16)
         return self._call("pmaddwd", self.unit.sums, self.evaluator.lanes, [halves, ones])
-
-    def _clamped(self, words: Value) -> Value:
-        builder = self.evaluator.builder
-        each = builder.pure("vector.bitcast", DType.I8, words.lanes * self.unit.k, [words])
-        each = builder.elementwise("arith.maxsi", each, -SHORT)
-        return self._as_words(builder.elementwise("arith.minsi", each, SHORT))
 
     @property
     def _is_native(self) -> bool:

@@ -1,4 +1,4 @@
-// RUN: npucc-opt %s --mark-short-weights=target=x86-64-v3 | FileCheck %s
+// RUN: npucc-opt %s --mark-short-weights=target=x86-64-v3 | npucc-opt --simplify | FileCheck %s
 // RUN: npucc-opt %s --mark-short-weights=target=x86-64-v3,vpdpbusd=1 | FileCheck %s --check-prefix=VNNI
 
 !x = tensor<8x4xui8, [4, 1]>
@@ -7,12 +7,11 @@
 
 // The second product's weights may have eight bits.
 // CHECK: "npu.contract"
-// CHECK: arith.maxsi
-// CHECK: arith.minsi
+// CHECK: "npu.bounded"({{.*}}) {limit = 64 : i64}
 // CHECK: "npu.contract"
-// CHECK-NOT: arith.minsi
+// CHECK-NOT: npu.bounded
 // VNNI: "npu.contract"
-// VNNI-NOT: arith.minsi
+// VNNI-NOT: npu.bounded
 func.func @products(%x: !x, %w: !w) -> (!y, !y) {
   %short = "npu.map"() ({
     %0 = "npu.read"(%w) {at = affine_map<(d0, d1) -> (d0, d1)>} : (!w) -> i32
