@@ -46,19 +46,28 @@ def exp_beside_one(x: Scalar) -> Scalar:
 
 
 def scaled_exp(exponent: Scalar, r: Scalar) -> Scalar:
-    """2^n exp(r), where the low bits of `exponent` are n plus twice the bias.
+    return scaled(polynomial(r, _EXP[format_of(r)]), exponent)
+
+
+def scaled(x: Scalar, exponent: Scalar) -> Scalar:
+    """2^n x, where the low bits of `exponent` are n plus twice the bias.
 
     Each half of 2^n is a normal number, so the last product alone overflows or underflows.
     """
-    form, half = format_of(r), exponent >> 1
-    return polynomial(r, _EXP[form]) * form.power_of_two(half) * form.power_of_two(exponent - half)
+    form, half = format_of(x), exponent >> 1
+    return x * form.power_of_two(half) * form.power_of_two(exponent - half)
+
+
+def exp_excess(r: Scalar) -> Scalar:
+    """exp(r) - 1 - r"""
+    return r * r * polynomial(r, _EXPM1[format_of(r)])
 
 
 def expm1(x: Scalar) -> Scalar:
     form = format_of(x)
     exponent, r = _reduce(clamp(x, -form.fraction_bits, _overflow(form)), form.bias - 1)
     half_scale = form.power_of_two(exponent)  # 2^n itself may overflow where the result does not
-    half = half_scale * (r * r * polynomial(r, _EXPM1[form]) + r) + (half_scale - 0.5)
+    half = half_scale * (exp_excess(r) + r) + (half_scale - 0.5)
     return select(abs(x) < 2.0 ** -(form.fraction_bits + 1), x, half + half)
 
 

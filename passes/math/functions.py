@@ -6,6 +6,7 @@ from npucc.dialects import scalar
 from npucc.dialects.dtypes import DType
 from npucc.dialects.scalar import Scalar
 from npucc.passes.math import (
+    double_precision,
     exponential,
     floats,
     logarithm,
@@ -46,7 +47,12 @@ _SHORTCUTS: dict[tuple[str, DType], Callable[..., tuple[Scalar, Scalar]]] = {
     ("cos", DType.F32): trigonometry.moderate_cos,
     ("sin", DType.F32): trigonometry.moderate_sin,
     ("rem", DType.F32): remainder.rem_of_few,
+    ("atan", DType.F64): double_precision.atan,
+    ("atan2", DType.F64): double_precision.atan2,
+    ("cos", DType.F64): double_precision.cos,
+    ("pow", DType.F64): double_precision.pow,
     ("rem", DType.F64): remainder.rem_of_few,
+    ("sin", DType.F64): double_precision.sin,
 }
 
 
@@ -56,7 +62,7 @@ def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozense
     def expanded(node: Scalar) -> Scalar:
         if node.op in native or not node.dtype.is_float:
             return node
-        if node.op == "pow" and power.is_simple(node.args[1]):
+        if power.is_simple(node):
             return power.simple_pow(*node.args)
         expansion = _EXPANSIONS[node.dtype].get(node.op)
         return finished(expansion(*node.args), node) if expansion else node
@@ -65,7 +71,8 @@ def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozense
         return _with_fma(expansion, original) if "fma" in native else expansion
 
     def with_shortcut(node: Scalar) -> Scalar:
-        if (shortcut := _SHORTCUTS.get((node.op, node.dtype))) is None:
+        shortcut = _SHORTCUTS.get((node.op, node.dtype))
+        if shortcut is None or power.is_simple(node):
             return node
         holds, result = shortcut(*node.args)
         return scalar.usually(holds, finished(result, node), node)

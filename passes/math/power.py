@@ -12,9 +12,11 @@ _LOG2_E = math.log2(math.e)
 _LOG2_E_HEAD = 1.44287109375  # 12 bits
 
 
-def is_simple(y: Scalar) -> bool:
-    """Whether a few roundings give x^y, with no overflow on the way to a finite result."""
-    return y.op == "const" and -1 <= y.detail <= 5 and (4 * y.detail).is_integer()
+def is_simple(node: Scalar) -> bool:
+    """Whether it is a power that a few roundings give, with no overflow on the way."""
+    if node.op != "pow" or (y := node.args[1]).op != "const":
+        return False
+    return -1 <= y.detail <= 5 and (4 * y.detail).is_integer()
 
 
 def simple_pow(x: Scalar, y: Scalar) -> Scalar:
@@ -29,7 +31,11 @@ def simple_pow(x: Scalar, y: Scalar) -> Scalar:
 
 
 def single_pow(x: Scalar, y: Scalar) -> Scalar:
-    size = _positive_pow(abs(x), y)
+    return with_signs(_positive_pow(abs(x), y), x, y)
+
+
+def with_signs(size: Scalar, x: Scalar, y: Scalar) -> Scalar:
+    """x^y, given |x|^y."""
     is_odd = _is_integer(y) & ~_is_integer(y * 0.5)
     result = select(is_odd & is_negative(x), -size, size)
     result = select((x < 0) & (x > -math.inf) & ~_is_integer(y), math.nan, result)

@@ -129,25 +129,33 @@ def test_special_functions_at_their_poles_and_ends(target, dtype):
         torch.testing.assert_close(result, expected, rtol=bound, atol=bound, equal_nan=True)
 
 
-@pytest.mark.parametrize("target", ["cpu", "ascend910b"])
-def test_binary_functions(target):
-    random = np.random.default_rng(1)
-    grid, anywhere = np.meshgrid(SPECIALS, SPECIALS), points(np.float32)
+@pytest.mark.parametrize(("target", "dtype"), CASES)
+def test_binary_functions(target, dtype):
+    random, limits = np.random.default_rng(1), np.finfo(dtype)
+    grid, anywhere = np.meshgrid(SPECIALS, SPECIALS), points(dtype)
     near_one = random.uniform(0.6, 1.5, 20_000)
-    full_range = random.uniform(-150, 128, near_one.size) / np.log2(near_one)
-    x = np.concatenate([grid[0].flat, anywhere, near_one]).astype(np.float32)
-    y = np.concatenate([grid[1].flat, random.permutation(anywhere), full_range]).astype(np.float32)
+    exponents = random.uniform(limits.minexp - limits.nmant - 1, limits.maxexp, near_one.size)
+    full_range = exponents / np.log2(near_one)
+    x = np.concatenate([grid[0].flat, anywhere, near_one]).astype(dtype)
+    y = np.concatenate([grid[1].flat, random.permutation(anywhere), full_range]).astype(dtype)
     pairs = {
-        torch.pow: (np.power, 6),
-        torch.atan2: (np.arctan2, 3),
-        torch.copysign: (np.copysign, 0),
-        torch.fmod: (np.fmod, 0),
+        torch.pow: (np.power, 6, 1),
+        torch.atan2: (np.arctan2, 3, 1),
+        torch.copysign: (np.copysign, 0, 0),
+        torch.fmod: (np.fmod, 0, 0),
     }
     results = compiled(lambda x, y: [function(x, y) for function in pairs], [x, y], target)
-    for (reference, bound), result in zip(pairs.values(), results):
-        assert_within(
-            result, reference(x.astype(float), y.astype(float)), bound, reference.__name__
-        )
+    for (reference, single, double), result in zip(pairs.values(), results):
+        exact = reference(x.astype(np.longdouble), y.astype(np.longdouble))
+        assert_within(result, exact, single if dtype is np.float32 else double, reference.__name__)
+
+
+def test_double_precision_sines_near_their_zeros():
+    quarters = np.rint(np.geomspace(1, 1e15, 20_000)).astype(np.longdouble)
+    x = (quarters * np.arccos(np.longdouble(0))).astype(np.float64)
+    sine, cosine = compiled(lambda x: (x.sin(), x.cos()), [x], "cpu")
+    assert_within(sine, np.sin(x.astype(np.longdouble)), 1, "sin")
+    assert_within(cosine, np.cos(x.astype(np.longdouble)), 1, "cos")
 
 
 @pytest.mark.parametrize("target", ["cpu", "ascend910b"])
