@@ -48,13 +48,14 @@ _ROOMY = 2.0**500  # within this factor of 1, a quotient's remainder cannot unde
 
 def sin(x: Scalar, quarters: int = 0) -> tuple[Scalar, Scalar]:
     first, second, third = _QUARTER_TURN
-    quadrant, n = rounded(x * (2 / math.pi), quarters)
+    quadrant, n = rounded(x * (2 / math.pi), 0)
     step, step_rest = _product(n, -second)
     r, rest = _sum(apply("fma", n, -first, x), step)
     rest, square = rest + (n * -third + step_rest), r * r
     near, near_rest = _sum(const(1, x.dtype), square * -0.5)
     sine = r + (r * square * polynomial(square, _SIN) + rest * near)
     cosine = near + (square * square * polynomial(square, _COS) + (r * -rest + near_rest))
+    quadrant += quarters
     value = select((quadrant & 1).eq(0), apply("copysign", sine, r), cosine)
     return abs(x) < _MODERATE, (DOUBLE.bits(value) ^ (quadrant >> 1 << 63)).bitcast(x.dtype)
 
@@ -87,7 +88,7 @@ def pow(x: Scalar, y: Scalar) -> tuple[Scalar, Scalar]:
     log, log_rest = _log(abs(x))
     head, rest = _product(y, select(x.eq(0), -(2.0**900), log))
     rest = select(abs(head) < 800, y * log_rest + rest, 0)
-    holds = (abs(x) < math.inf) & (abs(y) < 2.0**64) & _is_roomy(y)
+    holds = (abs(x) < math.inf) & (abs(y) < 2.0**64)
     return holds, with_signs(_exp(clamp(head, -800, 800), rest), x, y)
 
 
