@@ -46,15 +46,19 @@ class _Bags:
         return size if is_even else None
 
     @cached_property
-    def _begun(self) -> Array:
-        """For each index, how many bags start at it or before."""
+    def _starts(self) -> Array:
         offsets, length = self.offsets.cast(DType.I64), self.indices.shape[0]
         (bag,) = offsets.axes
         rises = scalar.either(bag - 1, offsets[[bag - 1]] <= offsets.value, offsets.value.eq(0))
         valid = Array.of(offsets.shape, rises) & (offsets >= 0) & (offsets <= length)
         message = f"{_OP}: offsets must rise from zero, and stay within the indices"
-        starts = where(checked(valid, message), offsets.cast(as_array(length + 1).dtype), 0)
-        marks = _tally(starts.stored(), length + 1, as_array(1))
+        return where(checked(valid, message), offsets.cast(as_array(length + 1).dtype), 0).stored()
+
+    @cached_property
+    def _begun(self) -> Array:
+        """For each index, how many bags start at it or before."""
+        length = self.indices.shape[0]
+        marks = _tally(self._starts, length + 1, as_array(1))
         return scan(Combiner.SUM, marks, 0).along(0, length, lambda at: at)
 
     @cached_property
@@ -83,9 +87,14 @@ class _Bags:
 
     def sizes(self) -> Array:
         """As a column."""
-        if self.size is not None and self.padding == -1:
+        if self.padding != -1:
+            return self.combined(Combiner.SUM, as_array(1).broadcast((*self.indices.shape, ONE)))
+        if self.size is not None:
             return as_array(self.size).broadcast((self.count, ONE))
-        return self.combined(Combiner.SUM, as_array(1).broadcast((*self.indices.shape, ONE)))
+        (bag, _), _ = loops((self.count, ONE), ())
+        starts, last = self._starts, scalar.index_value(self.indices.shape[0], self._starts.dtype)
+        end = scalar.guarded([starts.shape[0] - 2 - bag], starts[[bag + 1]], last)
+        return Array.of((self.count, ONE), end - starts[[bag]])
 
     def first(self, is_candidate: Array) -> Array:
         """The table's row for each bag's first candidate. An empty bag gets any."""

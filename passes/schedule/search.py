@@ -131,6 +131,8 @@ def _granules(sketches: Sketches, target: Target) -> list[int]:
     fastest = {use.walk.axes[0] for use in heaviest.uses if _is_heavy(use, heaviest)}
     granule = max(target.scratchpad.alignment // 2, _GRANULE)
     sizes = dict.fromkeys(fastest, granule)
+    if heaviest.scattered and target.scratchpad.spills:  # cores would fight over a row's lines
+        sizes |= dict.fromkeys(heaviest.uses[-1].walk.axes[:1], granule)
     for use in heaviest.uses:  # the taps of a filter's gradient share their loads
         inside = {step for step, position in use.walk.steps if position not in heaviest.shared}
         taps = (n for step, n in use.walk.steps if step in inside)

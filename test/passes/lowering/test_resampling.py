@@ -75,6 +75,20 @@ def test_embedding_bag(mode):
     assert_gradients_agree(bags, noise(7, 19), indices, torch.tensor([0, 3, 5, 5, 9]), noise(12))
 
 
+@pytest.mark.parametrize(
+    ("target", "dynamic"), [("cpu", False), ("cpu", True), ("ascend910b", False)]
+)
+def test_means_of_uneven_bags(target, dynamic):
+    def means(table, indices, offsets):
+        return [
+            F.embedding_bag(indices, table, offsets, include_last_offset=is_closed)
+            for is_closed in (False, True)
+        ]
+
+    args = noise(7, 19), torch.arange(12) % 7, torch.tensor([0, 0, 3, 4, 4, 9, 12])
+    assert_agrees(means, *args, target=target, dynamic=dynamic)
+
+
 def test_bad_bags_are_errors():
     function, table = compiled(lambda *args: F.embedding_bag(*args)), noise(4, 3)
     for indices, offsets in (([0, 4], [0, 1]), ([0, 1], [1, 1]), ([0, 1], [0, 3])):
