@@ -35,6 +35,14 @@ def exp(x: Scalar) -> Scalar:
     return scaled_exp(exponent, r)
 
 
+def exp2(x: Scalar) -> Scalar:
+    form = format_of(x)
+    x = clamp(x, -(form.bias + _UNDERFLOW_BITS), form.bias + 1)
+    exponent, n = rounded(x, 2 * form.bias)
+    r = (x - n) * math.log(2)
+    return scaled(exp_excess(r) + r + 1, exponent)
+
+
 def exp_at_most_zero(x: Scalar) -> Scalar:
     return _exp_in_one_factor(apply("max", x, _underflow(format_of(x))), _UNDERFLOW_BITS + 1)
 

@@ -64,6 +64,8 @@ def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozense
             return node
         if power.is_simple(node):
             return power.simple_pow(*node.args)
+        if power.is_of_two(node):
+            return finished(exponential.exp2(node.args[1]), node)
         expansion = _EXPANSIONS[node.dtype].get(node.op)
         return finished(expansion(*node.args), node) if expansion else node
 
@@ -72,7 +74,7 @@ def expand(value: Scalar, native: Set[str], at_most_zero: Set[Scalar] = frozense
 
     def with_shortcut(node: Scalar) -> Scalar:
         shortcut = _SHORTCUTS.get((node.op, node.dtype))
-        if shortcut is None or power.is_simple(node):
+        if shortcut is None or power.is_simple(node) or power.is_of_two(node):
             return node
         holds, result = shortcut(*node.args)
         return scalar.usually(holds, finished(result, node), node)

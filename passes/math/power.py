@@ -19,6 +19,10 @@ def is_simple(node: Scalar) -> bool:
     return -1 <= y.detail <= 5 and (4 * y.detail).is_integer()
 
 
+def is_of_two(node: Scalar) -> bool:
+    return node.op == "pow" and node.args[0] is const(2, node.dtype)
+
+
 def simple_pow(x: Scalar, y: Scalar) -> Scalar:
     quarters = int(4 * abs(y.detail))
     if quarters % 4:

@@ -22,6 +22,7 @@ UNARY = {
     "exp": (torch.exp, np.exp, 3, 2),
     "exp_at_most_zero": (lambda x: torch.exp(-x.abs()), lambda x: np.exp(-abs(x)), 3, 2),
     "one_plus_exp": (lambda x: 1 + torch.exp(x), lambda x: 1 + np.exp(x), 3, 2),
+    "exp2": (torch.exp2, np.exp2, 2, 2),
     "expm1": (torch.expm1, np.expm1, 2, 3),
     "log": (torch.log, np.log, 2, 2),
     "log1p": (torch.log1p, np.log1p, 2, 2),
@@ -156,6 +157,14 @@ def test_double_precision_sines_near_their_zeros():
     sine, cosine = compiled(lambda x: (x.sin(), x.cos()), [x], "cpu")
     assert_within(sine, np.sin(x.astype(np.longdouble)), 1, "sin")
     assert_within(cosine, np.cos(x.astype(np.longdouble)), 1, "cos")
+
+
+@pytest.mark.parametrize(("target", "dtype"), CASES)
+def test_whole_powers_of_two_are_exact(target, dtype):
+    x = np.arange(-1100, 1100, dtype=dtype)
+    np.testing.assert_array_equal(
+        compiled(torch.exp2, [x], target), np.ldexp(dtype(1), x.astype(int))
+    )
 
 
 @pytest.mark.parametrize("target", ["cpu", "ascend910b"])
