@@ -9,8 +9,8 @@ import npucc
 from npucc.dialects.cpus import host_level
 from npucc.passes.cpu.products import winograd
 
-PLAIN = f"{host_level()[0]},cores=1"
-"""This CPU without its dot products."""
+PLAIN = f"{host_level()[0]},cores=1,vector_bytes=32,registers=16"
+"""This CPU without its dot products, and with panels so narrow that padding them adds little."""
 
 
 @pytest.fixture(autouse=True)
